@@ -1,0 +1,1 @@
+"""Evidence about the kernels: sample layers, comparison, timing, offline compiles and tuning."""

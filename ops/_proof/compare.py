@@ -1,0 +1,50 @@
+"""Comparison with the reference, row by row, so that one bad token cannot hide in a good batch."""
+
+import torch
+
+from .._routing import route
+from .._routing.spec import Routing
+from .._routing.torch_form import score
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+# Activations rounded to FP8's three mantissa bits, before each of the two GEMMs.
+FP8_ACTIVATION_TOLERANCE = 0.1
+ROUTING_TOLERANCE = 1e-4
+
+
+def tolerance(dtype: torch.dtype, fp8_activations: bool = False) -> float:
+    return FP8_ACTIVATION_TOLERANCE if fp8_activations else TOLERANCES[dtype]
+
+
+def row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The worst row's distance from its reference, over the reference's length. NaN counts as infinite."""
+    if actual.shape != expected.shape:
+        return torch.inf
+    if expected.numel() == 0:
+        return 0.0
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    distance = (actual - expected).norm(dim=-1)
+    errors = torch.where(distance == 0, 0.0, distance / expected.norm(dim=-1))
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+
+
+def routing_error(
+    weights: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None
+) -> float:
+    """`row_error` of the weights laid out by expert, over the tokens whose choice is not a near tie."""
+    logits, bias = logits.cpu().float(), None if bias is None else bias.cpu()
+    expected = route(logits, routing, bias, backend="reference")
+
+    def by_expert(weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(logits).scatter_add(1, ids.cpu().long(), weights.cpu().float())
+
+    if ids.shape != expected[1].shape or not ((ids >= 0) & (ids < logits.shape[1])).all():
+        return torch.inf
+    # A row is a near tie if favouring the experts that were taken, by a rounding error, makes them the answer.
+    taken = by_expert(torch.ones(ids.shape), ids) > 0
+    nudged = route(logits + taken * 1e-5 * (1 + logits.abs()), routing, bias, backend="reference")[1]
+    tied = (nudged.sort().values == ids.cpu().sort().values).all(1, keepdim=True)
+    shares = score(logits, routing.scoring) * taken
+    if routing.renormalize:
+        shares = (shares / shares.sum(1, keepdim=True)).nan_to_num()
+    return row_error(by_expert(weights, ids), torch.where(tied, shares * routing.scale, by_expert(*expected)))

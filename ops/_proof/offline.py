@@ -1,0 +1,104 @@
+"""Compile launches for a card that is not there, and read the assembly. TRITON_INTERPRET must be unset."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from .._experts.launches import expert_launches
+from .._formats import gguf_loaders, loaders
+from .._formats.dense import DENSE_DTYPES
+from .._launch import Launch
+from .._tiles.devices import Profile
+from .._tiles.shape import Shape, Tiles
+from .samples import Sampler
+
+LOAD_BITS = {
+    **{"dwordx4": 128, "b128": 128, "dwordx3": 96, "b96": 96, "dwordx2": 64, "b64": 64, "dword": 32, "b32": 32},
+    **{"ushort": 16, "sshort": 16, "short": 16, "u16": 16, "i16": 16, "b16": 16},
+}
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Properties of the machine code. None of them is a speed."""
+
+    shared_bytes: int
+    registers: int = 0
+    spills: int = 0
+    occupancy: int = 0
+    instructions: int = 0
+    matrix_instruction: str = ""
+    weight_load_bits: int = 0
+
+
+class _Driver:
+    """Enough of a driver for the JIT to specialise arguments as it would on the card."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+
+    def get_current_target(self) -> GPUTarget:
+        if self.profile.arch.startswith("sm_"):
+            return GPUTarget("cuda", int(self.profile.arch[3:]), 32)
+        return GPUTarget("hip", self.profile.arch, self.profile.wave)
+
+    def get_current_device(self) -> str:
+        return self.profile.arch  # keys the JIT's cache
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+def compile_for(profile: Profile) -> None:
+    """Aim this process's Triton at the card, for good."""
+    triton.runtime.driver.set_active(_Driver(profile))
+
+
+def meta_launches(shape: Shape, tokens: int, tiles: Tiles, profile: Profile, **options: Any) -> list[Launch]:
+    """The launches of one call, on full-size tensors that take no memory."""
+    sampler = Sampler("meta")
+    x = sampler.normal(tokens, shape.hidden, dtype=DENSE_DTYPES[shape.dtype])
+    weights = sampler.normal(tokens, shape.top_k)
+    experts = sampler.experts(shape, **options)
+    return list(expert_launches(x, experts, weights, weights.int(), torch.empty_like(x), tiles, profile))
+
+
+def statistics(kernel: Any) -> Statistics:
+    if "amdgcn" not in kernel.asm:
+        matrix = re.search(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])
+        return Statistics(kernel.metadata.shared, matrix_instruction=matrix[0] if matrix else "")
+    assembly = kernel.asm["amdgcn"]
+
+    def number(label: str) -> int:
+        return int(re.findall(rf"{label}:\s+(\d+)", assembly)[0])
+
+    matrix_instructions = Counter(re.findall(r"\bv_(?:mfma|wmma)\w+", assembly))
+    return Statistics(
+        shared_bytes=kernel.metadata.shared,
+        registers=number(r"\.vgpr_count"),
+        spills=max(number(r"\.vgpr_spill_count"), -(-number("; ScratchSize") // 4)),
+        occupancy=number("; Occupancy"),
+        instructions=len(re.findall(r"^\t[a-z]+_\w+", assembly, re.M)),
+        matrix_instruction=max(matrix_instructions, key=matrix_instructions.__getitem__, default=""),
+        weight_load_bits=_weight_load_bits(assembly),
+    )
+
+
+def _weight_load_bits(assembly: str) -> int:
+    """The narrowest load of weight values. Line tables tell those from loads of ids, scales and inputs."""
+    files = dict(re.findall(r'\.file\s+(\d+) .*?([^"/]+)"$', assembly, re.M))
+    codes = [load.fn.__code__ for load in (loaders._stored, gguf_loaders._run)]
+    places = {(Path(code.co_filename).name, line) for code in codes for *_, line in code.co_lines()}
+    widths, in_loader = [], False
+    for line in assembly.splitlines():
+        if place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
+            in_loader = (files.get(place[1]), int(place[2])) in places
+        elif in_loader and (load := re.match(r"\t(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)", line)):
+            widths.append(LOAD_BITS.get(load[1], 8))
+    return min(widths, default=0)
