@@ -4,6 +4,7 @@ import torch
 
 from .._checks import FLOAT_DTYPES, MAX_TOP_K, check_choice, check_device, check_shape, resolve_backend
 from .._formats.dense import DenseWeight
+from .._hpu import run_hpu
 from .opaque import run_opaque
 from .reference import run_reference
 from .spec import Experts
@@ -27,8 +28,6 @@ def run_experts(
     if backend == "reference":
         out = run_reference(*arguments)
     elif backend == "hpu":
-        from .._hpu import run_hpu
-
         out = run_hpu(*arguments)
     elif backend == "torch" and x.device.type != "cpu":
         out = run_static(*arguments)

@@ -56,7 +56,9 @@ def make_activation(name: str, gated: bool, interleaved: bool, **given: float | 
 def activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
     if not activation.gated:
         return _unary(projected, activation.name)
-    gate, up = (projected[..., 0::2], projected[..., 1::2]) if activation.interleaved else projected.chunk(2, -1)
+    gate, up = (
+        (projected[..., 0::2], projected[..., 1::2]) if activation.interleaved else projected.chunk(2, -1)
+    )
     limit = activation.limit
     if limit is None:
         return _unary(gate, activation.name) * up

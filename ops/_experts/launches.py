@@ -39,7 +39,9 @@ def run_triton(
     for first in range(0, len(x), MAX_TOKENS):
         part = slice(first, first + MAX_TOKENS)
         chosen = tiles or tiles_for(shape, len(x[part]), profile)[0]
-        _launch.run(expert_launches(x[part], experts, weights[part], ids[part], out[part], chosen, profile), x.device)
+        _launch.run(
+            expert_launches(x[part], experts, weights[part], ids[part], out[part], chosen, profile), x.device
+        )
     return out
 
 
@@ -126,7 +128,9 @@ def _prefill_launches(
     order = torch.empty(slot_count, dtype=torch.int32, device=out.data.device)
     starts = order.new_empty(count + 1)
     shared = dict(slots=slots, order=order, starts=starts)
-    yield Launch("group_slots", prefill.group_slots, (count,), dict(shared, tokens=tokens, BLOCK=4096, num_warps=8))
+    yield Launch(
+        "group_slots", prefill.group_slots, (count,), dict(shared, tokens=tokens, BLOCK=4096, num_warps=8)
+    )
 
     for name, stage, tile in (("prefill_up", first, tiles.up), ("prefill_down", second, tiles.down)):
         # Each expert that is hit wastes less than one row tile.
@@ -141,7 +145,9 @@ def _prefill_launches(
     block_tokens = min(block_tokens, 128)
     grid = cdiv(tokens, block_tokens), cdiv(out.COLUMNS.value, block)
     sizes = dict(tokens=tokens, BLOCK_TOKENS=block_tokens, BLOCK=block, num_warps=4)
-    yield Launch("prefill_sum", prefill.prefill_sum, grid, dict(sizes, partial=second.target, out=out, slots=slots))
+    yield Launch(
+        "prefill_sum", prefill.prefill_sum, grid, dict(sizes, partial=second.target, out=out, slots=slots)
+    )
 
 
 def _quantize_launch(x: torch.Tensor, target: Rows) -> Launch:

@@ -21,11 +21,15 @@ def run_opaque(
     up_tag, up = pack(experts._up)
     down_tag, down = pack(experts._down)
     tensors = [*up, *down, experts.gate_up_bias, experts.down_bias, experts.expert_map]
-    return _op(x, weights, ids, tensors, up_tag, down_tag, backend, experts.weight_on_input, *experts._activation)
+    return _op(
+        x, weights, ids, tensors, up_tag, down_tag, backend, experts.weight_on_input, *experts._activation
+    )
 
 
 @torch.no_grad()
-def _run(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, backend: str) -> torch.Tensor:
+def _run(
+    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, backend: str
+) -> torch.Tensor:
     if backend == "torch":
         return run_on_cpu(x, experts, weights, ids)
     from .launches import run_triton

@@ -47,7 +47,10 @@ class Experts:
                 f"gate_up ({up._format}) has shape {list(up._shape)}; beside down ({down._format}) of shape "
                 f"{list(down._shape)} it must be {[count, rows, hidden]}"
             )
-        for name, bias, size in (("gate_up_bias", self.gate_up_bias, rows), ("down_bias", self.down_bias, hidden)):
+        for name, bias, size in (
+            ("gate_up_bias", self.gate_up_bias, rows),
+            ("down_bias", self.down_bias, hidden),
+        ):
             if bias is not None:
                 check_shape(name, bias, (count, size), "one value for each row of each expert")
                 check_choice(f"the dtype of {name}", bias.dtype, FLOAT_DTYPES)

@@ -76,7 +76,9 @@ def audit_case(case: Case) -> list[Finding]:
         tile = getattr(tiles, stage) if stage in Tiles._fields else None
         if tile is not None:
             breaches += _gemm_breaches(found, tile, getattr(shape, stage), case, launch.name)
-        findings.append(Finding(profile.arch, case.model, shape.up_format, tokens, launch.name, tile, found, breaches))
+        findings.append(
+            Finding(profile.arch, case.model, shape.up_format, tokens, launch.name, tile, found, breaches)
+        )
     return findings
 
 

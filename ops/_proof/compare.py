@@ -29,7 +29,11 @@ def row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def routing_error(
-    weights: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    logits: torch.Tensor,
+    routing: Routing,
+    bias: torch.Tensor | None,
 ) -> float:
     """`row_error` of the weights laid out by expert, over the tokens whose choice is not a near tie."""
     logits, bias = logits.cpu().float(), None if bias is None else bias.cpu()

@@ -19,7 +19,16 @@ from .._tiles.shape import Shape, Tiles
 from .samples import Sampler
 
 LOAD_BITS = {
-    **{"dwordx4": 128, "b128": 128, "dwordx3": 96, "b96": 96, "dwordx2": 64, "b64": 64, "dword": 32, "b32": 32},
+    **{
+        "dwordx4": 128,
+        "b128": 128,
+        "dwordx3": 96,
+        "b96": 96,
+        "dwordx2": 64,
+        "b64": 64,
+        "dword": 32,
+        "b32": 32,
+    },
     **{"ushort": 16, "sshort": 16, "short": 16, "u16": 16, "i16": 16, "b16": 16},
 }
 
@@ -99,6 +108,8 @@ def _weight_load_bits(assembly: str) -> int:
     for line in assembly.splitlines():
         if place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
             in_loader = (files.get(place[1]), int(place[2])) in places
-        elif in_loader and (load := re.match(r"\t(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)", line)):
+        elif in_loader and (
+            load := re.match(r"\t(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)", line)
+        ):
             widths.append(LOAD_BITS.get(load[1], 8))
     return min(widths, default=0)

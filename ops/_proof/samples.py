@@ -47,7 +47,9 @@ class Sampler:
     def __init__(self, device: torch.device | str, seed: int = 0) -> None:
         self.device = torch.device(device)
         self._source = self.device if self.device.type in ("cuda", "meta") else torch.device("cpu")
-        self._generator = None if self.device.type == "meta" else torch.Generator(self._source).manual_seed(seed)
+        self._generator = (
+            None if self.device.type == "meta" else torch.Generator(self._source).manual_seed(seed)
+        )
 
     def normal(self, *size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.randn(size, dtype=dtype, device=self._source, generator=self._generator).to(self.device)
@@ -61,7 +63,9 @@ class Sampler:
         if shape.ranks > 1:
             ids = torch.arange(shape.experts * shape.ranks, dtype=torch.int32, device=self.device)
             options.setdefault("expert_map", torch.where(ids < shape.experts, ids, -1))
-        return Experts(self.weight(shape.up, shape), self.weight(shape.down, shape), gated=shape.gated, **options)
+        return Experts(
+            self.weight(shape.up, shape), self.weight(shape.down, shape), gated=shape.gated, **options
+        )
 
     def weight(self, gemm: Gemm, shape: Shape) -> torch.Tensor | Weight:
         """Values of about 1 / sqrt(depth), so that activations stay near 1."""
@@ -69,7 +73,9 @@ class Sampler:
         if gemm.format in DENSE_DTYPES:
             return self._table(size, DENSE_DTYPES[gemm.format], spread)
         if gemm.format in PLAIN_TYPES:
-            return GgufWeight(self._table(size, PLAIN_TYPES[gemm.format], spread).view(torch.uint8), gemm.format)
+            return GgufWeight(
+                self._table(size, PLAIN_TYPES[gemm.format], spread).view(torch.uint8), gemm.format
+            )
         if gemm.packed:
             return self._ggml(gemm, size, spread)
         block = gemm.scale_block

@@ -7,9 +7,12 @@ from .shape import MATRIX_SIDE, Gemm, Shape, Tile, Tiles, is_decode, shared_byte
 
 
 def default_tiles(shape: Shape, tokens: int, profile: Profile) -> Tiles:
-    choose = _interpreter_tile if profile.interpreted else _decode_tile if is_decode(tokens) else _prefill_tile
+    choose = (
+        _interpreter_tile if profile.interpreted else _decode_tile if is_decode(tokens) else _prefill_tile
+    )
     up, down = (
-        _fit(choose(gemm, shape, tokens, profile), gemm, shape, tokens, profile) for gemm in (shape.up, shape.down)
+        _fit(choose(gemm, shape, tokens, profile), gemm, shape, tokens, profile)
+        for gemm in (shape.up, shape.down)
     )
     if not is_decode(tokens) and shape.multiplies_in_fp8(profile):
         # The first GEMM scales each of its tiles, and one step of the second takes one scale.
@@ -57,7 +60,9 @@ def _prefill_tile(gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Ti
     most_rows = 128 if roomy or (profile.family == "rdna" and gemm.format == shape.dtype != "fp32") else 64
     rows = _power_of_two(1.25 * shape.slots_per_expert(tokens), MATRIX_SIDE, most_rows)
     columns = 128 if roomy or fp8 or rows > 32 else 64
-    programs = shape.experts * math.ceil(shape.slots_per_expert(tokens) / rows) * math.ceil(gemm.outputs / 256)
+    programs = (
+        shape.experts * math.ceil(shape.slots_per_expert(tokens) / rows) * math.ceil(gemm.outputs / 256)
+    )
     if roomy and rows == 128 and gemm.format == shape.dtype and programs >= 2 * profile.compute_units:
         columns = 256
     depth = 128 if fp8 and roomy else 64 if roomy or fp8 or rows <= 32 else 32

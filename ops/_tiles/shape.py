@@ -73,7 +73,9 @@ class Shape:
         ranks = max(1, round(experts._id_count / count))
         fp8 = up._format.startswith("fp8") and up.data.dtype == down.data.dtype
         formats = DENSE_NAMES[dtype], up._format, down._format
-        return cls(count, hidden, width, top_k, *formats, experts.gated, ranks, str(up.data.dtype) if fp8 else "")
+        return cls(
+            count, hidden, width, top_k, *formats, experts.gated, ranks, str(up.data.dtype) if fp8 else ""
+        )
 
     @property
     def up(self) -> Gemm:

@@ -67,7 +67,9 @@ def save_entry(profile: Profile, entry: Entry) -> None:
     path = tuning_path(profile)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        others = [old for old in read_entries(profile) if (old.shape, old.tokens) != (entry.shape, entry.tokens)]
+        others = [
+            old for old in read_entries(profile) if (old.shape, old.tokens) != (entry.shape, entry.tokens)
+        ]
         entries = [dataclasses.asdict(each) for each in (*others, entry)]
         write_file(path, KIND, VERSION, device=profile.key, entries=entries)
     forget()
@@ -83,7 +85,9 @@ def _usable_entries(profile: Profile) -> list[Entry]:
     try:
         return read_entries(profile)
     except UnusableFile as error:
-        logger.warning("moe plugin: %s; using default tiles. Move it away and run `vllm-moe tune` again.", error)
+        logger.warning(
+            "moe plugin: %s; using default tiles. Move it away and run `vllm-moe tune` again.", error
+        )
         return []
 
 

@@ -41,7 +41,9 @@ def _serve(
     while left > 0:
         offered = tl.min(waiting, 1)
         place = tl.cumsum((offered < NO_SLOT).to(tl.int32), 0) - 1
-        rows = tl.min(tl.where(place[None, :] == tl.arange(0, stage.ROWS)[:, None], offered[None, :], NO_SLOT), 1)
+        rows = tl.min(
+            tl.where(place[None, :] == tl.arange(0, stage.ROWS)[:, None], offered[None, :], NO_SLOT), 1
+        )
         live = rows < NO_SLOT
         waiting = tl.where((waiting == offered[:, None]) & (place < stage.ROWS)[:, None], NO_SLOT, waiting)
         left -= tl.sum(live.to(tl.int32))
@@ -85,7 +87,9 @@ def decode_down(
     if (count > 0) | (live + tl.program_id(1) == 0):
         if DRAIN:
             # A CDNA barrier does not wait for the stores that a wave still has in flight.
-            tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v,~{memory}", [], tl.int32, is_pure=False, pack=1)
+            tl.inline_asm_elementwise(
+                "s_waitcnt vmcnt(0)", "=v,~{memory}", [], tl.int32, is_pure=False, pack=1
+            )
         # One thread releases and acquires for the whole program; the barriers tie the others to it.
         tl.debug_barrier()
         before = tl.atomic_add(arrivals + column_tile, count, sem="acq_rel", scope="gpu")

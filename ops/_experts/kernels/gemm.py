@@ -108,7 +108,9 @@ def gemm_tile(
     token, choice = (slot // slots.TOP_K).to(tl.int64), slot % slots.TOP_K
     expert, slot = expert.to(tl.int64), slot.to(tl.int64)
     weight_row = _weight_rows(stage, column_tile)
-    values = _product(stage, stage.source, stage.matrix, expert, token if stage.FIRST else slot, live, weight_row)
+    values = _product(
+        stage, stage.source, stage.matrix, expert, token if stage.FIRST else slot, live, weight_row
+    )
 
     if stage.WEIGHTED:
         share = tl.load(slots.weights + token * slots.weight_strides[0] + choice * slots.weight_strides[1])

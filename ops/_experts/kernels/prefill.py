@@ -39,7 +39,9 @@ def prefill_gemm(
 ) -> None:
     COLUMN_TILES: tl.constexpr = (stage.target.COLUMNS + stage.OUTPUTS - 1) // stage.OUTPUTS
     each = tl.arange(0, BLOCK_EXPERTS)
-    counts = tl.load(starts + each + 1, each < slots.EXPERTS, 0) - tl.load(starts + each, each < slots.EXPERTS, 0)
+    counts = tl.load(starts + each + 1, each < slots.EXPERTS, 0) - tl.load(
+        starts + each, each < slots.EXPERTS, 0
+    )
     tiles = tl.cdiv(counts, stage.ROWS) * COLUMN_TILES
     total = tl.sum(tiles)
 
@@ -58,7 +60,9 @@ def prefill_gemm(
         height = tl.minimum(tl.cdiv(end - start, stage.ROWS) - first, GROUP)
         tile %= GROUP * COLUMN_TILES
         place = start + (first + tile % height) * stage.ROWS + tl.arange(0, stage.ROWS)
-        gemm_tile(stage, slots, expert, tl.load(order + place, place < end, 0), place < end, tile // height, "")
+        gemm_tile(
+            stage, slots, expert, tl.load(order + place, place < end, 0), place < end, tile // height, ""
+        )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -70,7 +74,9 @@ def prefill_sum(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def quantize(source: Rows, target: Rows, tokens: int, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def quantize(
+    source: Rows, target: Rows, tokens: int, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     token = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     mask = (token < tokens)[:, None] & (column < source.COLUMNS)

@@ -1,0 +1,63 @@
+"""Time a call the way serving runs it: replayed from a graph on a GPU, synchronised elsewhere."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+Call = Callable[[], object]
+
+
+class Timing(NamedTuple):
+    median_us: float
+    low_us: float  # the fastest and slowest samples
+    high_us: float
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize()
+
+
+def capture(calls: Sequence[Call], device: torch.device) -> Call:
+    """One callable that runs them all, after a first run that compiles what they need."""
+
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    run_all()
+    synchronize(device)
+    if device.type != "cuda":
+        return run_all
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run_all()
+    return graph.replay
+
+
+def time_side_by_side(
+    contenders: Sequence[Sequence[Call]],
+    device: torch.device,
+    samples: int = 9,
+    sample_seconds: float = 0.005,
+) -> list[Timing]:
+    """Time per call for each contender. Their samples alternate, so that drift favours nobody."""
+
+    def seconds(run: Call, repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        synchronize(device)
+        return (time.perf_counter() - start) / repeats
+
+    runs = [capture(calls, device) for calls in contenders]
+    repeats = [max(1, int(sample_seconds / seconds(run, 1))) for run in runs]
+    rounds = [[seconds(run, count) for run, count in zip(runs, repeats, strict=True)] for _ in range(samples)]
+    timings = []
+    for calls, taken in zip(contenders, zip(*rounds, strict=True), strict=True):
+        each = [1e6 * value / len(calls) for value in taken]
+        timings.append(Timing(statistics.median(each), min(each), max(each)))
+    return timings

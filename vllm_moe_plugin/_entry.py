@@ -1,0 +1,42 @@
+"""The two entry points that vLLM calls. Importing this module imports neither vLLM nor torch."""
+
+import os
+import sys
+
+from . import _settings
+
+
+def host_platform() -> str | None:
+    if not _settings.host():
+        return None
+    prepare_host_environment()
+    return "vllm_moe_plugin._host.platform.HostPlatform"
+
+
+def prepare_host_environment() -> None:
+    # vLLM's model runner does its bookkeeping in Triton kernels, so the host interprets them.
+    os.environ["TRITON_INTERPRET"] = "1"
+    # With an empty device list, vLLM keeps Triton enabled although no driver is active.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    os.environ["VLLM_MLA_DISABLE"] = "1"
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+def register() -> None:
+    from vllm.platforms import current_platform
+
+    from . import patches
+
+    _settings.host()  # vLLM swallows what a platform hook raises, so a bad value is reported here
+    active = _settings.acts_unasked(current_platform)
+    if current_platform.device_name == "hpu":
+        # vllm-gaudi overwrites MoERunner.forward on import. Importing it now puts our wrapper on top.
+        __import__("vllm_gaudi").register_ops()
+    groups = ["startup", *(["runner"] if active else []), *(["host"] if _settings.host() else [])]
+    problem = patches._apply(groups)
+    if problem is None:
+        return
+    if _settings.is_forced() or _settings.host() or any(arg.startswith("--plugins") for arg in sys.argv):
+        raise _settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
+    _settings.logger.warning("moe plugin: inactive, and vLLM is unchanged: %s", problem)

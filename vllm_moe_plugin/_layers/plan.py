@@ -1,0 +1,94 @@
+"""Who computes a layer, and with what: a pure function of its record and the device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .._settings import BACKEND, PluginError
+from ..ops._hpu import choose_form
+from ..ops._hpu.chip import CHIPS, Chip, chip_name
+from ..ops._tiles.devices import Profile, profile_of
+from ..ops._tiles.shape import is_decode
+from ..ops._tiles.store import tiles_for
+from .record import LayerRecord, Parallelism
+
+Device = Profile | Chip
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: str | None = None  # None leaves the layer to upstream
+    reason: str = ""  # for whatever is left to upstream
+    decode: bool = True
+    prefill: bool = True
+    by_choice: bool = False  # left because upstream does it better, not because the plugin cannot
+
+
+def device_of(device: torch.device, setting: str = "auto") -> Device:
+    return CHIPS[chip_name()] if device.type == "hpu" or setting == "hpu" else profile_of(device)
+
+
+def choose_backend(device: Device, setting: str) -> str:
+    if isinstance(device, Chip):
+        if setting == "triton":
+            raise PluginError(
+                f"{BACKEND} is triton, which does not run on {device.name}; use auto, hpu or torch"
+            )
+        return "hpu" if setting == "auto" else setting
+    if setting == "hpu":
+        raise PluginError(f"{BACKEND} is hpu, which does not run on {device.arch}; use auto, triton or torch")
+    if setting != "auto":
+        return setting
+    return "torch" if device.interpreted else "triton"
+
+
+def plan_dispatch(parallelism: Parallelism) -> Plan | None:
+    """Layers that move tokens between ranks are upstream's, whatever else is true of them."""
+    if parallelism.data > 1:
+        return Plan(
+            reason=f"dp_size is {parallelism.data}, and dispatch between ranks is vLLM's", by_choice=True
+        )
+    if parallelism.sequence or parallelism.context > 1:
+        kind = "sequence" if parallelism.sequence else "context"
+        return Plan(reason=f"{kind} parallelism is on, and dispatch between ranks is vLLM's", by_choice=True)
+    return None
+
+
+def plan(record: LayerRecord, device: Device, setting: str = "auto") -> Plan:
+    backend = choose_backend(device, setting)
+    if (
+        backend == "triton"
+        and isinstance(device, Profile)
+        and device.arch == "sm_75"
+        and record.shape.dtype == "bf16"
+    ):
+        return Plan(reason="sm_75 has no bf16; pass --dtype float16")
+    return Plan(backend)
+
+
+def kernel_for(record: LayerRecord, device: Device, backend: str, tokens: int) -> dict[str, object]:
+    """What a call with this many tokens launches, from the functions that the call itself uses."""
+    if backend == "triton" and isinstance(device, Profile):
+        tiles, source = tiles_for(record.shape, tokens, device)
+        fp8 = not is_decode(tokens) and record.shape.multiplies_in_fp8(device)
+        kernel = (
+            "triton decode"
+            if is_decode(tokens)
+            else "triton prefill, FP8 activations"
+            if fp8
+            else "triton prefill"
+        )
+        return {"kernel": kernel, "up": tiles.up._asdict(), "down": tiles.down._asdict(), "source": source}
+    if backend == "hpu" and isinstance(device, Chip):
+        form = choose_form(
+            record.shape,
+            record.activation,
+            tokens,
+            device,
+            biased=record.expert_bias,
+            weight_on_input=record.weight_on_input,
+            static_scales=record.static_scales,
+            graph=True,
+        )
+        return {"kernel": f"hpu {form}"}
+    return {"kernel": backend}
