@@ -17,15 +17,18 @@ def tolerance(dtype: torch.dtype, fp8_activations: bool = False) -> float:
 
 
 def row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The worst row's distance from its reference, over the reference's length. NaN counts as infinite."""
-    if actual.shape != expected.shape:
-        return torch.inf
-    if expected.numel() == 0:
-        return 0.0
+    return float(row_errors(actual, expected).max())
+
+
+def row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each row's distance from its reference, over the reference's length. NaN counts as infinite."""
+    if actual.shape != expected.shape or expected.numel() == 0:
+        return torch.tensor([0.0 if actual.shape == expected.shape else torch.inf])
+    # Below this, a type's steps stop shrinking. fp16 gets there with vLLM's dummy weights.
+    floor = torch.finfo(actual.dtype).smallest_normal * actual.shape[-1] ** 0.5
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    distance = (actual - expected).norm(dim=-1)
-    errors = torch.where(distance == 0, 0.0, distance / expected.norm(dim=-1))
-    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=floor)
+    return errors.nan_to_num(torch.inf, torch.inf)
 
 
 def routing_error(

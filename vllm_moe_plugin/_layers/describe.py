@@ -4,12 +4,12 @@ from typing import Any
 
 from vllm import envs
 
-from ..ops import Routing
+from ..ops import Experts, Routing
 from ..ops._checks import MAX_TOP_K
 from ..ops._experts.activation import Activation, make_activation
 from ..ops._routing.spec import check_expert_count
 from ..ops._tiles.shape import Shape
-from .record import LayerRecord, Parallelism, Unsupported
+from .record import LayerRecord, Parallelism, Unsupported, expert_options
 from .weights import find_storage, read_experts
 
 RUNNERS = ("MoERunner", "TransformersMoERunner")
@@ -27,22 +27,13 @@ def describe(runner: Any) -> LayerRecord:
     """Raises Unsupported."""
     _check_features(runner)
     layer, config = runner.routed_experts, runner.moe_config
-    try:
-        activation = activation_of(layer)
-        options = activation._asdict()
-        options["activation"] = options.pop("name")
-        experts = read_experts(layer, find_storage(layer.quant_method), options)
-        routing, foreign_router = _routing_of(runner.router, config.num_experts)
-    except ValueError as error:
-        raise Unsupported(str(error)) from error
-    block = getattr(experts.gate_up, "block", None)
-    if block and activation.gated and experts._down._shape[2] % block[0]:
-        raise Unsupported(f"gate and up each end in a partial FP8 block of {block[0]} rows")
+    experts = experts_of(layer)
+    routing, foreign_router = _routing_of(runner.router, config.num_experts)
     if config.experts_per_token > MAX_TOP_K:
         raise Unsupported(f"top_k is {config.experts_per_token}, and the limit is {MAX_TOP_K}")
     return LayerRecord(
         Shape.of(experts, config.experts_per_token, config.in_dtype),
-        activation,
+        experts._activation,
         routing,
         foreign_router,
         selection_bias=routing is not None
@@ -51,6 +42,19 @@ def describe(runner: Any) -> LayerRecord:
         weight_on_input=layer.apply_router_weight_on_input,
         static_scales=getattr(experts.gate_up, "input_scale", None) is not None,
     )
+
+
+def experts_of(layer: Any) -> Experts:
+    """Raises Unsupported."""
+    try:
+        options = expert_options(activation_of(layer), layer.apply_router_weight_on_input)
+        experts = read_experts(layer, find_storage(layer.quant_method), options)
+    except ValueError as error:
+        raise Unsupported(str(error)) from error
+    block = getattr(experts.gate_up, "block", None)
+    if block and experts.gated and experts._down._shape[2] % block[0]:
+        raise Unsupported(f"gate and up each end in a partial FP8 block of {block[0]} rows")
+    return experts
 
 
 def _check_features(runner: Any) -> None:

@@ -11,7 +11,7 @@ from ..ops._tiles.shape import is_decode
 from . import inc
 from .gate import GateSite
 from .plan import Plan
-from .record import LayerRecord
+from .record import LayerRecord, expert_options
 from .weights import Storage, read_experts
 
 Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -24,7 +24,8 @@ class Kernels:
         self.runner, self.record, self.storage, self.backend = runner, record, storage, backend
 
     def experts(self) -> Experts:
-        return read_experts(self.runner.routed_experts, self.storage, self.record.expert_options())
+        options = expert_options(self.record.activation, self.record.weight_on_input)
+        return read_experts(self.runner.routed_experts, self.storage, options)
 
     def selection_bias(self) -> torch.Tensor | None:
         return self.runner.router.e_score_correction_bias if self.record.selection_bias else None

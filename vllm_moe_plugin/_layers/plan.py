@@ -1,12 +1,13 @@
 """Who computes a layer, and with what: a pure function of its record and the device."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from .._settings import BACKEND, PluginError
 from ..ops._hpu import choose_form
-from ..ops._hpu.chip import CHIPS, Chip, chip_name
+from ..ops._hpu.chip import CHIPS, Chip, chip_name, is_lazy
 from ..ops._tiles.devices import Profile, profile_of
 from ..ops._tiles.shape import is_decode
 from ..ops._tiles.store import tiles_for
@@ -22,6 +23,20 @@ class Plan:
     decode: bool = True
     prefill: bool = True
     by_choice: bool = False  # left because upstream does it better, not because the plugin cannot
+    wrong: bool = False  # left because the plugin's result was wrong
+    hopeless: bool = False  # upstream cannot run it either
+
+
+def strictest(plans: Sequence[Plan]) -> Plan:
+    """The plugin keeps only the token counts that every plan gives it."""
+    decode = all(each.backend and each.decode for each in plans)
+    prefill = all(each.backend and each.prefill for each in plans)
+    objections = [each for each in plans if each.reason]
+    if not objections:
+        return plans[0]
+    gravest = max(objections, key=lambda each: (each.hopeless, each.wrong, not each.by_choice))
+    backend = plans[0].backend if decode or prefill else None
+    return replace(gravest, backend=backend, decode=decode, prefill=prefill)
 
 
 def device_of(device: torch.device, setting: str = "auto") -> Device:
@@ -80,15 +95,30 @@ def kernel_for(record: LayerRecord, device: Device, backend: str, tokens: int) -
         )
         return {"kernel": kernel, "up": tiles.up._asdict(), "down": tiles.down._asdict(), "source": source}
     if backend == "hpu" and isinstance(device, Chip):
-        form = choose_form(
-            record.shape,
-            record.activation,
-            tokens,
-            device,
-            biased=record.expert_bias,
-            weight_on_input=record.weight_on_input,
-            static_scales=record.static_scales,
-            graph=True,
-        )
-        return {"kernel": f"hpu {form}"}
+        return {"kernel": f"hpu {_hpu_form(record, device, tokens, graph=True)}"}
     return {"kernel": backend}
+
+
+def activation_scaling(record: LayerRecord, device: Device, backend: str, tokens: int, compiled: bool) -> str:
+    """ "static" or "dynamic" where the call rounds its activations to FP8, else empty."""
+    if backend == "hpu" and isinstance(device, Chip):
+        form = _hpu_form(record, device, tokens, graph=compiled or is_lazy())
+        return "" if "fp8" not in form else "static" if form.endswith("weights") else "dynamic"
+    if backend != "triton" or isinstance(device, Chip) or is_decode(tokens):
+        return ""
+    return (
+        "" if not record.shape.multiplies_in_fp8(device) else "static" if record.static_scales else "dynamic"
+    )
+
+
+def _hpu_form(record: LayerRecord, chip: Chip, tokens: int, graph: bool) -> str:
+    return choose_form(
+        record.shape,
+        record.activation,
+        tokens,
+        chip,
+        biased=record.expert_bias,
+        weight_on_input=record.weight_on_input,
+        static_scales=record.static_scales,
+        graph=graph,
+    )

@@ -19,19 +19,20 @@ class LayerRecord:
     weight_on_input: bool = False
     static_scales: bool = False
 
-    def expert_options(self) -> dict[str, Any]:
-        """The keywords of `Experts` that hold no tensor."""
-        name, gated, interleaved, limit, alpha, up_offset, up_limit = self.activation
-        return dict(
-            activation=name,
-            gated=gated,
-            interleaved=interleaved,
-            limit=limit,
-            alpha=alpha,
-            up_offset=up_offset,
-            up_limit=up_limit,
-            weight_on_input=self.weight_on_input,
-        )
+
+def expert_options(activation: Activation, weight_on_input: bool) -> dict[str, Any]:
+    """The keywords of `Experts` that hold no tensor."""
+    name, gated, interleaved, limit, alpha, up_offset, up_limit = activation
+    return dict(
+        activation=name,
+        gated=gated,
+        interleaved=interleaved,
+        limit=limit,
+        alpha=alpha,
+        up_offset=up_offset,
+        up_limit=up_limit,
+        weight_on_input=weight_on_input,
+    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,42 @@
+"""The worker and the collectives, without the CPU extension's NUMA binding and shared memory."""
+
+import contextlib
+from typing import Any
+
+import torch
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker
+
+
+class HostWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        Worker.__init__(self, *args, **kwargs)
+        self.parallel_config.disable_custom_all_reduce = True
+        topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class HostCommunicator(CpuCommunicator):
+    """gloo has no collectives of uneven sizes, so both are built from a sum."""
+
+    def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        torch.distributed.all_reduce(tensor, group=self.device_group)
+        return tensor
+
+    def all_gatherv(self, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
+        if isinstance(input_, list):
+            return [self.all_gatherv(tensor, dim, sizes) for tensor in input_]
+        lengths = sizes or [input_.shape[dim]] * self.world_size
+        parts = [input_.new_zeros(*input_.shape[:dim], length, *input_.shape[dim:][1:]) for length in lengths]
+        parts[self.rank_in_group] = input_
+        return self._sum(torch.cat(parts, dim))
+
+    def reduce_scatterv(
+        self, input_: torch.Tensor, dim: int = -1, sizes: list[int] | None = None
+    ) -> torch.Tensor:
+        lengths = sizes or [input_.shape[dim] // self.world_size] * self.world_size
+        return self._sum(input_.clone()).split(lengths, dim)[self.rank_in_group]
