@@ -5,6 +5,13 @@ import sys
 
 from . import _settings
 
+HOST_ENVIRONMENT = {
+    "TRITON_INTERPRET": "1",  # vLLM's model runner does its bookkeeping in Triton kernels
+    "CUDA_VISIBLE_DEVICES": "",  # vLLM then keeps Triton enabled although no driver is active
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_MLA_DISABLE": "1",
+}
+
 
 def host_platform() -> str | None:
     if not _settings.host():
@@ -14,12 +21,7 @@ def host_platform() -> str | None:
 
 
 def prepare_host_environment() -> None:
-    # vLLM's model runner does its bookkeeping in Triton kernels, so the host interprets them.
-    os.environ["TRITON_INTERPRET"] = "1"
-    # With an empty device list, vLLM keeps Triton enabled although no driver is active.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
-    os.environ["VLLM_MLA_DISABLE"] = "1"
+    os.environ.update(HOST_ENVIRONMENT)
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 
 

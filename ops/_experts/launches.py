@@ -62,17 +62,17 @@ def expert_launches(
         *(expert_map, 0 if expert_map is None else expert_map.stride(0)),
         *map(const, (top_k, next_power_of_2(top_k), experts._id_count, count)),
     )
-    source = _rows(x)
+    source = plain_rows(x)
     up, down = experts._up, experts._down
     parts = 2 if experts.gated else 1
     fp8 = not is_decode(tokens) and Shape.of(experts, top_k, x.dtype).multiplies_in_fp8(profile)
     if fp8 and isinstance(up, Fp8Weight) and isinstance(down, Fp8Weight):
-        source = _fp8_rows(tokens, hidden, up, up.block[1] if up.block else 0)
-        middle = _fp8_rows(tokens * top_k, width, down, tiles.up.columns // parts)
-        yield _quantize_launch(x, source)
+        source = fp8_rows(tokens, hidden, up, up.block[1] if up.block else 0)
+        middle = fp8_rows(tokens * top_k, width, down, tiles.up.columns // parts)
+        yield quantize_launch(x, source)
     else:
-        middle = _rows(x.new_empty(tokens * top_k, width))
-    partial = _rows(x.new_empty(tokens * top_k, hidden))
+        middle = plain_rows(x.new_empty(tokens * top_k, width))
+    partial = plain_rows(x.new_empty(tokens * top_k, hidden))
 
     options: list[Any] = [option if option is None else const(option) for option in experts._activation]
 
@@ -97,7 +97,7 @@ def expert_launches(
     first = stage(source, up, experts.gate_up_bias, middle, tiles.up)
     second = stage(middle, down, experts.down_bias, partial, tiles.down)
     form = _decode_launches if is_decode(tokens) else _prefill_launches
-    yield from form(first, second, slots, _rows(out), tiles, profile)
+    yield from form(first, second, slots, plain_rows(out), tiles, profile)
 
 
 def _decode_launches(
@@ -150,21 +150,21 @@ def _prefill_launches(
     )
 
 
-def _quantize_launch(x: torch.Tensor, target: Rows) -> Launch:
+def quantize_launch(x: torch.Tensor, target: Rows) -> Launch:
     block = target.SCALE_COLUMNS.value or min(next_power_of_2(x.shape[1]), 4096 if target.STATIC else 1 << 20)
     block_tokens = max(1, 4096 // block)
     grid = cdiv(len(x), block_tokens), cdiv(x.shape[1], block)
     sizes = dict(tokens=len(x), BLOCK_TOKENS=block_tokens, BLOCK=block, num_warps=4)
-    return Launch("quantize", prefill.quantize, grid, dict(sizes, source=_rows(x), target=target))
+    return Launch("quantize", prefill.quantize, grid, dict(sizes, source=plain_rows(x), target=target))
 
 
-def _rows(tensor: torch.Tensor) -> Rows:
+def plain_rows(tensor: torch.Tensor) -> Rows:
     return Rows(tensor, tensor.stride(), const(tensor.shape[1]))
 
 
-def _fp8_rows(rows: int, columns: int, consumer: Fp8Weight, group: int) -> Rows:
+def fp8_rows(rows: int, columns: int, consumer: Fp8Weight, group: int) -> Rows:
     data = consumer.data.new_empty(rows, columns)
-    plain = _rows(data)._replace(FP8_MAX=const(torch.finfo(data.dtype).max))
+    plain = plain_rows(data)._replace(FP8_MAX=const(torch.finfo(data.dtype).max))
     if consumer.input_scale is not None:
         return plain._replace(scale=consumer.input_scale, STATIC=const(True))
     scale = data.new_empty(rows, cdiv(columns, group or columns), dtype=torch.float32)

@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 
 @triton.jit
 def _to_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE == tl.bfloat16 and values.dtype != tl.bfloat16:
+    if tl.bfloat16 == DTYPE and values.dtype != tl.bfloat16:
         # Most AMD cards round to bf16 in software; half-away rounding is one add.
         bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
         return ((bits + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -66,7 +66,7 @@ def load_fp8(
         # With no FP8 hardware: an e4m3 byte, moved into an fp16's fields, is its value over a power of two.
         bits = (values.to(tl.int16) << 7) & ~0x4000
         values = bits.to(tl.float16, bitcast=True) * matrix.OPTIONS[0]
-    if DTYPE == tl.bfloat16:
+    if tl.bfloat16 == DTYPE:
         bits32 = values.to(tl.float32).to(tl.uint32, bitcast=True)
         return (bits32 >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # exact: three mantissa bits
     else:

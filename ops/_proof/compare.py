@@ -16,6 +16,13 @@ def tolerance(dtype: torch.dtype, fp8_activations: bool = False) -> float:
     return FP8_ACTIVATION_TOLERANCE if fp8_activations else TOLERANCES[dtype]
 
 
+def spread_rows(tensor: torch.Tensor, count: int = 256) -> torch.Tensor:
+    """At most `count` rows, the first and last among them: the reference is too slow for a long batch."""
+    if len(tensor) <= count:
+        return tensor
+    return tensor[torch.linspace(0, len(tensor) - 1, count).long().to(tensor.device)]
+
+
 def row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float(row_errors(actual, expected).max())
 

@@ -13,34 +13,33 @@ from ..ops._routing.torch_form import score
 from .platform import lacks
 
 
-class TorchExperts:
-    """Replaces a method's kernel, and keeps its way of creating and loading weights."""
-
-    runs_on_host = True
-    is_monolithic = False
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        pass  # it would rearrange them for a kernel that is not here
-
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        return None
-
-    def apply(
-        self,
-        layer: Any,
-        x: torch.Tensor,
-        topk_weights: torch.Tensor,
-        topk_ids: torch.Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> torch.Tensor:
-        return run_experts(x, experts_of(layer), topk_weights, topk_ids, "torch")
-
-
 @functools.cache
 def _with_torch_experts(kind: type) -> type:
-    # vLLM's weight loaders go by the class's name.
-    return type(kind.__name__, (TorchExperts, kind), {})
+    class TorchExperts(kind):
+        """Replaces a method's kernel, and keeps its way of creating and loading weights."""
+
+        runs_on_host = True
+        is_monolithic = False
+
+        def process_weights_after_loading(self, layer: Any) -> None:
+            pass  # it would rearrange them for a kernel that is not here
+
+        def get_fused_moe_quant_config(self, layer: Any) -> None:
+            return None
+
+        def apply(
+            self,
+            layer: Any,
+            x: torch.Tensor,
+            topk_weights: torch.Tensor,
+            topk_ids: torch.Tensor,
+            *args: Any,
+            **kwargs: Any,
+        ) -> torch.Tensor:
+            return run_experts(x, experts_of(layer), topk_weights, topk_ids, "torch")
+
+    TorchExperts.__name__ = kind.__name__  # vLLM's weight loaders go by it
+    return TorchExperts
 
 
 def on_host(method: Any) -> Any:

@@ -11,12 +11,11 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from .. import _settings
 from .._settings import PluginError, logger
-from ..ops._hpu.chip import Chip
 from .describe import RUNNERS, describe, parallelism_of
 from .fast_path import AdoptedLayer, Kernels
 from .gate import GateSite
 from .guard import Guard
-from .plan import Plan, choose_backend, device_of, plan, plan_dispatch, strictest
+from .plan import Plan, choose_backend, device_of, name_of, plan, plan_dispatch, strictest
 from .record import Unsupported
 from .weights import find_storage
 
@@ -57,7 +56,7 @@ def adopt(model: torch.nn.Module, vllm_config: Any, required: bool = False) -> N
             site = GateSite.find(runner, places)
             runner._moe_plugin = AdoptedLayer(runner, site, decision, kernels if decision.backend else None)
     _mark_compile_cache(vllm_config, everything)
-    _report(everything, backend, device.name if isinstance(device, Chip) else device.arch)
+    _report(everything, backend, name_of(device))
 
 
 def _refuse_model_without_runners(vllm_config: Any) -> None:

@@ -14,7 +14,7 @@ from ..ops._proof.timing import time_side_by_side
 from ..ops._tiles.shape import DECODE_TOKENS
 from . import upstream, verdicts
 from .fast_path import Kernels
-from .plan import Device, Plan, kernel_for, strictest
+from .plan import Device, Plan, kernel_for, strictest, trial_sizes
 from .record import LayerRecord
 from .trial import NoReference, Trial
 
@@ -57,7 +57,7 @@ class Guard:
     def _try(self, kernels: Kernels) -> Plan:
         with torch.no_grad(), upstream.undisturbed(self.config, self.place):
             trial = Trial(kernels, self.place, self.device, self.eager)
-            decode, prefill = (self._try_range(trial, sizes) for sizes in self.sizes)
+            decode, prefill = (self._try_range(kernels, trial, sizes) for sizes in self.sizes)
         # An objection holds for its own range only.
         return strictest(
             [
@@ -66,25 +66,29 @@ class Guard:
             ]
         )
 
-    def _try_range(self, trial: Trial, sizes: tuple[int, ...]) -> Plan:
+    def _try_range(self, kernels: Kernels, trial: Trial, sizes: tuple[int, ...]) -> Plan:
         try:
             for tokens in sizes:
                 if fault := trial.check(trial.batch(tokens)).fault:
-                    return Plan(reason=fault, wrong=True, hopeless=not self._upstream_runs(trial, tokens))
+                    return Plan(
+                        reason=fault,
+                        wrong=True,
+                        hopeless=not self._upstream_runs(kernels.runner, trial, tokens),
+                    )
         except NoReference as error:
             return Plan(reason=str(error))
         except Exception as error:
             logger.debug("moe plugin: the trial failed", exc_info=True)
             said = str(error).strip().splitlines() or [""]
             reason = f"the plugin's kernels fail at {tokens} tokens ({type(error).__name__}: {said[-1]})"
-            return Plan(reason=reason, hopeless=not self._upstream_runs(trial, tokens))
-        if self.timed and (ratio := self._time_over_upstreams(trial, sizes)) > SLOWER:
+            return Plan(reason=reason, hopeless=not self._upstream_runs(kernels.runner, trial, tokens))
+        if self.timed and (ratio := self._time_over_upstreams(kernels.runner, trial, sizes)) > SLOWER:
             span = " and ".join(map(str, sizes))
             return Plan(reason=f"the plugin takes {ratio:.2f} times as long at {span} tokens", by_choice=True)
         return Plan(trial.kernels.backend)
 
-    def _upstream_runs(self, trial: Trial, tokens: int) -> bool:
-        runner, batch = trial.kernels.runner, trial.batch(tokens)
+    def _upstream_runs(self, runner: Any, trial: Trial, tokens: int) -> bool:
+        batch = trial.batch(tokens)
         if batch.choice and runner.routed_experts.quant_method.is_monolithic:
             return True  # it routes by itself, which only a real step can show
         try:
@@ -94,9 +98,9 @@ class Guard:
             return False
         return True
 
-    def _time_over_upstreams(self, trial: Trial, sizes: tuple[int, ...]) -> float:
+    def _time_over_upstreams(self, runner: Any, trial: Trial, sizes: tuple[int, ...]) -> float:
         """1 where upstream is no rival: vllm-gaudi ignores some routing options, and the GGUF plugin, EP."""
-        theirs = trial.as_served(functools.partial(upstream.run, trial.kernels.runner))
+        theirs = trial.as_served(functools.partial(upstream.run, runner))
         ratios = []
         try:
             for tokens in sizes:
@@ -110,14 +114,6 @@ class Guard:
             logger.info("moe plugin: not timed beside vLLM (%s: %s)", type(error).__name__, error)
             return 1.0
         return statistics.geometric_mean(ratios)
-
-
-def trial_sizes(place: torch.device, most_tokens: int = 4096) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Token counts for decode and for prefill: one of each form that the kernels take."""
-    if place.type == "cpu":
-        return (1, 24), (DECODE_TOKENS + 8,)
-    most_tokens = max(most_tokens, DECODE_TOKENS + 1)
-    return (1, 8, 48), tuple(sorted({min(512, most_tokens), min(4096, most_tokens)}))
 
 
 def _can_time(vllm_config: Any, place: torch.device) -> bool:

@@ -9,7 +9,7 @@ from .._settings import BACKEND, PluginError
 from ..ops._hpu import choose_form
 from ..ops._hpu.chip import CHIPS, Chip, chip_name, is_lazy
 from ..ops._tiles.devices import Profile, profile_of
-from ..ops._tiles.shape import is_decode
+from ..ops._tiles.shape import DECODE_TOKENS, is_decode
 from ..ops._tiles.store import tiles_for
 from .record import LayerRecord, Parallelism
 
@@ -43,6 +43,10 @@ def device_of(device: torch.device, setting: str = "auto") -> Device:
     return CHIPS[chip_name()] if device.type == "hpu" or setting == "hpu" else profile_of(device)
 
 
+def name_of(device: Device) -> str:
+    return device.name if isinstance(device, Chip) else "cpu" if device.interpreted else device.arch
+
+
 def choose_backend(device: Device, setting: str) -> str:
     if isinstance(device, Chip):
         if setting == "triton":
@@ -51,7 +55,9 @@ def choose_backend(device: Device, setting: str) -> str:
             )
         return "hpu" if setting == "auto" else setting
     if setting == "hpu":
-        raise PluginError(f"{BACKEND} is hpu, which does not run on {device.arch}; use auto, triton or torch")
+        raise PluginError(
+            f"{BACKEND} is hpu, which does not run on {name_of(device)}; use auto, triton or torch"
+        )
     if setting != "auto":
         return setting
     return "torch" if device.interpreted else "triton"
@@ -79,6 +85,14 @@ def plan(record: LayerRecord, device: Device, setting: str = "auto") -> Plan:
     ):
         return Plan(reason="sm_75 has no bf16; pass --dtype float16")
     return Plan(backend)
+
+
+def trial_sizes(place: torch.device, most_tokens: int = 4096) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Token counts for decode and for prefill: one of each form that the kernels take."""
+    if place.type == "cpu":
+        return (1, 24), (DECODE_TOKENS + 8,)
+    most_tokens = max(most_tokens, DECODE_TOKENS + 1)
+    return (1, 8, 48), tuple(sorted({min(512, most_tokens), min(4096, most_tokens)}))
 
 
 def kernel_for(record: LayerRecord, device: Device, backend: str, tokens: int) -> dict[str, object]:

@@ -1,21 +1,28 @@
 """Run a layer's router and experts on random tokens, against the reference."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..ops import route
+from ..ops import Experts, route
 from ..ops._experts.reference import run_reference
 from ..ops._formats.dense import DENSE_DTYPES
 from ..ops._hpu.chip import Chip, is_lazy
-from ..ops._proof.compare import ROUTING_TOLERANCE, routing_error, row_errors, tolerance
+from ..ops._proof.compare import ROUTING_TOLERANCE, routing_error, row_errors, spread_rows, tolerance
 from ..ops._proof.samples import Sampler
-from .fast_path import Kernels
 from .plan import Device, activation_scaling
+from .record import LayerRecord
 
-CHECKED_ROWS = 256
+
+class Kernels(Protocol):
+    record: LayerRecord
+    backend: str
+
+    def experts(self) -> Experts: ...
+    def selection_bias(self) -> torch.Tensor | None: ...
+    def route(self, x: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]: ...
+    def run_experts(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor: ...
 
 
 class Batch(NamedTuple):
@@ -74,18 +81,17 @@ class Trial:
 
     def check(self, batch: Batch) -> Outcome:
         record, tokens = self.kernels.record, len(batch.x)
-        rows = functools.partial(spread_rows, count=CHECKED_ROWS)
-        out, weights, ids = map(rows, self.run(batch))
+        out, weights, ids = map(spread_rows, self.run(batch))
         routing = 0.0
         if record.routing is not None:
             routing = routing_error(
-                weights, ids, rows(batch.logits), record.routing, self.kernels.selection_bias()
+                weights, ids, spread_rows(batch.logits), record.routing, self.kernels.selection_bias()
             )
         scaling = activation_scaling(record, self.device, self.kernels.backend, tokens, self.compiles)
         limit = tolerance(out.dtype, fp8_activations=bool(scaling))
         if routing > ROUTING_TOLERANCE:
             return Outcome(tokens, routing, 0.0, limit)
-        expected = self._reference(rows(batch.x), weights, ids, static=scaling == "static")
+        expected = self._reference(spread_rows(batch.x), weights, ids, static=scaling == "static")
         if not expected.isfinite().all():
             raise NoReference("its weights give no finite reference to check the plugin against")
         return Outcome(tokens, routing, float(row_errors(out, expected).max()), limit)
@@ -110,10 +116,3 @@ class Trial:
             fp8_max = self.device.fp8_max if on_gaudi else torch.finfo(experts._up.data.dtype).max  # type: ignore[union-attr]
         # Gaudi would compile a graph for each of the reference's shapes.
         return run_reference(x.cpu() if self.place.type == "hpu" else x, experts, weights, ids, fp8_max)
-
-
-def spread_rows(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """At most `count` rows, the first and last among them."""
-    if len(tensor) <= count:
-        return tensor
-    return tensor[torch.linspace(0, len(tensor) - 1, count).long().to(tensor.device)]
