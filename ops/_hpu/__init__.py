@@ -103,11 +103,11 @@ def run_hpu(
         total_experts=experts._id_count,
     )
     if form.startswith("bias"):
-        for name, bias, weight in (
+        for name, bias, matrix in (
             ("w12_bias", experts.gate_up_bias, up),
             ("w3_bias", experts.down_bias, down),
         ):
-            arguments[name] = (x.new_zeros(weight._shape[:2]) if bias is None else bias.to(x.dtype)).unbind()
+            arguments[name] = (x.new_zeros(matrix._shape[:2]) if bias is None else bias.to(x.dtype)).unbind()
         arguments.update(alpha=activation.alpha, limit=activation.limit)
     else:
         arguments["activation"] = OP_ACTIVATIONS[activation.name]
@@ -117,7 +117,7 @@ def run_hpu(
 
 
 def _fp8_arguments(x: torch.Tensor, up: Fp8Weight, down: Fp8Weight, form: str, chip: Chip) -> dict[str, Any]:
-    """Scales go through as they are: on Gaudi 2, whoever loaded the weights has already fitted them to 240."""
+    """Scales go through as they are: on Gaudi 2, the loader has already fitted the weights to 240."""
     if up.block is not None:
         return dict(
             d_scale_w12=up.scale.to(x.dtype).unbind(),

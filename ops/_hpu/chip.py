@@ -13,7 +13,7 @@ class Chip(NamedTuple):
     gather_slots: int  # gathers run on the TPCs, of which Gaudi 3 has more
 
     def gathers(self, slots: int, experts: int) -> bool:
-        """Whether to copy out the chosen experts. A copy moves three times their bytes; the op, all of them."""
+        """Whether to copy out the chosen experts. A copy moves their bytes thrice; the op reads all."""
         return 3 * slots <= experts and slots <= self.gather_slots
 
     def chunk_for(self, tokens: int) -> int:

@@ -20,7 +20,7 @@ from .samples import Sampler
 from .timing import Timing, time_side_by_side
 
 Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # x and logits to the layer's output
-# Prepares one copy of the weights. Raises NotImplementedError, with the reason, for a layer that it cannot run.
+# Prepares one copy of the weights. Raises NotImplementedError, with the reason, if it cannot run them.
 Contender = Callable[[Experts, Routing, torch.Tensor | None], Forward]
 
 PLUGIN = "plugin"

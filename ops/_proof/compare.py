@@ -54,7 +54,7 @@ def routing_error(
 
     if ids.shape != expected[1].shape or not ((ids >= 0) & (ids < logits.shape[1])).all():
         return torch.inf
-    # A row is a near tie if favouring the experts that were taken, by a rounding error, makes them the answer.
+    # A row is a near tie if a rounding error in favour of the experts taken makes them the answer.
     taken = by_expert(torch.ones(ids.shape), ids) > 0
     nudged = route(logits + taken * 1e-5 * (1 + logits.abs()), routing, bias, backend="reference")[1]
     tied = (nudged.sort().values == ids.cpu().sort().values).all(1, keepdim=True)

@@ -18,18 +18,12 @@ from .._tiles.devices import Profile
 from .._tiles.shape import Shape, Tiles
 from .samples import Sampler
 
+LOAD = re.compile(r"\t(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)")
 LOAD_BITS = {
-    **{
-        "dwordx4": 128,
-        "b128": 128,
-        "dwordx3": 96,
-        "b96": 96,
-        "dwordx2": 64,
-        "b64": 64,
-        "dword": 32,
-        "b32": 32,
-    },
-    **{"ushort": 16, "sshort": 16, "short": 16, "u16": 16, "i16": 16, "b16": 16},
+    **{f"b{bits}": bits for bits in (16, 32, 64, 96, 128)},
+    **{f"dwordx{words}": 32 * words for words in (2, 3, 4)},
+    **dict.fromkeys(("ushort", "sshort", "short", "u16", "i16"), 16),
+    "dword": 32,
 }
 
 
@@ -100,16 +94,15 @@ def statistics(kernel: Any) -> Statistics:
 
 
 def _weight_load_bits(assembly: str) -> int:
-    """The narrowest load of weight values. Line tables tell those from loads of ids, scales and inputs."""
+    """The width of the loads that bring in most of the weights' bytes. Line tables tell whose a load is."""
     files = dict(re.findall(r'\.file\s+(\d+) .*?([^"/]+)"$', assembly, re.M))
-    codes = [load.fn.__code__ for load in (loaders._stored, gguf_loaders._run)]
-    places = {(Path(code.co_filename).name, line) for code in codes for *_, line in code.co_lines()}
-    widths, in_loader = [], False
+    ours = {Path(module.__file__ or "").name for module in (loaders, gguf_loaders)}
+    carried: Counter[int] = Counter()
+    in_loader = False
     for line in assembly.splitlines():
-        if place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
-            in_loader = (files.get(place[1]), int(place[2])) in places
-        elif in_loader and (
-            load := re.match(r"\t(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)", line)
-        ):
-            widths.append(LOAD_BITS.get(load[1], 8))
-    return min(widths, default=0)
+        if place := re.match(r"\s*\.loc\s+(\d+) ", line):
+            in_loader = files.get(place[1]) in ours
+        elif in_loader and (load := LOAD.match(line)):
+            bits = LOAD_BITS.get(load[1], 8)
+            carried[bits] += bits
+    return max(carried, key=carried.__getitem__, default=0)

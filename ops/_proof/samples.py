@@ -95,7 +95,8 @@ class Sampler:
         values, block_bytes, decode = GGML_TYPES[gemm.format]
         if gemm.depth % values:
             raise ValueError(
-                f"rows of {gemm.depth} values do not fit {gemm.format}'s blocks of {values}; use another format"
+                f"rows of {gemm.depth} values do not fit {gemm.format}'s blocks of {values}; "
+                "use another format"
             )
         count = size[0] * size[1] * size[2] // values
         blocks = torch.randint(

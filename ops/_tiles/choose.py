@@ -17,7 +17,9 @@ def default_tiles(shape: Shape, tokens: int, profile: Profile) -> Tiles:
     if not is_decode(tokens) and shape.multiplies_in_fp8(profile):
         # The first GEMM scales each of its tiles, and one step of the second takes one scale.
         down = down._replace(depth=min(down.depth, up.columns // (2 if shape.gated else 1)))
-    return Tiles(up, down)
+    return Tiles(
+        *(_with_wide_loads(*each, shape, tokens, profile) for each in ((up, shape.up), (down, shape.down)))
+    )
 
 
 def _power_of_two(value: float, least: int, most: int) -> int:
@@ -34,7 +36,8 @@ def _decode_tile(gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Til
     """Decode waits on memory: spread the weight rows over the card, then read them in long runs."""
     # Room for three times an even share, so that a popular expert is still read once.
     rows = _power_of_two(min(tokens, 3 * shape.slots_per_expert(tokens)), MATRIX_SIDE, 64)
-    columns = 32 if gemm.packed else 64  # a ggml block is read best in one step
+    # A ggml block is read best in one step. Without a matrix instruction, a wide tile spills.
+    columns = 32 if gemm.packed or (shape.dtype == "fp32" and profile.family != "cdna") else 64
     while columns > 2:
         # Two programs to a unit hide latency, but not at the price of a half-empty matrix instruction.
         wanted = profile.compute_units * (2 if columns > MATRIX_SIDE else 1)
@@ -60,6 +63,10 @@ def _prefill_tile(gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Ti
     most_rows = 128 if roomy or (profile.family == "rdna" and gemm.format == shape.dtype != "fp32") else 64
     rows = _power_of_two(1.25 * shape.slots_per_expert(tokens), MATRIX_SIDE, most_rows)
     columns = 128 if roomy or fp8 or rows > 32 else 64
+    if shape.dtype == "fp32" and profile.family != "cdna":
+        columns = 64
+    if fp8 and profile.arch == "gfx950" and gemm.scale_block in (0, 128):
+        columns = 256  # 128 outputs under one scale let the second GEMM use the 128-deep instruction
     programs = (
         shape.experts * math.ceil(shape.slots_per_expert(tokens) / rows) * math.ceil(gemm.outputs / 256)
     )
@@ -72,6 +79,19 @@ def _prefill_tile(gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Ti
 
 def _stages(gemm: Gemm, profile: Profile) -> int:
     return 4 if profile.arch == "sm_90" and not gemm.packed else 2
+
+
+def _with_wide_loads(tile: Tile, gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Tile:
+    """Give each lane 16 bytes of weights to load in one piece."""
+    if gemm.packed or profile.interpreted:
+        return tile
+    pieces = int(max(tile.columns, MATRIX_SIDE) * tile.depth * gemm.value_bytes) // 16
+    tile = tile._replace(warps=max(1, min(tile.warps, pieces // profile.wave)))
+    deep = not is_decode(tokens) and shape.multiplies_in_fp8(profile) and tile.depth >= 128
+    if profile.arch == "gfx950" and gemm.value_bytes == 1 and not deep:
+        # Pipelined, it copies straight to shared memory, and 8-byte operands then move 4 bytes at a time.
+        tile = tile._replace(stages=1)
+    return tile
 
 
 def _fit(tile: Tile, gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Tile:

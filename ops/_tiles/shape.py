@@ -125,7 +125,7 @@ def why_unsound(tiles: Tiles, shape: Shape, tokens: int, profile: Profile) -> st
             return f"{name} tile depth {tile.depth} spans more than one scale block of {gemm.scale_block}"
         needed = shared_bytes(tile, gemm, shape, tokens, profile)
         if needed > profile.shared_bytes:
-            return f"{name} tile {list(tile)} may need {needed} bytes of shared memory, of {profile.shared_bytes}"
+            return f"{name} tile {list(tile)} may need {needed} of {profile.shared_bytes} shared bytes"
     group = tiles.up.columns // (2 if shape.gated else 1)
     if not is_decode(tokens) and shape.multiplies_in_fp8(profile) and tiles.down.depth > group:
         return f"down tile depth {tiles.down.depth} spans more than the {group} values that share a scale"

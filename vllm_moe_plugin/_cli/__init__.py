@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, NotImplementedError, PluginError) as error:
         message = " ".join(str(error).split())
     except ModuleNotFoundError as error:
-        message = f"this needs the Python package {error.name}; see docs/install.md for the build that suits your device"
+        message = f"this needs the Python package {error.name}; docs/install.md says which build to install"
     except KeyboardInterrupt:
         return 130
     print(f"vllm-moe {options.verb}: {message}", file=sys.stderr)

@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from .. import _settings
@@ -43,7 +44,9 @@ def _needs(device: Device) -> str:
     return {"nvidia": "--plugins moe", "interpreter": f"{_settings.HOST}=1"}.get(family, "")
 
 
-def _explain(layer: Layer, device: Device, dispatch: Plan | None, token_counts: list[int]) -> dict[str, Any]:
+def _explain(
+    layer: Layer, device: Device, dispatch: Plan | None, token_counts: Sequence[int]
+) -> dict[str, Any]:
     record = layer.record
     decision = dispatch or (
         plan(record, device, _settings.backend()) if record else Plan(reason=layer.reason)
@@ -58,7 +61,8 @@ def _explain(layer: Layer, device: Device, dispatch: Plan | None, token_counts: 
         "path": "fast path",
         "backend": decision.backend,
         "router": router_text(record),
-        "experts": f"{shape.experts} on this rank, hidden size {shape.hidden}, width {shape.width}, {record.activation.name}",
+        "experts": f"{shape.experts} on this rank, hidden size {shape.hidden}, width {shape.width}, "
+        f"{record.activation.name}",
         "format": f"{shape.up_format}{encoding} weights, {shape.dtype} activations",
         "by vLLM": ", ".join(extras),
         "record": record_json(record),

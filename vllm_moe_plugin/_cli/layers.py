@@ -113,7 +113,8 @@ def _as_loaded(format: str, shape: Shape, device: Device) -> str:
     refined = math.gcd(block, shape.width)
     if refined not in BLOCK_SIZES:
         raise Unsupported(
-            f"an expert width of {shape.width} leaves FP8 blocks of {refined}, and the plugin reads {BLOCK_SIZES}"
+            f"an expert width of {shape.width} leaves FP8 blocks of {refined}, "
+            f"and the plugin reads {BLOCK_SIZES}"
         )
     return f"fp8_block{refined}"
 
@@ -122,8 +123,8 @@ def _with_whole_blocks(shape: Shape) -> Shape:
     values = GGML_TYPES[shape.up_format].block_values if shape.up.packed else 1
     if shape.hidden % values or shape.width % values:
         raise ValueError(
-            f"rows of {shape.hidden} and {shape.width} values do not both fit {shape.up_format}'s blocks of {values}; "
-            "use another --format"
+            f"rows of {shape.hidden} and {shape.width} values do not both fit {shape.up_format}'s "
+            f"blocks of {values}; use another --format"
         )
     return shape
 
@@ -152,7 +153,8 @@ def _inspect(model: str, options: argparse.Namespace) -> list[Layer]:
         )
     if isinstance(found, str):
         raise ValueError(
-            f"vLLM cannot build {model} ({found}); check the config, and pass --trust-remote-code if it needs its own code"
+            f"vLLM cannot build {model} ({found}); check the config, "
+            "and pass --trust-remote-code if it needs its own code"
         )
     if not found:
         raise ValueError(

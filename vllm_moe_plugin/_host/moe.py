@@ -44,7 +44,7 @@ def _with_torch_experts(kind: type) -> type:
 
 def on_host(method: Any) -> Any:
     if type(method).__name__ in METHODS:
-        method.__class__ = _with_torch_experts(type(method))
+        method.__class__ = _with_torch_experts(method.__class__)
     return method
 
 

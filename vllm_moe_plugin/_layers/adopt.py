@@ -1,4 +1,4 @@
-"""After a model has loaded: describe, plan and guard each MoE layer, agree with the other ranks, and say so."""
+"""After loading: describe, plan and guard each MoE layer, agree with the other ranks, and say so."""
 
 import dataclasses
 import hashlib
@@ -64,7 +64,8 @@ def _refuse_model_without_runners(vllm_config: Any) -> None:
     # A pipeline stage may hold only the dense layers.
     if vllm_config.parallel_config.pipeline_parallel_size == 1 or not config.is_moe:
         raise PluginError(
-            f"moe plugin: --plugins moe was given, but {config.model} has none of vLLM's MoE layers; drop the flag"
+            f"moe plugin: --plugins moe was given, but {config.model} has none of vLLM's MoE layers; "
+            "drop the flag"
         )
 
 

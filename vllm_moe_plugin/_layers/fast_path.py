@@ -61,7 +61,7 @@ class Kernels:
 
 
 class AdoptedLayer:
-    """What the patched runner consults. With no kernels, the layer is upstream's and only its gate is minded."""
+    """What the patched runner consults. With no kernels, only the gate of upstream's layer is minded."""
 
     def __init__(self, runner: Any, gate: GateSite, plan: Plan, kernels: Kernels | None) -> None:
         self.runner, self.gate, self.plan, self.kernels = runner, gate, plan, kernels

@@ -40,7 +40,7 @@ class Guard:
             verdict = verdicts.recall(key)
             if verdict is None:
                 verdict = self._try(kernels)
-                # A failure may be passing, such as a full card, and a wrong result may be these weights' alone.
+                # A failure may pass, as a full card does, and a wrong result may be these weights' alone.
                 if not verdict.reason or verdict.by_choice:
                     verdicts.remember(key, verdict)
             self._judged[kernels.record] = verdict

@@ -1,4 +1,4 @@
-"""vllm-gaudi's `moe_op`, which Intel Neural Compressor converts after loading, emptying the layer's weights."""
+"""vllm-gaudi's `moe_op`, which Intel Neural Compressor converts after loading, emptying the weights."""
 
 from typing import Any
 

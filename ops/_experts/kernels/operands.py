@@ -1,6 +1,6 @@
 """What the kernels are handed, and the two accessors that every kernel shares."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -27,7 +27,7 @@ class Slots(NamedTuple):
 class Rows(NamedTuple):
     """Activations. FP8 rows have a scale for every SCALE_COLUMNS values, or one if that is 0."""
 
-    data: torch.Tensor
+    data: Any  # a tensor, which a kernel sees as a pointer
     strides: tuple[int, ...]
     COLUMNS: tl.constexpr
     scale: torch.Tensor | None = None
