@@ -80,7 +80,7 @@ def expert_launches(
         first = target is middle
         return Stage(
             source,
-            as_matrix(weight, profile.fp8),
+            as_matrix(weight, profile.fp8, x.dtype),
             bias,
             (0, 0) if bias is None else bias.stride(),
             target,

@@ -28,6 +28,7 @@ class Matrix(NamedTuple):
     scale_strides: tuple[int, ...] = ()
     SCALE_ROWS: tl.constexpr = tl.constexpr(1)
     SCALE_COLUMNS: tl.constexpr = tl.constexpr(0)
+    GAIN: tl.constexpr = tl.constexpr(1.0)
 
 
 @triton.jit
@@ -65,7 +66,9 @@ def load_fp8(
     if values.dtype == tl.int8:
         # With no FP8 hardware: an e4m3 byte, moved into an fp16's fields, is its value over a power of two.
         bits = (values.to(tl.int16) << 7) & ~0x4000
-        values = bits.to(tl.float16, bitcast=True) * matrix.OPTIONS[0]
+        values = bits.to(tl.float16, bitcast=True)
+        if matrix.OPTIONS[0] != 1.0:
+            values *= matrix.OPTIONS[0]
     if tl.bfloat16 == DTYPE:
         bits32 = values.to(tl.float32).to(tl.uint32, bitcast=True)
         return (bits32 >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # exact: three mantissa bits
@@ -84,7 +87,7 @@ def load_gguf(
     return tl.reshape(_to_operand(values, DTYPE), (rows.shape[0], DEPTH))
 
 
-def as_matrix(weight: Weight, native_fp8: torch.dtype | None) -> Matrix:
+def as_matrix(weight: Weight, native_fp8: torch.dtype | None, operands: torch.dtype) -> Matrix:
     def matrix(data: torch.Tensor, load: Any, *options: Any) -> Matrix:
         # Functions go unwrapped: only then does Triton's cache key follow their source.
         constants = tuple(option if callable(option) else tl.constexpr(option) for option in options)
@@ -103,7 +106,11 @@ def as_matrix(weight: Weight, native_fp8: torch.dtype | None) -> Matrix:
         case Fp8Weight(data, _, block):
             stored = data if data.dtype == native_fp8 else data.view(torch.int8)
             rows, columns = block or (1, 0)
-            return matrix(stored, load_fp8, 128.0 if data.dtype == FNUZ else 256.0)._replace(
+            lost = 1.0 if data.dtype == native_fp8 else 128.0 if data.dtype == FNUZ else 256.0
+            # The sum can make up the power of two, except in fp16, whose subnormals an MI200 would flush.
+            early = lost if operands == torch.float16 else 1.0
+            return matrix(stored, load_fp8, early)._replace(
+                GAIN=tl.constexpr(lost / early),
                 scale=weight._scale_grid,
                 scale_strides=weight._scale_grid.stride(),
                 SCALE_ROWS=tl.constexpr(rows),

@@ -73,7 +73,8 @@ def _prefill_tile(gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Ti
     if roomy and rows == 128 and gemm.format == shape.dtype and programs >= 2 * profile.compute_units:
         columns = 256
     depth = 128 if fp8 and roomy else 64 if roomy or fp8 or rows <= 32 else 32
-    warps = 8 if rows * columns >= (128 * 128 if roomy else 64 * 128) else 4
+    large = 128 * 128 if roomy else 64 * 64 if shape.dtype == "fp32" else 64 * 128
+    warps = 8 if rows * columns >= large else 4
     return Tile(rows, columns, depth, warps, _stages(gemm, profile))
 
 

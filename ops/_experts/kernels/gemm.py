@@ -71,6 +71,8 @@ def _product(
         total *= tl.load(input_scales).to(tl.float32)[:, None]
     if matrix.scale is not None and matrix.SCALE_COLUMNS == 0:
         total *= tl.load(weight_scales).to(tl.float32)[None, :]
+    if matrix.GAIN != 1.0:
+        total *= matrix.GAIN
     return total
 
 

@@ -44,7 +44,7 @@ def _soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     """LIMIT * tanh(x / LIMIT). Near zero the sigmoid form cancels, so a series takes over."""
     t = x / LIMIT
     series = t * (1.0 - t * t * (1.0 / 3.0 - t * t * (2.0 / 15.0)))
-    return LIMIT * tl.where(tl.abs(t) < 0.1, series, 2.0 * _sigmoid(2.0 * t) - 1.0)
+    return tl.where(tl.abs(t) < 0.1, series, 2.0 * _sigmoid(2.0 * t) - 1.0) * LIMIT
 
 
 @triton.jit
@@ -81,6 +81,6 @@ def activate(projected: tl.tensor, A: Activation) -> tl.tensor:
             else:
                 gate = tl.where(gate > A.limit, A.limit, gate)
                 if A.name == "swigluoai":
-                    return gate * _sigmoid(A.alpha * gate) * (up + A.up_offset)
+                    return gate * _sigmoid(gate * A.alpha) * (up + A.up_offset)
                 else:
                     return _unary(gate, A.name) * up

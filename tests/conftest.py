@@ -1,0 +1,51 @@
+"""The suite runs on the CPU, with Triton interpreted. What needs a GPU is in ci/gpu.py."""
+
+import os
+
+from vllm_moe_plugin._entry import HOST_ENVIRONMENT
+
+# Before anything imports Triton or vLLM.
+os.environ.update(
+    HOST_ENVIRONMENT,
+    VLLM_MOE_PLUGIN_HOST="1",
+    VLLM_MOE_PLUGIN_BACKEND="auto",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
+
+import logging
+
+import pytest
+import torch
+
+from vllm_moe_plugin.ops._tiles import store
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MOE_PLUGIN_CACHE", str(tmp_path / "cache"))
+    store.forget()
+    torch.manual_seed(0)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def log():
+    """The plugin's log lines. vLLM's logger does not propagate to pytest's."""
+    lines, handler, logger = [], logging.Handler(), logging.getLogger("vllm.moe_plugin")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)
+
+
+@pytest.fixture
+def gaudi(monkeypatch):
+    """The real chip if there is one, else the stand-in."""
+    from tests.stand_ins import habana
+
+    torch._dynamo.reset()
+    return habana.connect(monkeypatch)

@@ -1,0 +1,124 @@
+"""What a call costs a GPU before any arithmetic: launches, scratch memory and idle compute units."""
+
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpreterBuilder
+
+from tests.samples import sample
+from tests.stand_ins.card import run_as_on
+from vllm_moe_plugin.ops import Routing, _launch, route, run_experts
+from vllm_moe_plugin.ops._experts import launches
+from vllm_moe_plugin.ops._proof.offline import meta_launches
+from vllm_moe_plugin.ops._proof.samples import MODELS, Sampler, in_format
+from vllm_moe_plugin.ops._tiles.choose import default_tiles
+from vllm_moe_plugin.ops._tiles.devices import PROFILES
+from vllm_moe_plugin.ops._tiles.shape import Shape
+
+
+class Work(TorchDispatchMode):
+    """Records launches in place of running them. Any torch operation but a view or `empty` is one too."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.launches, self.allocated = [], []
+        monkeypatch.setattr(
+            _launch, "run", lambda these, _: self.launches.extend(each.name for each in these)
+        )
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "vllm_moe":
+            with self:
+                return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
+        out = op(*args, **kwargs or {})
+        if "empty" in op.name():
+            self.allocated.append(out.nbytes)
+        elif not op.is_view:
+            self.launches.append(op.name())
+        return out
+
+
+def full_size(shape, tokens):
+    sampler = Sampler("meta")
+    return sampler.normal(tokens, shape.hidden, dtype=torch.bfloat16), sampler.experts(shape)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_block128", "Q4_K"])
+@pytest.mark.parametrize("tokens", [1, 4, 64, 512])
+def test_launches_after_the_gate(arch, format, tokens, monkeypatch):
+    profile, (shape, routing) = PROFILES[arch], MODELS["deepseek-v3-tp8"]
+    x, experts = full_size(in_format(shape, format, profile.fp8), tokens)
+    logits, bias = torch.empty(tokens, 256, device="meta"), torch.empty(256, device="meta")
+    monkeypatch.setattr(launches, "profile_of", lambda _: profile)
+    with Work(monkeypatch) as work:
+        run_experts(x, experts, *route(logits, routing, bias, "triton"), "triton")
+    quantises = ["quantize"] * (arch == "gfx942" and "fp8" in format)
+    prefill = [*quantises, "group_slots", "prefill_up", "prefill_down", "prefill_sum"]
+    assert work.launches == ["router", *(["decode_up", "decode_down"] if tokens <= 64 else prefill)]
+
+
+def scratch_bytes(shape, tokens, monkeypatch):
+    x, experts = full_size(shape, tokens)
+    weights = torch.empty(tokens, shape.top_k, device="meta")
+    ids = weights.int()
+    with Work(monkeypatch) as work:
+        launches.run_triton(x, experts, weights, ids, PROFILES["gfx942"])
+    return sum(work.allocated[1:]) / work.launches.count(work.launches[-1])  # each piece frees its own
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("format", ["bf16", "fp8_block128"])
+@pytest.mark.parametrize("tokens", [1, 4, 64, 512, 8192])
+def test_scratch_is_no_more_than_vllms(model, format, tokens, monkeypatch):
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    shape = in_format(MODELS[model][0], format, PROFILES["gfx942"].fp8)
+    sizes = tokens, 2 * shape.width, shape.hidden, shape.top_k, shape.experts, shape.experts
+    *workspaces, _ = TritonExperts.workspace_shapes(TritonExperts, *sizes, None, MoEActivation.SILU)
+    assert 0 < scratch_bytes(shape, tokens, monkeypatch) <= 2 * sum(map(math.prod, workspaces))
+
+
+def test_scratch_is_bounded_for_long_prefills(monkeypatch):
+    shape, most = MODELS["deepseek-v3-tp8"][0], launches.MAX_TOKENS
+    assert scratch_bytes(shape, 8 * most, monkeypatch) == scratch_bytes(shape, most, monkeypatch)
+
+
+@pytest.mark.parametrize("arch", PROFILES)
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("tokens", [1, 4, 16, 64])
+def test_decode_gives_every_compute_unit_work(arch, model, tokens):
+    profile, (shape, routing) = PROFILES[arch], MODELS[model]
+    # Only one owner of each chosen expert works.
+    working = len(route(torch.randn(tokens, shape.experts), routing)[1].unique())
+    for launch in meta_launches(shape, tokens, default_tiles(shape, tokens, profile), profile):
+        assert launch.grid[1] >= working and launch.grid[0] * working >= profile.compute_units
+
+
+@pytest.mark.parametrize("tokens", [2, 12])
+def test_decode_reads_a_shared_expert_once(tokens, monkeypatch):
+    x, experts, *_ = sample(tokens, 8, 64, 32)
+    table, read, load = experts.down, [], InterpreterBuilder.create_masked_load
+
+    def counted(builder, pointers, mask, *rest):
+        inside = (pointers.data >= table.data_ptr()) & (pointers.data < table.data_ptr() + table.nbytes)
+        read.append(len(set(pointers.data[inside & mask.data].tolist())))
+        return load(builder, pointers, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
+    run_as_on("gfx1151", x, experts, *route(torch.randn(tokens, 8) + 9 * (torch.arange(8) < 2), Routing(2)))
+    assert sum(read) == 2 * table[0].numel()
+
+
+@pytest.mark.fault(13)
+@pytest.mark.parametrize("arch", PROFILES)
+@pytest.mark.parametrize("tokens", [64, 8192, launches.MAX_TOKENS])
+@pytest.mark.parametrize("shape", [in_format(Shape(8, 32, 32, 8), "Q4_0"), Shape(1024, 16384, 32768, 32)])
+def test_grids_stay_within_the_launch_limits(arch, tokens, shape):
+    profile = PROFILES[arch]
+    for launch in meta_launches(shape, tokens, default_tiles(shape, tokens, profile), profile):
+        threads = launch.grid[0] * launch.arguments["num_warps"] * profile.wave
+        assert threads < 2**32 and max(launch.grid[1:], default=1) <= 65535

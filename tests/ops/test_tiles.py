@@ -1,0 +1,70 @@
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from vllm_moe_plugin.ops._proof.samples import FORMATS, MODELS, in_format
+from vllm_moe_plugin.ops._tiles.choose import _fit, default_tiles
+from vllm_moe_plugin.ops._tiles.devices import PROFILES, profile_from
+from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles, why_unsound
+
+
+def card(arch, units, gib, name="", wave=64, integrated=False):
+    properties = dict(multi_processor_count=units, total_memory=int(gib * 2**30), is_integrated=integrated)
+    return profile_from(SimpleNamespace(name=name, gcnArchName=arch, warp_size=wave, **properties))
+
+
+UNKNOWN = card("gfx1030", 40, 16, wave=32)
+
+
+@pytest.mark.parametrize("profile", [*PROFILES.values(), UNKNOWN], ids=lambda profile: profile.arch)
+def test_any_shape_gets_a_sound_tile(profile):
+    pick = random.Random(0)
+    for _ in range(1500):
+        format, experts = pick.choice(FORMATS), pick.choice([1, 8, 60, 256, 1024])
+        unit = 256 if "_K" in format or "XS" in format else 32 if "Q" in format else pick.choice([1, 32, 128])
+        sizes = unit * pick.randint(1, 60), unit * pick.randint(1, 60), pick.randint(1, min(experts, 32))
+        shape = Shape(experts, *sizes, pick.choice(["bf16", "fp16", "fp32"]), gated=pick.random() < 0.8)
+        shape, tokens = in_format(shape, format, profile.fp8), int(2 ** pick.uniform(0, 14))
+        assert why_unsound(default_tiles(shape, tokens, profile), shape, tokens, profile) is None, shape
+
+
+@pytest.mark.fault(18)
+@pytest.mark.parametrize("arch", PROFILES)
+def test_every_untuned_token_count_has_a_sound_block_fp8_tile(arch):
+    profile = PROFILES[arch]
+    shape = in_format(Shape(160, 5120, 384, 8), "fp8_block128", profile.fp8)
+    assert not any(why_unsound(default_tiles(shape, n, profile), shape, n, profile) for n in range(1, 513))
+
+
+@pytest.mark.fault(17)
+def test_a_tile_that_overflows_is_refused_and_shrunk():
+    shape, profile, large = MODELS["mixtral-8x7b"][0], PROFILES["gfx942"], Tile(128, 256, 128, 8, 4)
+    assert "of 65536 shared bytes" in why_unsound(Tiles(large, large), shape, 4096, profile)
+    fitted = _fit(large, shape.up, shape, 4096, profile)
+    assert math.prod(fitted) < math.prod(large)
+    assert why_unsound(Tiles(fitted, fitted), shape, 4096, profile) is None
+
+
+@pytest.mark.fault(24)
+def test_cards_are_known_by_their_properties():
+    names = ("AMD_Radeon_8060S", 96), ("Radeon_8060S_Graphics", 64)
+    assert {card("gfx1151", 20, gib, name, 32, True) for name, gib in names} == {PROFILES["gfx1151"]}
+    mi300x, mi325x = (card("gfx942:sramecc+:xnack-", 304, gib) for gib in (191.98, 255.98))
+    assert mi300x == PROFILES["gfx942"] and mi300x.key != mi325x.key
+
+
+def test_partitions_nvidia_and_unknown_cards():
+    assert card("gfx942", 38, 24).chiplets == 1
+    assert (UNKNOWN.family, UNKNOWN.fp8, UNKNOWN.shared_bytes) == ("unknown", None, 48 * 1024)
+    h100 = dict(major=9, minor=0, warp_size=32, multi_processor_count=132, total_memory=79 << 30)
+    assert profile_from(SimpleNamespace(**h100, is_integrated=False)) == PROFILES["sm_90"]
+
+
+def test_instinct_and_radeon_get_their_own_tiles():
+    shape = MODELS["qwen3-30b-a3b"][0]
+    for tokens in (1, 4096):
+        assert len({default_tiles(shape, tokens, PROFILES[arch]) for arch in ("gfx942", "gfx1100")}) == 2
+    assert PROFILES["gfx942"].fp8 == torch.float8_e4m3fnuz

@@ -1,0 +1,39 @@
+"""A card's own tiles and FP8 rounding, in Triton's interpreter."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from vllm_moe_plugin.ops._experts.launches import run_triton
+from vllm_moe_plugin.ops._tiles.choose import default_tiles
+from vllm_moe_plugin.ops._tiles.devices import PROFILES
+from vllm_moe_plugin.ops._tiles.shape import Shape
+
+ENCODINGS = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e4b8: torch.float8_e4m3fnuz}
+
+
+def rounding_as_hardware():
+    """The interpreter misrounds about 3% of the values that it narrows to FP8."""
+    interpreted = InterpreterBuilder.create_fp_to_fp
+
+    def convert(builder, source, target, mode):
+        if target.scalar not in ENCODINGS:
+            return interpreted(builder, source, target, mode)
+        rounded = torch.from_numpy(np.array(source.data, np.float32)).to(ENCODINGS[target.scalar])
+        return TensorHandle(rounded.view(torch.uint8).numpy(), target.scalar)
+
+    return mock.patch.object(InterpreterBuilder, "create_fp_to_fp", convert)
+
+
+def without_assembly(arch):
+    return replace(PROFILES[arch], arch=f"like-{arch}")
+
+
+def run_as_on(arch, x, experts, weights, ids):
+    tiles = default_tiles(Shape.of(experts, ids.shape[1], x.dtype), len(x), PROFILES[arch])
+    with rounding_as_hardware():
+        return run_triton(x, experts, weights, ids, without_assembly(arch), tiles)
