@@ -33,13 +33,12 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def log():
-    """The plugin's log lines. vLLM's logger does not propagate to pytest's."""
-    lines, handler, logger = [], logging.Handler(), logging.getLogger("vllm.moe_plugin")
-    handler.emit = lambda record: lines.append(record.getMessage())
+    """The plugin's log lines. A filter, because vLLM drops handlers when it sets up logging."""
+    lines, logger = [], logging.getLogger("vllm.moe_plugin")
     logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
+    logger.addFilter(keep := lambda record: lines.append(record.getMessage()))
     yield lines
-    logger.removeHandler(handler)
+    logger.removeFilter(keep)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """On a Gaudi these run on the real op. Elsewhere they run on the stand-in, which also records its calls."""
 
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -185,5 +184,5 @@ def test_fnuz_is_refused(gaudi):
 def test_another_chip_is_refused(stand_in):
     stand_in.name = "GAUDI"
     arguments = sample(1)
-    with pytest.raises(ValueError, match="the chip is gaudi; .* gaudi2 and gaudi3"):
+    with pytest.raises(ValueError, match=r"the chip is gaudi; .* gaudi2 and gaudi3"):
         run_experts(*arguments, "hpu")

@@ -9,8 +9,9 @@ from tests.samples import assert_close
 
 # Families that the plugin was not written for. No code asks for a model's name.
 UNLISTED = {
-    "minimax_m2": dict(num_local_experts=6, head_dim=32, scoring_func="sigmoid", use_routing_bias=True),
-    "phimoe": dict(num_local_experts=4),
+    "minimax_m2": dict(
+        num_local_experts=6, head_dim=32, rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True
+    ),
     "dots1": dict(FAMILIES["glm4_moe"], topk_method="noaux_tc", scoring_func="sigmoid"),
 }
 

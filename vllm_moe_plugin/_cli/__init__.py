@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = verb("demo", "answer a prompt with a real model, and say what ran where")
     demo.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    demo.add_argument("--prompt", default="What is the capital of France?")
+    demo.add_argument("--prompt", default="What is the capital of France? Answer in one sentence.")
 
     explain = verb("explain", "show what would run a model's MoE layers, from its config alone")
     explain.add_argument("model", help=MODEL_HELP)

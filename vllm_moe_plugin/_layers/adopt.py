@@ -19,6 +19,8 @@ from .plan import Plan, choose_backend, device_of, name_of, plan, plan_dispatch,
 from .record import Unsupported
 from .weights import find_storage
 
+REPORT = "_moe_plugin_report"  # where a model keeps the lines that were logged for it
+
 
 def adopt(model: torch.nn.Module, vllm_config: Any, required: bool = False) -> None:
     """With `required`, raise PluginError unless the plugin ends up active."""
@@ -56,7 +58,7 @@ def adopt(model: torch.nn.Module, vllm_config: Any, required: bool = False) -> N
             site = GateSite.find(runner, places)
             runner._moe_plugin = AdoptedLayer(runner, site, decision, kernels if decision.backend else None)
     _mark_compile_cache(vllm_config, everything)
-    _report(everything, backend, name_of(device))
+    vars(model)[REPORT] = _report(everything, backend, name_of(device))
 
 
 def _refuse_model_without_runners(vllm_config: Any) -> None:
@@ -129,10 +131,12 @@ def _mark_compile_cache(vllm_config: Any, plans: list[Plan]) -> None:
         extra["moe_plugin_plan"] = hashlib.sha256(repr(outline).encode()).hexdigest()[:16]
 
 
-def _report(plans: list[Plan], backend: str, device: str) -> None:
+def _report(plans: list[Plan], backend: str, device: str) -> list[str]:
     taken = sum(decision.backend is not None for decision in plans)
-    logger.info("moe plugin: %d/%d layers on %s (%s)", taken, len(plans), backend, device)
+    lines = [f"moe plugin: {taken}/{len(plans)} layers on {backend} ({device})"]
+    logger.info(lines[0])
     for decision, count in Counter(decision for decision in plans if decision.reason).items():
         part = "" if decision.backend is None else " at prefill" if decision.decode else " at decode"
-        log = logger.warning if decision.wrong else logger.info
-        log("moe plugin: %d/%d layers left to vLLM%s: %s", count, len(plans), part, decision.reason)
+        lines.append(f"moe plugin: {count}/{len(plans)} layers left to vLLM{part}: {decision.reason}")
+        (logger.warning if decision.wrong else logger.info)(lines[-1])
+    return lines
