@@ -5,7 +5,7 @@ PINS ?= ci/vllm-0.35.txt
 TESTS ?=
 UV_VERSION = 0.13.15
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint docs setup
 
 demo: setup
 	$(VENV)/bin/vllm-moe demo
@@ -17,6 +17,9 @@ lint: setup
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: setup
+	$(VENV)/bin/python -c 'from vllm_moe_plugin import patches; print(end=patches._manual_page())' > docs/patches.md
 
 setup: $(VENV)/installed
 

@@ -6,14 +6,21 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from . import _host, _runner, _startup
+from . import _gguf, _host, _runner, _startup
 from ._record import MovedSeam, Patch
 
 _SUPPORTED = ">=0.30,<0.36"
 _GROUPS: dict[str, list[Patch]] = {
     "startup": _startup.PATCHES,
     "runner": _runner.PATCHES,
+    "gguf": _gguf.PATCHES,
     "host": _host.PATCHES,
+}
+_WHEN = {
+    "startup": "On every platform",
+    "runner": "Where the plugin acts",
+    "gguf": "Where it acts beside vllm-gguf-plugin",
+    "host": "On the host platform",
 }
 
 
@@ -38,3 +45,18 @@ def _undo(groups: Iterable[str]) -> None:
     for group in groups:
         for patch in reversed(_GROUPS[group]):
             patch.undo()
+
+
+def _manual_page() -> str:
+    """docs/patches.md."""
+    lines = [
+        "# Patches\n",
+        "Every change that the plugin makes to vLLM. `make docs` writes this page from the records in",
+        f"`patches/`. They fit vLLM `{_SUPPORTED}`. If any seam has moved, none is applied.",
+    ]
+    for group, records in _GROUPS.items():
+        lines += [f"\n## {_WHEN[group]}\n", "| Target | Reason | Can go when |", "|---|---|---|"]
+        lines += [
+            f"| `{each.target.partition(':')[2]}` | {each.reason} | {each.remove_when} |" for each in records
+        ]
+    return "\n".join(lines) + "\n"

@@ -48,3 +48,16 @@ def gaudi(monkeypatch):
 
     torch._dynamo.reset()
     return habana.connect(monkeypatch)
+
+
+@pytest.fixture
+def unpatched():
+    from vllm.plugins import load_general_plugins
+
+    from vllm_moe_plugin import patches
+
+    load_general_plugins()
+    patches._undo(patches._GROUPS)
+    yield
+    patches._undo(patches._GROUPS)
+    patches._apply(patches._GROUPS)

@@ -1,5 +1,6 @@
 """The two entry points that vLLM calls. Importing this module imports neither vLLM nor torch."""
 
+import importlib.util
 import os
 import sys
 
@@ -38,6 +39,9 @@ def register() -> None:
     groups = ["startup", *(["runner"] if active else []), *(["host"] if _settings.host() else [])]
     problem = patches._apply(groups)
     if problem is None:
+        # Apart from the rest: that package has its own releases, and most GGUF files need no patch.
+        if active and importlib.util.find_spec("vllm_gguf_plugin") and (moved := patches._apply(["gguf"])):
+            _settings.logger.warning("moe plugin: the GGUF loader is unchanged: %s", moved)
         return
     if _settings.is_forced() or _settings.host() or any(arg.startswith("--plugins") for arg in sys.argv):
         raise _settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")

@@ -1,0 +1,71 @@
+"""Run real vLLM engines and servers in child processes, on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+from tests.families import NEW_TOKENS, PROMPTS
+
+ROOT = Path(__file__).parents[2]
+TIME_LIMIT = 600
+SMALL = dict(dtype="float32", max_model_len=128, enforce_eager=True, skip_tokenizer_init=True)
+SMALL |= dict(max_num_batched_tokens=128, max_num_seqs=2, kv_cache_memory_bytes=1 << 26)
+
+
+@contextlib.contextmanager
+def child(command, log, backend):
+    """Ranks are its descendants, so the whole process group goes when the test ends."""
+    environment = os.environ | {"VLLM_MOE_PLUGIN_BACKEND": backend}
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def generate(scratch, *jobs, backend="triton", time_limit=TIME_LIMIT):
+    """For each job, a dict of `LLM` arguments: what tests.engines.generate found. Then the log."""
+    answer, log = scratch / "answer.json", scratch / "engine.log"
+    jobs = json.dumps([SMALL | job for job in jobs], default=str)
+    with child([sys.executable, "-m", "tests.engines.generate", jobs, answer], log, backend) as process:
+        assert process.wait(time_limit) == 0, log.read_text()[-6000:]
+    return *json.loads(answer.read_text()), log.read_text()
+
+
+def served_tokens(scratch, model, *flags, backend="auto"):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        Path(sys.executable).with_name("vllm"),
+        "serve",
+        model,
+        "--host",
+        "127.0.0.1",
+        f"--port={port}",
+    ]
+    command += [f"--{name}" if value is True else f"--{name}={value}" for name, value in SMALL.items()]
+    log, deadline = scratch / "server.log", time.monotonic() + TIME_LIMIT
+    with child([*command, *flags], log, backend) as process:
+        while "Application startup complete" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(0.5)
+        body = dict(prompt=PROMPTS, max_tokens=NEW_TOKENS, temperature=0, return_token_ids=True)
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/v1/completions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
+            return [choice["token_ids"] for choice in json.load(reply)["choices"]], log.read_text()

@@ -1,0 +1,72 @@
+"""`LLM(...).generate` on the Triton kernels gives transformers' greedy tokens."""
+
+import pytest
+import torch
+
+from tests.engines.engine import generate
+from tests.families import FAMILIES, PROMPTS, build, greedy_tokens
+from tests.quantised import save_fp8, save_gguf
+from vllm_moe_plugin.ops._proof.compare import row_error
+
+ACTIVE = "moe plugin: 2/2 layers on triton"
+IN_CI = ("olmoe", "qwen2_moe", "deepseek_v3")
+NO_ATTENTION_ON_HOST = ("gpt_oss",)  # it has sinks; tests/plugin/test_families.py runs its blocks
+LOGIT_TOLERANCE = 0.01
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=() if family in IN_CI else pytest.mark.slow)
+        for family in FAMILIES
+        if family not in NO_ATTENTION_ON_HOST
+    ],
+)
+def test_family(family, tmp_path):
+    model = build(family)
+    model.save_pretrained(tmp_path)
+    answer, log = generate(tmp_path, dict(model=tmp_path, swap=family == "deepseek_v3"))
+    expected = greedy_tokens(model)
+    assert ACTIVE in log and answer["tokens"] == expected
+    assert family != "deepseek_v3" or answer["after the swap"] == expected
+    for name, tensor in model.state_dict().items():
+        if ".experts." in name:
+            tensor.copy_(tensor.roll(1, 0))
+    assert greedy_tokens(model) != expected, "the experts do not decide these tokens"
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
+def test_with_vllms_compiler(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
+    monkeypatch.setenv("TORCH_LOGS", "graph_code")
+    model = build(family)
+    model.save_pretrained(tmp_path)
+    compiler = dict(enforce_eager=False, compilation_config=dict(mode=3, backend="eager"))
+    answer, log = generate(tmp_path, dict(model=tmp_path, **compiler))
+    assert ACTIVE in log and answer["tokens"] == greedy_tokens(model)
+    assert "torch.ops.vllm_moe.experts" in log and "torch.ops.vllm.moe_forward" not in log
+
+
+def test_block_fp8_deepseek_is_close_to_its_twin(tmp_path):
+    model = build("deepseek_v3", hidden_size=256, moe_intermediate_size=128)
+    for name, tensor in model.state_dict().items():
+        tensor.mul_(1 if "norm" in name else 0.25)
+    twin = save_fp8(model.half(), tmp_path / "right").float()
+    save_fp8(model, tmp_path / "doubled", scale_by=2)
+    jobs = (dict(model=tmp_path / name, dtype="float16", all_logprobs=True) for name in ("right", "doubled"))
+    right, doubled, log = generate(tmp_path, *jobs)
+
+    def error(answer):
+        expected = torch.stack([twin(torch.tensor([prompt])).logits[0, -1] for prompt in PROMPTS])
+        actual = torch.tensor(answer["logprobs"])
+        return row_error(actual - actual.mean(1, True), expected - expected.mean(1, True))
+
+    print(f"logit error {error(right):.4f}, and {error(doubled):.4f} with doubled scales")
+    assert log.count(ACTIVE) == 2 and error(right) < LOGIT_TOLERANCE < error(doubled)
+
+
+def test_gguf_gives_its_twins_tokens(tmp_path):
+    twin = build("olmoe")
+    path = save_gguf(twin, tmp_path, ["Q4_0 Q4_0 Q8_0", "Q5_1 Q5_1 F16"])
+    answer, log = generate(tmp_path, dict(model=path))
+    assert ACTIVE in log and answer["tokens"] == greedy_tokens(twin)

@@ -1,0 +1,109 @@
+"""When the plugin acts."""
+
+import subprocess
+import sys
+
+import pytest
+from vllm import envs
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from tests.families import build
+from tests.real_vllm import config_for, load, on_plugin, runners_of, step
+from vllm_moe_plugin import _entry, _settings, patches
+from vllm_moe_plugin._settings import PluginError
+
+pytestmark = pytest.mark.seam
+FLAGGED = dict(additional_config={"plugins": ["moe"]})
+
+
+def applied():
+    return {name for name, group in patches._GROUPS.items() if group[0].applied} - {"gguf"}
+
+
+@pytest.mark.parametrize(
+    ("platform", "backend", "groups"),
+    [
+        ("rocm", "auto", {"startup", "runner"}),
+        ("rocm", "off", {"startup"}),
+        ("host", "auto", {"startup", "runner", "host"}),
+        ("nvidia", "auto", {"startup"}),
+        ("nvidia", "triton", {"startup", "runner"}),
+    ],
+)
+def test_by_platform_and_setting(unpatched, monkeypatch, platform, backend, groups):
+    monkeypatch.setenv(_settings.HOST, str(int(platform == "host")))
+    monkeypatch.setenv(_settings.BACKEND, backend)
+    monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: platform == "rocm")
+    _entry.register()
+    assert applied() == groups
+    assert (_entry.host_platform() is not None) == (platform == "host")
+
+
+@pytest.mark.parametrize("flagged", [False, True])
+def test_away_from_home_only_the_flag_changes_a_model(unpatched, monkeypatch, tmp_path, flagged):
+    patches._apply(["startup", "host"])
+    build("mixtral").save_pretrained(tmp_path)
+    config = config_for(tmp_path, **FLAGGED if flagged else {})
+    monkeypatch.setenv(_settings.HOST, "0")
+    with step(config):
+        model = get_model(vllm_config=config)
+    assert [hasattr(runner, "_moe_plugin") for runner in runners_of(model)] == [flagged] * 2
+    assert not flagged or on_plugin(model) == [True] * 2
+
+
+@pytest.mark.parametrize("asked", [None, "flag", "setting"])
+def test_an_unsupported_vllm(unpatched, monkeypatch, log, asked):
+    with monkeypatch.context() as patch:
+        patch.setattr(patches.metadata, "version", lambda _: "0.40.0")
+        patch.setenv(_settings.HOST, "0")
+        patch.setenv(_settings.BACKEND, "triton" if asked == "setting" else "auto")
+        patch.setattr(sys, "argv", ["vllm", "serve", *["--plugins", "moe"] * (asked == "flag")])
+        if asked:
+            with pytest.raises(PluginError, match=r"vLLM is 0.40.0.*>=0.30,<0.36"):
+                _entry.register()
+        else:
+            _entry.register()
+            assert len(log) == 1 and "vLLM is unchanged" in log[0]
+    assert applied() == set()
+
+
+def parsed(*arguments):
+    return EngineArgs.from_cli_args(EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(arguments))
+
+
+def test_the_flag(config, monkeypatch, capsys):
+    assert parsed().additional_config == {}
+    both = parsed("--plugins", "moe", "--additional-config", '{"mine": 1}')
+    assert both.additional_config == {"mine": 1, "plugins": ["moe"]} and envs.VLLM_PLUGINS is None
+    with pytest.raises(SystemExit):
+        parsed("--plugins", "mole")
+    assert "'mole'" in capsys.readouterr().err
+    monkeypatch.setenv(_settings.BACKEND, "off")
+    with pytest.raises(PluginError, match="is off; drop one"):
+        parsed("--plugins", "moe")
+
+
+def test_the_flag_refuses_a_dense_model(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    assert runners_of(load(tmp_path)[0]) == []
+    with pytest.raises(PluginError, match="has none of vLLM's MoE layers"):
+        load(tmp_path, **FLAGGED)
+
+
+@pytest.mark.parametrize("name", [_settings.BACKEND, _settings.HOST])
+def test_settings_are_known_to_vllm_and_checked(config, monkeypatch, name):
+    assert name in envs.environment_variables
+    monkeypatch.setenv(name, "fast")
+    with pytest.raises(ValueError, match=f"{name} is 'fast'; use one of"):
+        _entry.register()
+
+
+def test_ops_need_only_torch():
+    code = (
+        "import sys; sys.modules.update(vllm=None, triton=None); import torch; "
+        "from vllm_moe_plugin.ops import *; print(route(torch.eye(2), Routing(1))[1].tolist())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[[0], [1]]\n"
