@@ -1,5 +1,6 @@
 """Causal attention over the paged cache, one request at a time."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -85,7 +86,9 @@ class CommonMetadata(AttentionMetadataBuilder):
         super().__init__(*args)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
-        return common_attn_metadata
+        # A copy: chunked attention hangs attributes of its own on what it is given.
+        names = ("num_reqs", "query_start_loc", "seq_lens", "block_table_tensor")
+        return SimpleNamespace(**{name: getattr(common_attn_metadata, name) for name in names})
 
 
 class HostAttention(CPUAttentionBackend):

@@ -1,0 +1,149 @@
+import json
+from pathlib import Path
+
+import matplotlib.image
+import pytest
+import torch
+
+from tests.families import build
+from tests.real_vllm import load, runners_of
+from vllm_moe_plugin._cli import audit, main
+from vllm_moe_plugin._cli.config import EXPERT_COUNTS, read_config
+from vllm_moe_plugin._cli.explain import record_json
+from vllm_moe_plugin.ops._experts import opaque
+from vllm_moe_plugin.ops._proof import bench, samples
+from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles
+
+# DeepSeek R1's sizes, routing and quantisation.
+R1 = Path(__file__).parents[1] / "stored/deepseek-r1.json"
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    monkeypatch.setitem(samples.MODELS, "tiny", (Shape(8, 64, 32, 2), samples.Routing(2)))
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        if status == 2:
+            (line,) = err.strip().splitlines()
+            return line
+        return json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+def test_explain_r1_on_an_mi300x(cli):
+    (layer,) = cli("explain", R1, "--device", "gfx942", "--tp", 8, "--json")["layers"]
+    assert (layer["count"], layer["path"], layer["backend"]) == (58, "fast path", "triton")
+    assert layer["router"] == "sigmoid top-8, from 4 of 8 groups, selection bias, renormalised"
+    assert layer["experts"] == "256 on this rank, hidden size 7168, width 256, silu"
+    assert layer["format"] == "fp8_block128 (e4m3fnuz) weights, bf16 activations"
+    assert layer["by vLLM"] == "shared experts, output scale 2.5"
+    first, *_, last = layer["kernels"]
+    assert (first["kernel"], first["source"]) == ("triton decode", "default")
+    assert last["kernel"] == "triton prefill, FP8 activations"
+
+
+def test_explain_r1_on_a_gaudi_3(cli):
+    (layer,) = cli("explain", R1, "--device", "gaudi3", "--ep", 8, "--tokens", 1, 512, "--json")["layers"]
+    assert (layer["backend"], layer["experts"]) == (
+        "hpu",
+        "32 on this rank, hidden size 7168, width 2048, silu",
+    )
+    assert [each["kernel"] for each in layer["kernels"]] == [
+        "hpu gathered experts",
+        "hpu fp8_fused_weights_dynamic",
+    ]
+
+
+def test_explain_says_why_a_layer_is_left(cli):
+    assert "dp_size is 2" in cli("explain", "olmoe", "--device", "gfx1100", "--dp", 2)
+    assert "no bf16; pass --dtype float16" in cli("explain", "olmoe", "--device", "sm_75")
+    assert "--plugins moe" in cli("explain", "olmoe", "--device", "sm_90")
+
+
+def test_an_untidy_config_gives_the_record_that_serving_has(cli, tmp_path):
+    build("qwen3_moe").save_pretrained(tmp_path)
+    served = runners_of(load(tmp_path)[0])[0]._moe_plugin.kernels.record
+    config = json.loads((tmp_path / "config.json").read_text())
+    config = {key: value for key, value in config.items() if key not in (*EXPERT_COUNTS, "architectures")}
+    config |= {"n_routed_experts": 6, "auto_map": {"AutoConfig": "remote.Config"}}
+    (tmp_path / "remote.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    text = json.dumps({"model_type": "wrapper", "text_config": config}, indent=1).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_text(text, encoding="utf-8-sig")
+    report = cli("check", tmp_path, "--dtype", "fp32", "--json")
+    assert report["layers"][0]["record"] == json.loads(json.dumps(record_json(served)))
+    assert report["passed"] and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", EXPERT_COUNTS)
+def test_any_usual_name_for_the_expert_count(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", name: 5}))
+    assert read_config(str(tmp_path))["num_local_experts"] == 5
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_check_passes(cli, backend):
+    report = cli("check", "tiny", "--backend", backend, "--format", "Q8_0", "--json")
+    assert report["passed"] and {"torch", "triton", "vllm"} <= set(report["versions"])
+    assert [0 < trial["experts_error"] < 0.02 for trial in report["layers"][0]["trials"]] == [True] * 3
+
+
+@pytest.mark.parametrize("broken", [lambda x, *_: torch.zeros_like(x), lambda *_: 1 / 0])
+def test_check_fails_on_a_mismatch_or_a_crash(cli, monkeypatch, broken):
+    monkeypatch.setattr(opaque, "run_on_cpu", broken)
+    assert "FAILED" in cli("check", "tiny", status=1)
+
+
+def test_bench_on_the_torch_backend(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)
+    arguments = "bench", "tiny", "--backend", "torch", "--tokens", 1, 8
+    report = cli(*arguments, "--json", "--plot", tmp_path / "plot.png")
+    timed = {result["contender"] for result in report["results"] if result["timing"]}
+    assert report["device"].startswith("CPU") and {"plugin", "transformers eager"} <= timed
+    assert matplotlib.image.imread(tmp_path / "plot.png").std() > 0
+    assert "GB/s" in cli(*arguments)
+
+
+def test_audit_exits_by_its_findings(cli, monkeypatch):
+    arguments = "audit", "olmoe", "--device", "gfx942", "--tokens", 1
+    assert "3 kernels compiled, 0 in breach" in cli(*arguments)
+    case, large = audit.Case, Tile(16, 256, 128, 8, 3)
+    monkeypatch.setattr(audit, "Case", lambda *fields: case(*fields, Tiles(large, large)))
+    assert not cli(*arguments, "--json", status=1)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("bench", "no accelerator here, and a time in Triton's interpreter is not a speed"),
+        ("bench --backend torch --plot x.bmp", "'.bmp'; use one of .png"),
+        ("tune olmoe", "tiles are tuned on a GPU"),
+        ("explain olmoe --device mi300", "'mi300'; use one of gfx90a"),
+        ("audit --device gaudi2", "'gaudi2'; use one of gfx90a"),
+        ("explain olmoe --tp 3", "3, which does not divide the expert width 1024"),
+        ("explain olmoe --format int4", "'int4'; use one of bf16"),
+        ("check ./nowhere", "nowhere does not exist"),
+        ("check tiny --format Q4_K", "do not both fit Q4_K's blocks of 256"),
+        ("check tiny --backend hpu", "needs habana-frameworks-torch"),
+    ],
+)
+def test_bad_arguments(cli, arguments, said):
+    assert said in cli(*arguments.split(), status=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b'{"model_type": "olm', "is not JSON"),
+        (b"\x80\x81", "is not JSON"),
+        (b"[1]", "has no model_type"),
+        (b'{"model_type": "llama", "num_hidden_layers": 1}', "is dense"),
+        (b'{"model_type": "mixtral", "hidden_size": "large"}', "vLLM cannot build"),
+    ],
+)
+def test_bad_configs(cli, tmp_path, content, said):
+    (tmp_path / "config.json").write_bytes(content)
+    assert said in cli("explain", tmp_path, status=2)
