@@ -112,7 +112,7 @@ def input_rows(x: torch.Tensor, consumer: Weight) -> Rows:
 
 
 @triton.jit
-def _silu_and_mul(projected: tl.tensor, target: Rows, BLOCK: tl.constexpr) -> None:
+def silu_and_mul(projected: tl.tensor, target: Rows, BLOCK: tl.constexpr) -> None:
     """In place of vLLM's C++ kernel, in one launch as that is."""
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
@@ -135,7 +135,7 @@ def baseline(vllm: Any, experts: Experts, routing: Routing, bias: torch.Tensor |
     (count, hidden, width), top_k = experts._down._shape, routing.top_k
 
     def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        shares, ids = _route(logits, routing, bias)
+        shares, ids = route(logits, routing, bias)
         config = config_for(vllm, experts, top_k, len(x))
         blocks = _align(ids, count, config["BLOCK_SIZE_M"])
         source, middle = (
@@ -148,7 +148,7 @@ def baseline(vllm: Any, experts: Experts, routing: Routing, bias: torch.Tensor |
         gemm(vllm, source, experts._up, projected, None, blocks, config)
         block = middle.SCALE_COLUMNS.value or triton.next_power_of_2(width)
         block = min(block, 1024) if middle.scale is None else block
-        _silu_and_mul[ids.numel(), triton.cdiv(width, block)](projected, middle, block)
+        silu_and_mul[ids.numel(), triton.cdiv(width, block)](projected, middle, block)
         gemm(vllm, middle, experts._down, partial, shares, blocks, config)
         out = torch.empty_like(x)
         torch.ops._moe_C.moe_sum(partial, out)
@@ -157,7 +157,7 @@ def baseline(vllm: Any, experts: Experts, routing: Routing, bias: torch.Tensor |
     return forward
 
 
-def _route(
+def route(
     logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     r = routing
@@ -177,6 +177,13 @@ def _align(
     slots = ids.numel()
     if 4 * slots <= experts:  # vLLM then gives each slot a block, with no sorting
         return None, ids.view(-1), ids.new_full((1,), slots * rows)
+    return sorted_blocks(ids, experts, rows)
+
+
+def sorted_blocks(
+    ids: torch.Tensor, experts: int, rows: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    slots = ids.numel()
     order = ids.new_empty(slots + min(slots, experts) * (rows - 1))
     owners, padded = ids.new_empty(triton.cdiv(len(order), rows)), ids.new_empty(1)
     torch.ops._moe_C.moe_align_block_size(ids, experts, rows, order, owners, padded, None)

@@ -1,0 +1,143 @@
+"""Check, replay and time the kernels on a GPU. Needs only torch and Triton. Run as `python -m ci.gpu`."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from vllm_moe_plugin._versions import versions
+from vllm_moe_plugin.ops import Routing
+from vllm_moe_plugin.ops._proof import bench, gguf_source, vllm_source
+from vllm_moe_plugin.ops._proof.samples import FORMATS, MODELS, in_format
+from vllm_moe_plugin.ops._tiles.devices import profile_of
+from vllm_moe_plugin.ops._tiles.shape import Shape, is_decode
+
+from . import gpu_checks as checks
+
+# A name, the layer to build, and the check to run on it.
+Check = tuple[str, tuple[Shape, Routing], Callable[[checks.Layer], None]]
+LARGE_BYTES = 100e6  # from here on, decode should run near copy bandwidth
+
+
+def all_checks(models: Sequence[str], formats: Sequence[str], fp8: torch.dtype | None) -> Iterator[Check]:
+    for model in models:
+        for format in formats:
+            name, layer = f"{model} {format}", (in_format(MODELS[model][0], format, fp8), MODELS[model][1])
+            yield name, layer, lambda it: checks.matches_reference(it, (1, 4, 33, 64, 512, 4096))
+            yield f"{name}, graph replay", layer, lambda it: checks.replays_with_new_routes(it, 8)
+    many, block_fp8 = MODELS["deepseek-v3-tp8"], in_format(Shape(160, 5120, 384, 8), "fp8_block128", fp8)
+    yield "launch count", many, lambda it: checks.launches_few_kernels(it, (1, 4, 64, 512))
+    yield "graph replay at prefill", many, lambda it: checks.replays_with_new_routes(it, 512, 32)
+    yield "repeatability", many, lambda it: checks.repeats_bit_for_bit(it, (8, 64, 512))
+    for name, shape, check, tokens in (
+        ("long prefill", Shape(8, 7168, 16, 8), checks.matches_reference, [37_500]),
+        ("weights past 2^31 elements", Shape(80, 7168, 2048, 2), checks.reaches_the_last_expert, [1, 512]),
+        ("grid limit", in_format(Shape(8, 32, 32, 8), "Q4_0"), checks.matches_reference, [8192]),
+        ("every untuned token count", block_fp8, checks.stays_inside_its_output, range(1, 513)),
+    ):
+        yield name, (shape, Routing(shape.top_k)), functools.partial(check, token_counts=tokens)
+    tuned = in_format(Shape(256, 2048, 512, 8), "Q4_K"), Routing(8)
+    yield "tune and resume", tuned, lambda it: checks.tunes_and_resumes(it, 60)
+
+
+def run_checks(wanted: Iterator[Check], device: torch.device) -> dict[str, str]:
+    outcomes = {}
+    for name, layer, check in wanted:
+        try:
+            check(checks.Layer(*layer, device))
+            outcomes[name] = "ok"
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+        print(f"{name}: {outcomes[name]}", flush=True)
+    return outcomes
+
+
+def contenders_from(vllm: Path | None, gguf: Path | None, device: torch.device) -> dict[str, bench.Contender]:
+    contenders = {bench.PLUGIN: bench.plugin("triton")}
+    if vllm:
+        source = vllm_source.cut_from(vllm, profile_of(device), torch.cuda.get_device_name(device))
+        for library in vllm.glob("_moe_C*.so"):
+            torch.ops.load_library(str(library))
+        contenders["vLLM"] = functools.partial(vllm_source.baseline, source)
+    if gguf:
+        for name, native in (("GGUF plugin, native", True), ("GGUF plugin, Triton", False)):
+            contenders[name] = functools.partial(gguf_source.baseline, gguf, native)
+    return contenders
+
+
+def summary(results: Sequence[bench.Result], ceilings: bench.Ceilings) -> dict[str, float]:
+    """The figures that docs/performance.md sets targets for."""
+    ratios: dict[str, list[float]] = {}
+    bandwidth: dict[str, list[float]] = {}
+    for each in results:
+        decode = is_decode(each.tokens)
+        if each.contender != bench.PLUGIN and each.ratio and (decode or each.tokens >= 512):
+            key = f"{each.format} {'decode' if decode else 'prefill'} beside {each.contender}"
+            ratios.setdefault(key, []).append(each.ratio)
+        read = each.gb_s * each.timing.median_us * 1e3 if each.gb_s and each.timing else 0
+        if each.contender == bench.PLUGIN and decode and each.gb_s and read > LARGE_BYTES:
+            bandwidth.setdefault(each.format, []).append(each.gb_s / ceilings.copy_gb_s)
+    return {
+        **{f"{key}, geometric mean": statistics.geometric_mean(values) for key, values in ratios.items()},
+        **{f"{key}, worst": min(values) for key, values in ratios.items()},
+        **{f"{key} decode, least share of copy bandwidth": min(values) for key, values in bandwidth.items()},
+    }
+
+
+def run_timings(
+    options: argparse.Namespace, contenders: dict[str, bench.Contender], device: torch.device
+) -> Iterator[bench.Result]:
+    for model in options.models:
+        for format in options.formats:
+            shape, routing = MODELS[model]
+            work = bench.Workload(in_format(shape, format, profile_of(device).fp8), routing, device)
+            for point in bench.bench(model, work, contenders, options.tokens):
+                for each in point:
+                    said = f"{each.timing.median_us:.1f} us" if each.timing else each.problem
+                    print(model, format, each.tokens, each.routing, each.contender, said, flush=True)
+                    yield each
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("check", "time"))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["bf16", "fp8_block128", "Q4_K"])
+    parser.add_argument("--tokens", nargs="+", type=int, default=bench.TOKENS, help="the counts to time")
+    parser.add_argument("--vllm", type=Path, help="an unpacked vllm package, to time beside")
+    parser.add_argument("--gguf", type=Path, help="an unpacked vllm_gguf_plugin package; needs --vllm")
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU here; `vllm-moe audit` compiles the kernels without one")
+    if options.gguf and not options.vllm:
+        parser.error("--gguf uses vLLM's router; pass --vllm too")
+    device = torch.device("cuda")
+    report: dict[str, object] = {"device": torch.cuda.get_device_name(), "versions": versions()}
+    report["command"], failed = sys.argv[1:], False
+    try:
+        if options.only != "time":
+            wanted = all_checks(options.models, options.formats, profile_of(device).fp8)
+            report["checks"] = outcomes = run_checks(wanted, device)
+            failed = set(outcomes.values()) != {"ok"}
+        if options.only != "check":
+            ceilings = bench.measure_ceilings(device, torch.bfloat16)
+            results = list(run_timings(options, contenders_from(options.vllm, options.gguf, device), device))
+            report |= dict(ceilings=ceilings._asdict(), results=list(map(dataclasses.asdict, results)))
+            report["summary"] = summary(results, ceilings)
+            print(json.dumps(report["summary"], indent=1))
+            failed |= any(each.problem for each in results if each.contender == bench.PLUGIN)
+    finally:
+        options.out.write_text(json.dumps(report, indent=1))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,134 @@
+"""What only a GPU can show. A check raises AssertionError, and takes sizes so that a CPU can rehearse it."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Sequence
+from unittest import mock
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from vllm_moe_plugin.ops import Experts, Routing, _launch, route, run_experts
+from vllm_moe_plugin.ops._experts.launches import expert_launches
+from vllm_moe_plugin.ops._formats.dense import DENSE_DTYPES
+from vllm_moe_plugin.ops._proof import tune
+from vllm_moe_plugin.ops._proof.bench import Workload
+from vllm_moe_plugin.ops._proof.compare import (
+    ROUTING_TOLERANCE,
+    routing_error,
+    row_error,
+    spread_rows,
+    tolerance,
+)
+from vllm_moe_plugin.ops._proof.samples import Sampler
+from vllm_moe_plugin.ops._proof.timing import capture
+from vllm_moe_plugin.ops._tiles import store
+from vllm_moe_plugin.ops._tiles.choose import default_tiles
+from vllm_moe_plugin.ops._tiles.devices import profile_of
+from vllm_moe_plugin.ops._tiles.shape import Shape, is_decode
+
+Batch = tuple[torch.Tensor, torch.Tensor]  # x and logits
+
+
+class Layer:
+    def __init__(self, shape: Shape, routing: Routing, device: torch.device) -> None:
+        self.shape, self.routing, self.device, self.sampler = shape, routing, device, Sampler(device)
+        self.experts: Experts = self.sampler.experts(shape)
+        self.bias = self.sampler.normal(shape.experts) / 10 if routing.scoring == "sigmoid" else None
+
+    def batch(self, tokens: int) -> Batch:
+        x = self.sampler.normal(tokens, self.shape.hidden, dtype=DENSE_DTYPES[self.shape.dtype])
+        return x, self.sampler.logits(tokens, self.shape.experts, skewed=True)
+
+    def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return route(logits, self.routing, self.bias, "triton")
+
+    def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        return run_experts(x, self.experts, *self.choose(logits), "triton")
+
+    def limit(self, tokens: int) -> float:
+        in_fp8 = not is_decode(tokens) and self.shape.multiplies_in_fp8(profile_of(self.device))
+        return tolerance(DENSE_DTYPES[self.shape.dtype], in_fp8)
+
+    def verify(self, out: torch.Tensor, x: torch.Tensor, logits: torch.Tensor, rows: int = 256) -> None:
+        tokens = len(x)
+        out, x, logits = (spread_rows(each, rows) for each in (out, x, logits))
+        weights, ids = self.choose(logits)
+        error = routing_error(weights, ids, logits, self.routing, self.bias)
+        assert error <= ROUTING_TOLERANCE, f"router error {error:.3g} at {tokens} tokens"
+        error = row_error(out, run_experts(x, self.experts, weights, ids, "reference"))
+        assert error <= self.limit(tokens), f"experts error {error:.3g} at {tokens} tokens"
+
+
+def matches_reference(layer: Layer, token_counts: Sequence[int]) -> None:
+    for batch in map(layer.batch, token_counts):
+        layer.verify(layer(*batch), *batch)
+
+
+def repeats_bit_for_bit(layer: Layer, token_counts: Sequence[int], runs: int = 20) -> None:
+    for x, logits in map(layer.batch, token_counts):
+        first = layer(x, logits)
+        assert all(torch.equal(layer(x, logits), first) for _ in range(runs - 1)), f"at {len(x)} tokens"
+        error = row_error(layer(x[:1], logits[:1]), first[:1])
+        assert error <= layer.limit(len(x)), f"a token alone is {error:.3g} from itself among {len(x)}"
+
+
+def replays_with_new_routes(layer: Layer, tokens: int, replays: int = 512) -> None:
+    """Capture itself fails on a host read-back. Every replay must equal the same call made eagerly."""
+    x, logits = layer.batch(tokens)
+    out = torch.empty_like(x)
+    replay = capture([lambda: out.copy_(layer(x, logits))], layer.device)
+    for turn in range(replays):
+        for held, new in zip((x, logits), layer.batch(tokens), strict=True):
+            held.copy_(new)
+        replay()
+        assert torch.equal(out, layer(x, logits)), f"replay {turn} differs from the eager call"
+    layer.verify(out, x, logits)
+
+
+def stays_inside_its_output(layer: Layer, token_counts: Sequence[int]) -> None:
+    """With default tiles, on ordinary routes and with every token on the same experts."""
+    card = profile_of(layer.device)
+    for tokens, crowded in itertools.product(token_counts, (False, True)):
+        x, logits = layer.batch(tokens)
+        logits = logits[:1].expand_as(logits) if crowded else logits
+        fenced = x.new_full((tokens + 2, x.shape[1] + 128), 77)
+        out, tiles = fenced[1:-1, 64:-64], default_tiles(layer.shape, tokens, card)
+        _launch.run(expert_launches(x, layer.experts, *layer.choose(logits), out, tiles, card), layer.device)
+        layer.verify(out, x, logits, rows=2)
+        out.fill_(77)
+        assert (fenced == 77).all(), f"wrote outside the output at {tokens} tokens"
+
+
+def reaches_the_last_expert(layer: Layer, token_counts: Sequence[int]) -> None:
+    for x, logits in map(layer.batch, token_counts):
+        logits[:, -1] = 30
+        layer.verify(layer(x, logits), x, logits)
+
+
+def launches_few_kernels(layer: Layer, token_counts: Sequence[int]) -> None:
+    """Counted by the device's own profiler, so fills and copies show too."""
+    for batch in map(layer.batch, token_counts):
+        layer(*batch)
+        with profile(activities=[ProfilerActivity.CUDA]) as run:
+            layer(*batch)
+            torch.cuda.synchronize()
+        names = [event.name for event in run.events() or () if event.device_type.name == "CUDA"]
+        assert 0 < len(names) <= (3 if is_decode(len(batch[0])) else 5), f"{len(batch[0])} tokens: {names}"
+
+
+def tunes_and_resumes(layer: Layer, seconds: float) -> None:
+    card = profile_of(layer.device)
+    race = tune.racing(Workload(layer.shape, layer.routing, layer.device), card)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
+        tune.screening(layer.shape, card) as screen,
+    ):
+        *_, interrupted = itertools.islice(tune.tune(layer.shape, card, [16], seconds, screen, race), 4)
+        *_, last = tune.tune(layer.shape, card, [16], seconds, screen, race)
+        assert last.tried[:3] == interrupted.tried and len(set(last.tried)) == len(last.tried) > 3
+        assert (last.tuned_us or 0) <= (last.default_us or 0)
+        matches_reference(layer, [16])
+    store.forget()

@@ -1,0 +1,85 @@
+"""The built package, outside the checkout."""
+
+import email
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.engines.engine import SMALL
+from tests.families import NEW_TOKENS, PROMPTS, build, greedy_tokens
+from vllm_moe_plugin._entry import HOST_ENVIRONMENT
+
+ROOT, UV = Path(__file__).parents[1], Path(sys.executable).with_name("uv")
+SCRIPT = f"""
+from vllm import LLM, SamplingParams
+
+if __name__ == "__main__":
+    greedy = SamplingParams(temperature=0, max_tokens={NEW_TOKENS})
+    (reply,) = LLM("model", **{SMALL}).generate(dict(prompt_token_ids={PROMPTS[0]}), greedy)
+    print("tokens", list(reply.outputs[0].token_ids))
+"""
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert done.returncode == 0, done.stdout[-4000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """The wheel is built from the sdist, which is built from a copy of the checkout."""
+    folder = tmp_path_factory.mktemp("package")
+    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    run(UV, "build", "--python", sys.executable, "--out-dir", "dist", "source", cwd=folder)
+    return folder / "dist"
+
+
+def test_the_wheel_and_the_sdist(dist):
+    with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
+        names = set(wheel.namelist())
+        about = email.message_from_bytes(
+            wheel.read(next(name for name in names if name.endswith("METADATA")))
+        )
+    sources = {
+        f"vllm_moe_plugin/{path.relative_to(ROOT)}"
+        for part in ("ops", "patches")
+        for path in (ROOT / part).rglob("*.py")
+    }
+    assert names >= {"vllm_moe_plugin/py.typed", *sources}
+    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"vllm_moe_plugin"}
+    assert [each for each in about.get_all("Requires-Dist") if "extra" not in each] == [
+        "filelock",
+        "packaging",
+        "rich",
+    ]
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
+        assert any(name.endswith("/py.typed") for name in sdist.getnames())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
+    run(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
+
+    def pip(*arguments):
+        return run(UV, "pip", *arguments, "--python", "env", cwd=tmp_path)
+
+    pip("install", "--compile-bytecode", "-r", ROOT / "ci/vllm-0.35.txt")
+    before = set(pip("freeze").splitlines())
+    pip("install", next(dist.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}")
+    (added,) = set(pip("freeze").splitlines()) ^ before
+    assert added.startswith("vllm-moe-plugin")
+
+    model = build("olmoe")
+    model.save_pretrained(tmp_path / "model")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    for name in HOST_ENVIRONMENT:
+        monkeypatch.delenv(name)  # a user sets VLLM_MOE_PLUGIN_HOST alone
+    said = run("env/bin/python", "script.py", cwd=tmp_path)
+    assert "moe plugin: 2/2 layers on torch" in said and f"tokens {greedy_tokens(model)[0]}" in said
