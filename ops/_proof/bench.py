@@ -26,6 +26,7 @@ Contender = Callable[[Experts, Routing, torch.Tensor | None], Forward]
 PLUGIN = "plugin"
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048, 8192)
 ROTATED_BYTES = 512 << 20  # twice an MI300X's last-level cache
+SAMPLES = 25
 
 
 class Ceilings(NamedTuple):
@@ -143,7 +144,7 @@ def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forw
         [functools.partial(forward, *batch) for forward, batch in zip(forwards[name], batches, strict=False)]
         for name in right
     ]
-    timings = dict(zip(right, time_side_by_side(calls, work.device), strict=True))
+    timings = dict(zip(right, time_side_by_side(calls, work.device, SAMPLES), strict=True))
 
     chosen = [
         work.copies[0]._local(route(logits, work.routing, work.bias, "torch")[1]) for _, logits in batches

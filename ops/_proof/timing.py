@@ -55,7 +55,11 @@ def time_side_by_side(
 
     runs = [capture(calls, device) for calls in contenders]
     repeats = [max(1, int(sample_seconds / seconds(run, 1))) for run in runs]
-    rounds = [[seconds(run, count) for run, count in zip(runs, repeats, strict=True)] for _ in range(samples)]
+    rounds = []
+    for sample in range(samples):
+        order = range(len(runs))[:: -1 if sample % 2 else 1]  # so that nobody always inherits the same cache
+        taken_now = {place: seconds(runs[place], repeats[place]) for place in order}
+        rounds.append([taken_now[place] for place in range(len(runs))])
     timings = []
     for calls, taken in zip(contenders, zip(*rounds, strict=True), strict=True):
         each = [1e6 * value / len(calls) for value in taken]

@@ -24,7 +24,7 @@ def absent(*layer):
 
 def test_results_are_checked_before_they_are_timed(work, monkeypatch):
     times = [timing.Timing(2.0, 1, 3), timing.Timing(5.0, 4, 6)]
-    monkeypatch.setattr(bench, "time_side_by_side", lambda calls, _: times[: len(calls)])
+    monkeypatch.setattr(bench, "time_side_by_side", lambda calls, *_: times[: len(calls)])
     contenders = dict(plugin=bench.plugin("torch"), wrong=doubled, right=bench.plugin("reference"), no=absent)
     even, skewed = bench.bench("tiny", work, contenders, [1])
     ours, wrong, right, missing = even
@@ -43,4 +43,4 @@ def test_times_are_per_call_and_alternate(monkeypatch):
     monkeypatch.setattr(timing.time, "perf_counter", lambda: sum(order))
     contenders = [[lambda: order.append(1)] * 2, [lambda: order.append(3)]]
     assert timing.time_side_by_side(contenders, CPU, samples=2) == [(1e6,) * 3, (3e6,) * 3]
-    assert order[-6:] == [1, 1, 3] * 2
+    assert order[-6:] == [1, 1, 3, 3, 1, 1]

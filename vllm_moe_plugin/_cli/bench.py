@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,7 +69,13 @@ def _as_json(result: Result) -> dict[str, Any]:
 
 
 def _row(result: Result, ceilings: Ceilings) -> list[object]:
-    names: list[object] = [result.model, result.format, result.tokens, result.routing, result.contender]
+    names: list[object] = [
+        Path(result.model).name,
+        result.format,
+        result.tokens,
+        result.routing,
+        result.contender,
+    ]
     if result.timing is None or result.gb_s is None or result.tflops is None:
         return [*names, "", result.problem]
     return [

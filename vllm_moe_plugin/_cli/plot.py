@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from ..ops._checks import check_choice
 from ..ops._proof.bench import Result
@@ -24,7 +25,7 @@ def draw(results: list[Result], title: str, path: str) -> None:
                 result
             )
     names = list(dict.fromkeys(result.contender for result in results))
-    figure = Figure((2 + 4.5 * max(1, len(panels)), 7), layout="constrained")
+    figure = Figure((2 + 4.5 * max(1, len(panels)), 8), layout="constrained")
     axes = figure.subplots(2, max(1, len(panels)), squeeze=False, sharex=True)
     for (heading, lines), times, ratios in zip(panels.items(), *axes, strict=False):
         for (contender, routing), points in lines.items():
@@ -40,12 +41,12 @@ def draw(results: list[Result], title: str, path: str) -> None:
             times.fill_between(tokens, low, high, color=style["color"], alpha=0.15, linewidth=0)
             ratios.plot(tokens, [each.ratio for each in points], **style)
         times.set(title=heading, xscale="log", yscale="log", ylabel="µs for one layer (lower is faster)")
-        ratios.set(
-            xlabel="tokens", ylabel="time over the plugin's (above 1, the plugin wins)", ylim=(0, None)
-        )
+        ratios.set(xlabel="tokens", ylabel="time over the plugin's", yscale="log")
+        ratios.yaxis.set_major_locator(LogLocator(2))
+        ratios.yaxis.set_major_formatter("{x:g}x")
         counts = sorted({result.tokens for result in results})
         ratios.set_xticks(counts, map(str, counts), fontsize="small")
         ratios.minorticks_off()
-    axes[0][0].legend(fontsize="small")
+    figure.legend(*axes[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(title)
     figure.savefig(path, dpi=120)
