@@ -63,7 +63,7 @@ def save_fp8(model, folder, layout="block", scale_by=1):
         tensors[name], stem = decoded.to(model.dtype), name.removesuffix("weight")
         stored |= {name: data, stem + scale_name: scale_by * (scale if any(block) else scale.reshape(()))}
         if layout.startswith("static"):
-            stored[stem + "input_scale"] = torch.tensor(0.1)
+            stored[stem + "input_scale"] = torch.tensor(0.5)
     save_file(tensors, path.with_suffix(".new"))
     path.with_suffix(".new").replace(path)
     twin = type(model).from_pretrained(folder, dtype=model.dtype).requires_grad_(False)

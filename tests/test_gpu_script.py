@@ -25,7 +25,7 @@ CHECKS = [
     ("repeats", TINY, lambda it: gpu_checks.repeats_bit_for_bit(it, [3], runs=2)),
     pytest.param(
         ("replays", TINY, lambda it: gpu_checks.replays_with_new_routes(it, 2, 2)),
-        marks=pytest.mark.fault(21),
+        marks=pytest.mark.fault(row=21),
     ),
     ("fence", TINY, lambda it: gpu_checks.stays_inside_its_output(it, (2, 66))),
     ("last expert", TINY, lambda it: gpu_checks.reaches_the_last_expert(it, [1])),

@@ -22,7 +22,7 @@ SMALL |= dict(max_num_batched_tokens=128, max_num_seqs=2, kv_cache_memory_bytes=
 @contextlib.contextmanager
 def child(command, log, backend):
     """Ranks are its descendants, so the whole process group goes when the test ends."""
-    environment = os.environ | {"VLLM_MOE_PLUGIN_BACKEND": backend}
+    environment = os.environ | {"VLLM_MOE_PLUGIN_BACKEND": backend, "PYTHONPATH": str(ROOT)}
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True

@@ -29,7 +29,7 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
     return Case(PROFILES[arch], model, in_format(shape, format, PROFILES[arch].fp8), routing, tokens, tiles)
 
 
-@pytest.mark.fault(17)
+@pytest.mark.fault(row=17)
 @pytest.mark.parametrize("tokens", [1, 4096])
 @pytest.mark.parametrize(
     ("arch", "format", "model", "instruction"),

@@ -91,7 +91,7 @@ def test_long_batches_run_in_pieces(monkeypatch):
     assert_matches_reference("triton", *sample(170, hidden=32, width=32))
 
 
-@pytest.mark.fault(3)
+@pytest.mark.fault(row=3)
 @each_backend
 @pytest.mark.parametrize("tokens", [1, 8, 16])
 def test_a_clamp_is_honoured(backend, tokens):
@@ -100,7 +100,7 @@ def test_a_clamp_is_honoured(backend, tokens):
     assert row_error(out, run_experts(x * 12, replace(experts, limit=None), weights, ids)) > 0.3
 
 
-@pytest.mark.fault(4)
+@pytest.mark.fault(row=4)
 @pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 def test_the_weight_scales_the_input_once(backend):
     x, experts, _, ids = sample(experts=16, top_k=1, dtype="fp32")
@@ -109,7 +109,7 @@ def test_the_weight_scales_the_input_once(backend):
     assert_close(out, run_experts(x * weights, experts, torch.ones(33, 1), ids, "reference"))
 
 
-@pytest.mark.fault(5)
+@pytest.mark.fault(row=5)
 @each_backend
 @decode_and_prefill
 @pytest.mark.parametrize("owner", [torch.arange(16) // 4, torch.arange(16) % 4], ids=["contiguous", "dealt"])
@@ -127,7 +127,7 @@ def test_ranks_add_up_to_the_whole(backend, tokens, owner):
     assert_close(sum(parts), run_experts(x, experts, weights, ids, "reference"))
 
 
-@pytest.mark.fault(6)
+@pytest.mark.fault(row=6)
 @each_backend
 def test_a_shared_expert_appended_to_the_table(backend):
     x, nine, _, _ = sample(experts=9, dtype="fp32")
@@ -149,7 +149,7 @@ def dirty_memory():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.fault(9)
+@pytest.mark.fault(row=9)
 @each_backend
 @decode_and_prefill
 def test_idle_slots_add_nothing(backend, tokens, dirty_memory):
@@ -160,7 +160,7 @@ def test_idle_slots_add_nothing(backend, tokens, dirty_memory):
     assert not run_experts(x, experts, weights, torch.full_like(ids, -1), backend).any()
 
 
-@pytest.mark.fault(10)
+@pytest.mark.fault(row=10)
 @each_backend
 def test_runs_repeat_bit_for_bit(backend):
     arguments = sample(64, 8, 16, 16, top_k=8)
@@ -168,7 +168,7 @@ def test_runs_repeat_bit_for_bit(backend):
     assert all(torch.equal(run_experts(*arguments, backend), first) for _ in range(19))
 
 
-@pytest.mark.fault(11)
+@pytest.mark.fault(row=11)
 @pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 @pytest.mark.parametrize("width", [32, 64])
 def test_gate_up_and_down_keep_their_meaning(backend, width):
@@ -181,7 +181,7 @@ def test_gate_up_and_down_keep_their_meaning(backend, width):
         assert_close(run_experts(x, experts, *choice, backend), expected)
 
 
-@pytest.mark.fault(12)
+@pytest.mark.fault(row=12)
 @decode_and_prefill
 def test_offsets_past_32_bits(tokens):
     """The large tensors are never touched outside the views, so they take next to no memory."""
@@ -198,7 +198,7 @@ def test_offsets_past_32_bits(tokens):
     )
 
 
-@pytest.mark.fault(14)
+@pytest.mark.fault(row=14)
 @each_backend
 @pytest.mark.parametrize("tokens", [1, 33])
 @pytest.mark.parametrize("width", [32, 96, 192, 704, 1600])

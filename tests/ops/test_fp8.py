@@ -69,7 +69,7 @@ def test_static_activation_scales_saturate(arch):
     assert row_error(out, run_reference(x, experts, *choice)) > 0.2
 
 
-@pytest.mark.fault(15)
+@pytest.mark.fault(row=15)
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(("width", "block"), [(1536, 64), (512, 64), (256, 32)])
 def test_eight_shards_with_finer_blocks_add_up(backend, width, block):
@@ -96,7 +96,7 @@ def every_finite_byte():
     return Fp8Weight(raw.view(FN).reshape(1, 256, 1), torch.tensor([0.5]), input_scale=torch.tensor(3.0))
 
 
-@pytest.mark.fault(16)
+@pytest.mark.fault(row=16)
 @pytest.mark.parametrize("arch", PROFILES)
 def test_every_finite_byte_survives_conversion_and_the_kernel(arch):
     stored, encoding = every_finite_byte(), PROFILES[arch].fp8 or FN

@@ -77,7 +77,7 @@ def test_idle_and_repeated_ids(gaudi, compiled):
     check(gaudi, compiled, x, experts, weights, ids)
 
 
-@pytest.mark.fault(20)
+@pytest.mark.fault(row=20)
 @both_modes
 @pytest.mark.parametrize("routing", [ROUTINGS[0], ROUTINGS[3], ROUTINGS[5]], ids=str)
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ class WeightReads(TorchDispatchMode):
         return out
 
 
-@pytest.mark.fault(23)
+@pytest.mark.fault(row=23)
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8])
 @pytest.mark.parametrize("format", ["bf16", "fp8_block32"])
 def test_decode_reads_only_the_chosen_experts(stand_in, tokens, format):

@@ -113,7 +113,7 @@ def test_decode_reads_a_shared_expert_once(tokens, monkeypatch):
     assert sum(read) == 2 * table[0].numel()
 
 
-@pytest.mark.fault(13)
+@pytest.mark.fault(row=13)
 @pytest.mark.parametrize("arch", PROFILES)
 @pytest.mark.parametrize("tokens", [64, 8192, launches.MAX_TOKENS])
 @pytest.mark.parametrize("shape", [in_format(Shape(8, 32, 32, 8), "Q4_0"), Shape(1024, 16384, 32768, 32)])

@@ -51,7 +51,7 @@ def test_a_worked_example_of_groups_and_bias(backend):
     torch.testing.assert_close(weights, torch.tensor([[1.0, 1.2]]))
 
 
-@pytest.mark.fault(8)
+@pytest.mark.fault(row=8)
 @each_backend
 @pytest.mark.parametrize("routing", [Routing(8), *ROUTINGS[2:]])
 @pytest.mark.parametrize("biased", [False, True])

@@ -39,7 +39,7 @@ def test_serving_takes_the_nearest_entry_of_its_kind():
         assert tiles_for(shape, tokens, card) == (default_tiles(shape, tokens, card), "default")
 
 
-@pytest.mark.fault(17)
+@pytest.mark.fault(row=17)
 @pytest.mark.parametrize("tile", [Tile(128, 256, 128, 8, 4), Tile(16, 48, 64, 4, 2), Tile(16, "x", 64, 4, 2)])
 def test_an_unsound_stored_tile_is_never_launched(tile):
     save_entry(CARD, replace(ENTRY, tiles=TUNED._replace(up=tile)))

@@ -31,7 +31,7 @@ def test_any_shape_gets_a_sound_tile(profile):
         assert why_unsound(default_tiles(shape, tokens, profile), shape, tokens, profile) is None, shape
 
 
-@pytest.mark.fault(18)
+@pytest.mark.fault(row=18)
 @pytest.mark.parametrize("arch", PROFILES)
 def test_every_untuned_token_count_has_a_sound_block_fp8_tile(arch):
     profile = PROFILES[arch]
@@ -39,7 +39,7 @@ def test_every_untuned_token_count_has_a_sound_block_fp8_tile(arch):
     assert not any(why_unsound(default_tiles(shape, n, profile), shape, n, profile) for n in range(1, 513))
 
 
-@pytest.mark.fault(17)
+@pytest.mark.fault(row=17)
 def test_a_tile_that_overflows_is_refused_and_shrunk():
     shape, profile, large = MODELS["mixtral-8x7b"][0], PROFILES["gfx942"], Tile(128, 256, 128, 8, 4)
     assert "of 65536 shared bytes" in why_unsound(Tiles(large, large), shape, 4096, profile)
@@ -48,7 +48,7 @@ def test_a_tile_that_overflows_is_refused_and_shrunk():
     assert why_unsound(Tiles(fitted, fitted), shape, 4096, profile) is None
 
 
-@pytest.mark.fault(24)
+@pytest.mark.fault(row=24)
 def test_cards_are_known_by_their_properties():
     names = ("AMD_Radeon_8060S", 96), ("Radeon_8060S_Graphics", 64)
     assert {card("gfx1151", 20, gib, name, 32, True) for name, gib in names} == {PROFILES["gfx1151"]}

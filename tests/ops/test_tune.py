@@ -66,7 +66,7 @@ def test_the_budget_is_kept_and_shared():
     assert len(card.raced) == 20 and {tokens for tokens, _ in card.raced} == {16, 2048}
 
 
-@pytest.mark.fault(25)
+@pytest.mark.fault(row=25)
 def test_an_interrupted_search_resumes_without_repeating_itself():
     first, second = Card(), Card()
     *_, kept = itertools.islice(first.tune(60), 12)

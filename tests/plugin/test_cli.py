@@ -1,3 +1,4 @@
+import contextlib
 import json
 from pathlib import Path
 
@@ -7,12 +8,14 @@ import torch
 
 from tests.families import build
 from tests.real_vllm import load, runners_of
-from vllm_moe_plugin._cli import audit, main
+from vllm_moe_plugin._cli import audit, main, tune
 from vllm_moe_plugin._cli.config import EXPERT_COUNTS, read_config
 from vllm_moe_plugin._cli.explain import record_json
 from vllm_moe_plugin.ops._experts import opaque
 from vllm_moe_plugin.ops._proof import bench, samples
+from vllm_moe_plugin.ops._tiles.devices import PROFILES
 from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles
+from vllm_moe_plugin.ops._tiles.store import tuning_path
 
 # DeepSeek R1's sizes, routing and quantisation.
 R1 = Path(__file__).parents[1] / "stored/deepseek-r1.json"
@@ -105,6 +108,26 @@ def test_bench_on_the_torch_backend(cli, tmp_path, monkeypatch):
     assert report["device"].startswith("CPU") and {"plugin", "transformers eager"} <= timed
     assert matplotlib.image.imread(tmp_path / "plot.png").std() > 0
     assert "GB/s" in cli(*arguments)
+
+
+def test_an_interrupted_tune_reports_and_keeps_what_it_had(cli, monkeypatch):
+    card, times = PROFILES["gfx942"], [(1.0, 2.0)]
+
+    def race(tokens, tiles):
+        if not times:
+            raise KeyboardInterrupt
+        return times.pop()
+
+    monkeypatch.setattr(tune, "this_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(tune, "profile_of", lambda _: card)
+    monkeypatch.setattr(tune, "Workload", lambda *_: None)
+    monkeypatch.setattr(tune, "racing", lambda *_: race)
+    monkeypatch.setattr(tune, "screening", lambda *_: contextlib.nullcontext(lambda _, tiles: tiles))
+    assert str(tuning_path(card)) in cli("tune", "olmoe", status=130)
+    (layer,) = cli("explain", "olmoe", "--device", "gfx942", "--tokens", 1, 512, "--json")["layers"]
+    assert [kernel["source"] for kernel in layer["kernels"]] == ["tuned", "default"]
+    tuning_path(card).write_text("{")
+    assert "left as it is" in cli("tune", "olmoe", status=2)
 
 
 def test_audit_exits_by_its_findings(cli, monkeypatch):

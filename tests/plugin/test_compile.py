@@ -29,7 +29,7 @@ def call(runner, x, logits):
     return runner(x, x if logits is None else logits)
 
 
-@pytest.mark.fault(22)
+@pytest.mark.fault(row=22)
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
 def test_twelve_layers_share_one_graph_for_each_shape(family, backend, tmp_path):
     build(family, num_hidden_layers=12).save_pretrained(tmp_path)

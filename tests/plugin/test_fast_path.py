@@ -31,7 +31,7 @@ def test_one_rank_needs_no_name_and_no_forward_context(config, lookups, size):
     assert not lookups.called
 
 
-@pytest.mark.fault(19)
+@pytest.mark.fault(row=19)
 @pytest.mark.parametrize(
     ("change", "reason"),
     [(dict(dp_size=2), "dp_size is 2"), (dict(sp_size=2), "sequence"), (dict(pcp_size=2), "context")],
@@ -49,7 +49,7 @@ def test_dispatch_between_ranks_is_upstreams(config, lookups, log, change, reaso
     assert lookups.call_count == 1
 
 
-@pytest.mark.fault(2)
+@pytest.mark.fault(row=2)
 @pytest.mark.parametrize("mode", ["ROUTER", "OUTPUT", "OUTPUT_FP16_GUARD"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("shared", [False, True])
@@ -114,7 +114,7 @@ def test_an_emptied_weight_is_named(config, name):
         block(block.tokens(2))
 
 
-@pytest.mark.fault(1)
+@pytest.mark.fault(row=1)
 def test_logits_of_the_wrong_width_are_named(config):
     block = Block(config, owns_gate=False).adopted()
     x = block.tokens(2)

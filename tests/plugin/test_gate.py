@@ -14,7 +14,7 @@ from vllm_moe_plugin._layers.plan import Plan
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.ops._proof.compare import row_error
 
-pytestmark = [pytest.mark.seam, pytest.mark.fault(1)]
+pytestmark = [pytest.mark.seam, pytest.mark.fault(row=1)]
 
 
 def counting(gate):

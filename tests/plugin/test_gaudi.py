@@ -46,7 +46,7 @@ def test_one_rank_takes_our_router_and_the_hpu_op(config, both_plugins, gaudi):
     assert (both_plugins.forward_calls, len(gaudi.calls)) == (0, 1)
 
 
-@pytest.mark.fault(19)
+@pytest.mark.fault(row=19)
 @pytest.mark.parametrize("change", [dict(dp_size=2), dict(sp_size=2), dict(pcp_size=2)], ids=str)
 def test_dispatch_stays_on_vllm_gaudis_forward(config, both_plugins, change):
     block = Block(config)
