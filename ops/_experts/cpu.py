@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from .._formats.base import Weight
 from .._formats.dense import DenseWeight
@@ -14,7 +15,7 @@ from .activation import activate
 from .spec import Experts
 
 # Experts share their element-wise steps until their rows hold this many values, which still stay in cache.
-BATCH_VALUES = 1 << 17
+BATCH_VALUES = 1 << 19
 # A matmul call costs about as much as this many rows, so neighbours with few rows share one, padded.
 PADDING_ROWS, FEW_ROWS = 4, 12
 _onednn_switch = threading.Lock()
@@ -29,29 +30,41 @@ class Run(NamedTuple):
 
 
 def run_on_cpu(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    up, down, activation, idle = experts._up, experts._down, experts._activation, ids.numel()
+    up, down, local = experts._up, experts._down, experts._local(ids)
     slots = defaultdict(list)
-    for slot, expert in enumerate(experts._local(ids).flatten().tolist()):
+    for slot, expert in enumerate(local.flatten().tolist()):
         slots[expert].append(slot)
     slots.pop(-1, None)
     # bmm would copy any other table.
     mergeable = all(isinstance(each, DenseWeight) and each.data.is_contiguous() for each in (up, down))
+    runs = _runs(slots, mergeable)
 
-    out = torch.zeros(len(x) + 1, x.shape[1])  # padding lands in the extra row
-    for batch in _batches(_runs(slots, mergeable), BATCH_VALUES // x.shape[1]):
-        padded: list[int] = []
-        for first, count, height in batch:
-            for expert in range(first, first + count):
-                padded += slots[expert] + [idle] * (height - len(slots[expert]))
-        target = torch.tensor(padded)
-        source = target.clamp(max=idle - 1)
-        rows, share = x.index_select(0, source // ids.shape[1]), weights.take(source)[:, None].float()
+    order: list[int] = []
+    result_row = [0] * ids.numel()  # row 0 stays zero, for the slots that have no expert here
+    for first, count, height in runs:
+        for expert in range(first, first + count):
+            for row, slot in enumerate(slots[expert], len(order) + 1):
+                result_row[slot] = row
+            order += slots[expert] + [0] * (height - len(slots[expert]))
+    results = x.new_empty(len(order) + 1, x.shape[1])
+    results[0] = 0
+
+    ordered, start = torch.tensor(order, dtype=torch.int64), 0
+    for batch, height in _batches(runs, BATCH_VALUES // x.shape[1]):
+        source = ordered[start : start + height]
+        rows = x.index_select(0, source // ids.shape[1])
         if experts.weight_on_input:
-            rows = (rows * share).to(x.dtype)
-        rows = activate(_project(rows, up, experts.gate_up_bias, batch), activation)
-        rows = _project(rows, down, experts.down_bias, batch).float()
-        out.index_add_(0, target // ids.shape[1], rows if experts.weight_on_input else rows.mul_(share))
-    return out[:-1].to(x.dtype)
+            rows = (rows * weights.take(source)[:, None].float()).to(x.dtype)
+        projected = x.new_empty(height, up._shape[1])
+        _project(rows, up, experts.gate_up_bias, batch, projected)
+        rows = activate(projected, experts._activation)
+        _project(rows, down, experts.down_bias, batch, results[start + 1 : start + 1 + height])
+        start += height
+
+    # One pass gathers, weighs and sums in fp32.
+    shares = None if experts.weight_on_input else weights.to(x.dtype).masked_fill(local < 0, 0)
+    bags = torch.tensor(result_row).view(ids.shape)
+    return F.embedding_bag(bags, results, mode="sum", per_sample_weights=shares)
 
 
 def _runs(slots: dict[int, list[int]], mergeable: bool) -> list[Run]:
@@ -68,18 +81,20 @@ def _runs(slots: dict[int, list[int]], mergeable: bool) -> list[Run]:
     return [run for run in runs if run.experts]
 
 
-def _batches(runs: list[Run], enough_rows: int) -> Iterator[list[Run]]:
+def _batches(runs: list[Run], enough_rows: int) -> Iterator[tuple[list[Run], int]]:
     batch, rows = [], 0
     for run in runs:
         batch.append(run)
         rows += run.experts * run.rows
         if rows >= enough_rows or run is runs[-1]:
-            yield batch
+            yield batch, rows
             batch, rows = [], 0
 
 
-def _project(rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, runs: list[Run]) -> torch.Tensor:
-    out, sizes = rows.new_empty(len(rows), weight._shape[1]), [run.experts * run.rows for run in runs]
+def _project(
+    rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, runs: list[Run], out: torch.Tensor
+) -> None:
+    sizes = [run.experts * run.rows for run in runs]
     for (first, count, height), source, target in zip(runs, rows.split(sizes), out.split(sizes), strict=True):
         if count > 1:
             table, target = weight.data[first : first + count], target.view(count, height, -1)
@@ -89,7 +104,6 @@ def _project(rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, runs
                 torch.mm(source, weight._decode(first, rows.dtype).T, out=target)
         if bias is not None:
             target.view(count, height, -1).add_(bias[first : first + count, None])
-    return out
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from tests.samples import ACTIVATIONS, assert_close, assert_matches_reference, sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops._experts import launches, static
+from vllm_moe_plugin.ops._experts import cpu, launches, static
 from vllm_moe_plugin.ops._proof.compare import row_error, tolerance
 from vllm_moe_plugin.ops._tiles.devices import PROFILES
 
@@ -46,6 +46,14 @@ def test_the_static_forms_that_accelerators_use(form, seed, monkeypatch):
     x, experts, weights, ids = random_layer(seed)
     ids[1::3, 0] = -1
     assert_close(form(x, experts, weights, ids), run_experts(x, experts, weights, ids, "reference"))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_cpu_form_in_several_batches(seed, monkeypatch):
+    monkeypatch.setattr(cpu, "BATCH_VALUES", 500)
+    x, experts, weights, ids = random_layer(seed)
+    ids[1::3, 0], weights[1::3, 0] = -1, torch.nan
+    assert_matches_reference("torch", x, experts, weights, ids)
 
 
 @pytest.mark.parametrize("arch", PROFILES)
