@@ -16,8 +16,8 @@ from .spec import Experts
 
 # Experts share their element-wise steps until their rows hold this many values, which still stay in cache.
 BATCH_VALUES = 1 << 19
-# A matmul call costs about as much as this many rows, so neighbours with few rows share one, padded.
-PADDING_ROWS, FEW_ROWS = 4, 12
+# A matmul call costs about as much as this many rows, so neighbours of like height share one, padded.
+PADDING_ROWS = 4
 _onednn_switch = threading.Lock()
 
 
@@ -40,31 +40,29 @@ def run_on_cpu(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: to
     runs = _runs(slots, mergeable)
 
     order: list[int] = []
-    result_row = [0] * ids.numel()  # row 0 stays zero, for the slots that have no expert here
+    padding = ids.numel()
     for first, count, height in runs:
         for expert in range(first, first + count):
-            for row, slot in enumerate(slots[expert], len(order) + 1):
-                result_row[slot] = row
-            order += slots[expert] + [0] * (height - len(slots[expert]))
-    results = x.new_empty(len(order) + 1, x.shape[1])
-    results[0] = 0
-
+            order += slots[expert] + [padding] * (height - len(slots[expert]))
     ordered, start = torch.tensor(order, dtype=torch.int64), 0
+    results = x.new_empty(len(order) + 1, x.shape[1])
+    results[-1] = 0  # for the slots that have no expert here
+
     for batch, height in _batches(runs, BATCH_VALUES // x.shape[1]):
-        source = ordered[start : start + height]
+        source = ordered[start : start + height].clamp(max=padding - 1)
         rows = x.index_select(0, source // ids.shape[1])
         if experts.weight_on_input:
             rows = (rows * weights.take(source)[:, None].float()).to(x.dtype)
         projected = x.new_empty(height, up._shape[1])
         _project(rows, up, experts.gate_up_bias, batch, projected)
         rows = activate(projected, experts._activation)
-        _project(rows, down, experts.down_bias, batch, results[start + 1 : start + 1 + height])
+        _project(rows, down, experts.down_bias, batch, results[start : start + height])
         start += height
 
+    row_of_slot = torch.full((padding + 1,), len(order)).scatter_(0, ordered, torch.arange(len(order)))
     # One pass gathers, weighs and sums in fp32.
     shares = None if experts.weight_on_input else weights.to(x.dtype).masked_fill(local < 0, 0)
-    bags = torch.tensor(result_row).view(ids.shape)
-    return F.embedding_bag(bags, results, mode="sum", per_sample_weights=shares)
+    return F.embedding_bag(row_of_slot[:-1].view(ids.shape), results, mode="sum", per_sample_weights=shares)
 
 
 def _runs(slots: dict[int, list[int]], mergeable: bool) -> list[Run]:
@@ -72,7 +70,7 @@ def _runs(slots: dict[int, list[int]], mergeable: bool) -> list[Run]:
     for expert in sorted(slots):
         (first, count, height), mine = runs[-1], len(slots[expert])
         longer, real = Run(first, count + 1, max(height, mine)), real + mine
-        cheap = 1 < longer.rows <= FEW_ROWS and (longer.rows - PADDING_ROWS) * longer.experts <= real
+        cheap = longer.rows > 1 and (longer.rows - PADDING_ROWS) * longer.experts <= real
         if mergeable and expert == first + count and cheap:
             runs[-1] = longer
         else:
