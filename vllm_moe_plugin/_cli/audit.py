@@ -16,8 +16,9 @@ from .layers import Model
 from .output import print_json, print_table, progress, tile_text
 
 TOKENS = (1, 64, 512, 4096)
-# With no arguments, the other formats get one shape at one decode and one prefill size.
+# With no arguments, the usual quantised formats get one shape at one decode and one prefill size.
 SAMPLE_MODEL, SAMPLE_TOKENS = "qwen3-30b-a3b", (4, 4096)
+SAMPLE_FORMATS = ("fp8", "fp8_block128", "Q4_K", "Q6_K", "Q8_0")  # all would pass ten minutes on slow cores
 TITLE = "Compile statistics, not speeds. Tiles are rows x columns x depth, warps, stages."
 CASE = ("target", "model", "format", "tokens", "kernel", "tile")
 FIGURES = (
@@ -65,9 +66,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     wanted = [(model, format, options.tokens or TOKENS) for model in models for format in formats]
     if not (options.models or options.format or options.beside_vllm):
         sample = Model(SAMPLE_MODEL, options)
-        wanted += [
-            (sample, format, options.tokens or SAMPLE_TOKENS) for format in FORMATS if format != "bf16"
-        ]
+        wanted += [(sample, format, options.tokens or SAMPLE_TOKENS) for format in SAMPLE_FORMATS]
     return [
         Case(
             PROFILES[target], model.name, record.shape, record.routing or Routing(record.shape.top_k), tokens
