@@ -74,13 +74,15 @@ def expert_launches(
         middle = plain_rows(x.new_empty(tokens * top_k, width))
     partial = plain_rows(x.new_empty(tokens * top_k, hidden))
 
+    # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.
+    native_fp8 = profile.fp8 if fp8 or profile.family != "rdna" else None
     options: list[Any] = [option if option is None else const(option) for option in experts._activation]
 
     def stage(source: Rows, weight: Weight, bias: torch.Tensor | None, target: Rows, tile: Tile) -> Stage:
         first = target is middle
         return Stage(
             source,
-            as_matrix(weight, profile.fp8, x.dtype),
+            as_matrix(weight, native_fp8, x.dtype),
             bias,
             (0, 0) if bias is None else bias.stride(),
             target,

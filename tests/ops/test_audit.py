@@ -1,5 +1,6 @@
 """Offline compiles, in a child process. `vllm-moe audit` covers every target, shape and format."""
 
+import dataclasses
 import importlib.util
 import re
 from pathlib import Path
@@ -84,3 +85,11 @@ def test_fp8_decode_is_a_quarter_of_vllms_instructions_without_fp8_hardware(in_c
     package = Path(importlib.util.find_spec("vllm").origin).parent
     both = in_child(compile_side_by_side, package, case(arch, "fp8_block128", 4))
     assert 0 < 4 * both.plugin_at_vllm_tile.instructions <= both.vllm.instructions
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])
+def test_fp8_hardware_never_makes_decode_longer_than_widening_by_hand(in_child, arch):
+    own = case(arch, "fp8", 4)
+    by_hand = dataclasses.replace(own, profile=dataclasses.replace(own.profile, fp8=None))
+    used, avoided = (in_child(audit_case, each)[1].statistics.instructions for each in (own, by_hand))
+    assert used <= avoided
