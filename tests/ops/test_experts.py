@@ -56,8 +56,15 @@ def test_the_cpu_form_in_several_batches(seed, monkeypatch):
     assert_matches_reference("torch", x, experts, weights, ids)
 
 
-@pytest.mark.parametrize("arch", PROFILES)
-@pytest.mark.parametrize("tokens", [1, 40, 150])
+def card_and_tokens(arch, tokens):
+    # A card's decode tiles make many small programs, and the interpreter's cost is per program.
+    in_ci = tokens == 150 or (arch, tokens) in (("gfx942", 1), ("gfx1151", 40))
+    return pytest.param(arch, tokens, marks=() if in_ci else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("arch", "tokens"), [card_and_tokens(arch, tokens) for arch in PROFILES for tokens in (1, 40, 150)]
+)
 def test_each_cards_own_tiles(arch, tokens):
     arguments = sample(tokens, experts=3, hidden=136, width=72)
     assert_close(run_as_on(arch, *arguments), run_experts(*arguments, "reference"))
