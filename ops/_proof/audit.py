@@ -108,6 +108,6 @@ def _gemm_breaches(found: Statistics, tile: Tile, gemm: Gemm, case: Case, kernel
     # A load is no wider than the alignment of the format's blocks or rows.
     unit = GGML_TYPES[gemm.format].block_bytes if gemm.packed else int(gemm.depth * gemm.value_bytes)
     widest = min(128, 8 * (unit & -unit))
-    if found.weight_load_bits < widest:
+    if (found.weight_load_bits or 0) < widest:
         breaches.append(f"{found.weight_load_bits}-bit weight loads, where {widest} are possible")
     return breaches

@@ -29,15 +29,15 @@ LOAD_BITS = {
 
 @dataclass(frozen=True)
 class Statistics:
-    """Properties of the machine code. None of them is a speed."""
+    """Properties of the machine code, not speeds. None where NVIDIA's PTX does not tell."""
 
     shared_bytes: int
-    registers: int = 0
-    spills: int = 0
-    occupancy: int = 0
-    instructions: int = 0
+    registers: int | None = None
+    spills: int | None = None
+    occupancy: int | None = None
+    instructions: int | None = None
     matrix_instruction: str = ""
-    weight_load_bits: int = 0
+    weight_load_bits: int | None = None
 
 
 class _Driver:

@@ -93,3 +93,9 @@ def test_fp8_hardware_never_makes_decode_longer_than_widening_by_hand(in_child, 
     by_hand = dataclasses.replace(own, profile=dataclasses.replace(own.profile, fp8=None))
     used, avoided = (in_child(audit_case, each)[1].statistics.instructions for each in (own, by_hand))
     assert used <= avoided
+
+
+def test_what_ptx_does_not_tell_is_not_reported_as_zero(in_child):
+    gemm = in_child(audit_case, case("sm_90", "bf16", 4))[1]
+    assert gemm.statistics.shared_bytes > 0 and not gemm.breaches
+    assert (gemm.statistics.registers, gemm.statistics.spills) == (None, None)
