@@ -1,4 +1,4 @@
-"""Offline compiles, in a child process. `vllm-moe audit` covers every target, shape and format."""
+"""Offline compiles, in a child process. ci/full audits every target, shape and format."""
 
 import dataclasses
 import importlib.util
