@@ -17,9 +17,10 @@ lint: setup
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 docs: setup
-	$(VENV)/bin/python -c 'from vllm_moe_plugin import patches; print(end=patches._manual_page())' > docs/patches.md
+	$(VENV)/bin/python -c 'from vllm_moe_plugin import patches; print(end=patches.manual_page())' > docs/patches.md
 
 setup: $(VENV)/installed
 

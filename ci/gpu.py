@@ -12,12 +12,15 @@ from pathlib import Path
 
 import torch
 
-from vllm_moe_plugin._versions import versions
 from vllm_moe_plugin.ops import Routing
-from vllm_moe_plugin.ops._proof import bench, gguf_source, vllm_source
-from vllm_moe_plugin.ops._proof.samples import FORMATS, MODELS, in_format
-from vllm_moe_plugin.ops._tiles.devices import profile_of
-from vllm_moe_plugin.ops._tiles.shape import Shape, is_decode
+from vllm_moe_plugin.ops.backends.triton.cards import profile_of
+from vllm_moe_plugin.ops.backends.triton.tiles import is_decode
+from vllm_moe_plugin.ops.formats.base import FORMATS
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing import bench
+from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
+from vllm_moe_plugin.tools.rivals import gguf_source, vllm_source
+from vllm_moe_plugin.versions import versions
 
 from . import gpu_checks as checks
 
@@ -109,7 +112,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("check", "time"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["bf16", "fp8_block128", "Q4_K"])
+    parser.add_argument(
+        "--formats", nargs="+", choices=list(FORMATS), default=["bf16", "fp8_block128", "Q4_K"]
+    )
     parser.add_argument("--tokens", nargs="+", type=int, default=bench.TOKENS, help="the counts to time")
     parser.add_argument("--vllm", type=Path, help="an unpacked vllm package, to time beside")
     parser.add_argument("--gguf", type=Path, help="an unpacked vllm_gguf_plugin package; needs --vllm")

@@ -9,24 +9,26 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from vllm_moe_plugin.ops import Experts, Routing, _launch, route, run_experts
-from vllm_moe_plugin.ops._experts.launches import expert_launches
-from vllm_moe_plugin.ops._formats.dense import DENSE_DTYPES
-from vllm_moe_plugin.ops._proof import tune
-from vllm_moe_plugin.ops._proof.bench import Workload
-from vllm_moe_plugin.ops._proof.compare import (
+from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.ops.backends.triton import launch, tuning
+from vllm_moe_plugin.ops.backends.triton.cards import profile_of
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
+from vllm_moe_plugin.ops.backends.triton.tiles import is_decode, multiplies_in_fp8
+from vllm_moe_plugin.ops.checks import DTYPES
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing import tune
+from vllm_moe_plugin.ops.testing.bench import Workload
+from vllm_moe_plugin.ops.testing.compare import (
     ROUTING_TOLERANCE,
     routing_error,
     row_error,
     spread_rows,
     tolerance,
 )
-from vllm_moe_plugin.ops._proof.samples import Sampler
-from vllm_moe_plugin.ops._proof.timing import capture
-from vllm_moe_plugin.ops._tiles import store
-from vllm_moe_plugin.ops._tiles.choose import default_tiles
-from vllm_moe_plugin.ops._tiles.devices import profile_of
-from vllm_moe_plugin.ops._tiles.shape import Shape, is_decode
+from vllm_moe_plugin.ops.testing.offline import kernel_with
+from vllm_moe_plugin.ops.testing.samples import Sampler
+from vllm_moe_plugin.ops.testing.timing import capture
 
 Batch = tuple[torch.Tensor, torch.Tensor]  # x and logits
 
@@ -38,7 +40,7 @@ class Layer:
         self.bias = self.sampler.normal(shape.experts) / 10 if routing.scoring == "sigmoid" else None
 
     def batch(self, tokens: int) -> Batch:
-        x = self.sampler.normal(tokens, self.shape.hidden, dtype=DENSE_DTYPES[self.shape.dtype])
+        x = self.sampler.normal(tokens, self.shape.hidden, dtype=DTYPES[self.shape.dtype])
         return x, self.sampler.logits(tokens, self.shape.experts, skewed=True)
 
     def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -48,8 +50,8 @@ class Layer:
         return run_experts(x, self.experts, *self.choose(logits), "triton")
 
     def limit(self, tokens: int) -> float:
-        in_fp8 = not is_decode(tokens) and self.shape.multiplies_in_fp8(profile_of(self.device))
-        return tolerance(DENSE_DTYPES[self.shape.dtype], in_fp8)
+        in_fp8 = multiplies_in_fp8(self.shape, tokens, profile_of(self.device))
+        return tolerance(DTYPES[self.shape.dtype], in_fp8)
 
     def verify(self, out: torch.Tensor, x: torch.Tensor, logits: torch.Tensor, rows: int = 256) -> None:
         tokens = len(x)
@@ -95,7 +97,8 @@ def stays_inside_its_output(layer: Layer, token_counts: Sequence[int]) -> None:
         logits = logits[:1].expand_as(logits) if crowded else logits
         fenced = x.new_full((tokens + 2, x.shape[1] + 128), 77)
         out, tiles = fenced[1:-1, 64:-64], default_tiles(layer.shape, tokens, card)
-        _launch.run(expert_launches(x, layer.experts, *layer.choose(logits), out, tiles, card), layer.device)
+        bound = BoundExperts(layer.experts, layer.shape, card, kernel_with(tiles, layer.shape, tokens, card))
+        launch.run(bound.launches(x, *layer.choose(logits), out), layer.device)
         layer.verify(out, x, logits, rows=2)
         out.fill_(77)
         assert (fenced == 77).all(), f"wrote outside the output at {tokens} tokens"
@@ -131,4 +134,4 @@ def tunes_and_resumes(layer: Layer, seconds: float) -> None:
         assert last.tried[:3] == interrupted.tried and len(set(last.tried)) == len(last.tried) > 3
         assert (last.tuned_us or 0) <= (last.default_us or 0)
         matches_reference(layer, [16])
-    store.forget()
+    tuning.forget()

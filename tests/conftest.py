@@ -2,7 +2,7 @@
 
 import os
 
-from vllm_moe_plugin._entry import HOST_ENVIRONMENT
+from vllm_moe_plugin.settings import HOST_ENVIRONMENT
 
 # Before anything imports Triton or vLLM.
 os.environ.update(
@@ -20,13 +20,13 @@ import logging
 import pytest
 import torch
 
-from vllm_moe_plugin.ops._tiles import store
+from vllm_moe_plugin.ops.backends.triton import tuning
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_MOE_PLUGIN_CACHE", str(tmp_path / "cache"))
-    store.forget()
+    tuning.forget()
     torch.manual_seed(0)
     return tmp_path / "cache"
 
@@ -57,7 +57,7 @@ def unpatched():
     from vllm_moe_plugin import patches
 
     load_general_plugins()
-    patches._undo(patches._GROUPS)
+    patches.undo(patches.GROUPS)
     yield
-    patches._undo(patches._GROUPS)
-    patches._apply(patches._GROUPS)
+    patches.undo(patches.GROUPS)
+    patches.apply(patches.GROUPS)

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
 
-from vllm_moe_plugin._layers.adopt import adopt
+from vllm_moe_plugin.integrations.vllm.adopt import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 
 # A child process for each architecture would take longer than the tests.

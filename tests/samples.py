@@ -1,14 +1,16 @@
 """Small random layers, and the comparison that every test uses."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import torch
 
 from vllm_moe_plugin.ops import Fp8Weight, Routing, route, run_experts
-from vllm_moe_plugin.ops._formats.dense import DENSE_DTYPES
-from vllm_moe_plugin.ops._proof.compare import row_error, tolerance
-from vllm_moe_plugin.ops._proof.samples import Sampler, in_format
-from vllm_moe_plugin.ops._tiles.shape import Shape
+from vllm_moe_plugin.ops.backends.base import ANY_COUNT, DECODE_TOKENS, Kernel
+from vllm_moe_plugin.ops.checks import DTYPES
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
+from vllm_moe_plugin.ops.testing.samples import Sampler, in_format
+from vllm_moe_plugin.plan.plan import Plan, Span
 
 ACTIVATIONS = [
     dict(activation="silu"),
@@ -43,15 +45,10 @@ def sample(
     shape, sampler = in_format(shape, format or dtype, fp8), Sampler("cpu", seed)
     if biased:
         for name, gemm in (("gate_up_bias", shape.up), ("down_bias", shape.down)):
-            options[name] = sampler.normal(experts, gemm.outputs, dtype=DENSE_DTYPES[dtype]) / 2
+            options[name] = sampler.normal(experts, gemm.outputs, dtype=DTYPES[dtype]) / 2
     table = sampler.experts(shape, **options)
-    weights, ids = route(sampler.logits(tokens, table._id_count), Routing(top_k))
-    return sampler.normal(tokens, hidden, dtype=DENSE_DTYPES[dtype]), table, weights, ids
-
-
-def with_static_scales(experts, scale=1 / 16):
-    up, down = (replace(each, input_scale=torch.tensor(scale)) for each in (experts.gate_up, experts.down))
-    return replace(experts, gate_up=up, down=down)
+    weights, ids = route(sampler.logits(tokens, table.id_count), Routing(top_k))
+    return sampler.normal(tokens, hidden, dtype=DTYPES[dtype]), table, weights, ids
 
 
 def moved(value, device):
@@ -59,7 +56,9 @@ def moved(value, device):
     if isinstance(value, torch.Tensor):
         return value.to(device)
     if isinstance(value, Fp8Weight) or hasattr(value, "gate_up"):
-        return replace(value, **{name: moved(part, device) for name, part in vars(value).items()})
+        return replace(
+            value, **{each.name: moved(getattr(value, each.name), device) for each in fields(value)}
+        )
     return value
 
 
@@ -73,3 +72,11 @@ def assert_matches_reference(backend, *arguments):
     assert (actual.shape, actual.dtype) == (arguments[0].shape, arguments[0].dtype)
     assert_close(actual, run_experts(*arguments, "reference"))
     return actual
+
+
+def by_phase(backend, reason="", decode=True, prefill=True, **why):
+    """A plan of two ranges."""
+    if backend is None:
+        return Plan((Span(reason=reason, **why),))
+    kept = {DECODE_TOKENS: decode, ANY_COUNT: prefill}
+    return Plan(tuple(Span(n, (Kernel(backend),)) if kept[n] else Span(n, (), reason, **why) for n in kept))

@@ -11,12 +11,14 @@ from ci import gpu, gpu_checks
 from tests.samples import assert_close
 from tests.stand_ins import moe_c
 from tests.stand_ins.card import rounding_as_hardware
-from vllm_moe_plugin.ops import Routing, _launch, run_experts
-from vllm_moe_plugin.ops._proof import bench, gguf_source, vllm_source
-from vllm_moe_plugin.ops._proof.samples import in_format
-from vllm_moe_plugin.ops._proof.timing import Timing
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
-from vllm_moe_plugin.ops._tiles.shape import Shape
+from vllm_moe_plugin.ops import Routing, run_experts
+from vllm_moe_plugin.ops.backends.triton import launch
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing import bench
+from vllm_moe_plugin.ops.testing.samples import in_format
+from vllm_moe_plugin.ops.testing.timing import Timing
+from vllm_moe_plugin.tools.rivals import gguf_source, vllm_source
 
 CPU = torch.device("cpu")
 TINY = Shape(4, 32, 32, 2), Routing(2, "sigmoid", True, 2, 1)
@@ -39,14 +41,14 @@ def package(name):
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check[0])
 def test_a_check_passes_and_can_fail(check, monkeypatch):
     assert gpu.run_checks([check], CPU) == {check[0]: "ok"}
-    run = _launch.run
+    run = launch.run
 
     def with_noise(launches, device):
         run(launches := list(launches), device)
         if "out" in launches[-1].arguments:
             launches[-1].arguments["out"].data.normal_()
 
-    monkeypatch.setattr(_launch, "run", with_noise)
+    monkeypatch.setattr(launch, "run", with_noise)
     assert "AssertionError" in gpu.run_checks([check], CPU)[check[0]]
 
 

@@ -11,12 +11,20 @@ import time
 import urllib.request
 from pathlib import Path
 
+from tests.engines.watched import CALL
 from tests.families import NEW_TOKENS, PROMPTS
 
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 600
 SMALL = dict(dtype="float32", max_model_len=128, enforce_eager=True, skip_tokenizer_init=True)
 SMALL |= dict(max_num_batched_tokens=128, max_num_seqs=2, kv_cache_memory_bytes=1 << 26)
+WATCHED = dict(worker_cls="tests.engines.watched.Worker")
+
+
+def assert_kernels_ran(log, layers=2, steps=NEW_TOKENS):
+    """Every layer at every step. The log line alone would also be printed if the layers were bypassed."""
+    assert f"moe plugin: {layers}/{layers} layers on triton" in log
+    assert (calls := log.count(CALL)) >= layers * steps, f"{calls} calls reached our kernels"
 
 
 @contextlib.contextmanager
@@ -38,7 +46,7 @@ def child(command, log, backend):
 def generate(scratch, *jobs, backend="triton", time_limit=TIME_LIMIT):
     """For each job, a dict of `LLM` arguments: what tests.engines.generate found. Then the log."""
     answer, log = scratch / "answer.json", scratch / "engine.log"
-    jobs = json.dumps([SMALL | job for job in jobs], default=str)
+    jobs = json.dumps([SMALL | WATCHED | job for job in jobs], default=str)
     with child([sys.executable, "-m", "tests.engines.generate", jobs, answer], log, backend) as process:
         assert process.wait(time_limit) == 0, log.read_text()[-6000:]
     return *json.loads(answer.read_text()), log.read_text()
@@ -55,7 +63,9 @@ def served_tokens(scratch, model, *flags, backend="auto"):
         "127.0.0.1",
         f"--port={port}",
     ]
-    command += [f"--{name}" if value is True else f"--{name}={value}" for name, value in SMALL.items()]
+    command += [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in (SMALL | WATCHED).items()
+    ]
     log, deadline = scratch / "server.log", time.monotonic() + TIME_LIMIT
     with child([*command, *flags], log, backend) as process:
         while "Application startup complete" not in log.read_text():

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.engines.engine import generate
-from tests.families import FAMILIES, PROMPTS, build, greedy_tokens
+from tests.engines.engine import assert_kernels_ran, generate
+from tests.families import FAMILIES, NEW_TOKENS, PROMPTS, build, greedy_tokens
 from tests.quantised import save_fp8, save_gguf
-from vllm_moe_plugin.ops._proof.compare import row_error
+from vllm_moe_plugin.ops.testing.compare import row_error
 
 ACTIVE = "moe plugin: 2/2 layers on triton"
 IN_CI = ("olmoe", "qwen2_moe", "deepseek_v3")
@@ -27,6 +27,7 @@ def test_family(family, tmp_path):
     model.save_pretrained(tmp_path)
     answer, log = generate(tmp_path, dict(model=tmp_path, swap=family == "deepseek_v3"))
     expected = greedy_tokens(model)
+    assert_kernels_ran(log)
     assert ACTIVE in log and answer["tokens"] == expected
     assert family != "deepseek_v3" or answer["after the swap"] == expected
     for name, tensor in model.state_dict().items():
@@ -43,8 +44,18 @@ def test_with_vllms_compiler(family, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     compiler = dict(enforce_eager=False, compilation_config=dict(mode=3, backend="eager"))
     answer, log = generate(tmp_path, dict(model=tmp_path, **compiler))
+    assert_kernels_ran(log)
     assert ACTIVE in log and answer["tokens"] == greedy_tokens(model)
     assert "torch.ops.vllm_moe.experts" in log and "torch.ops.vllm.moe_forward" not in log
+
+
+def test_a_silent_bypass_fails_on_the_count(tmp_path):
+    model = build("olmoe")
+    model.save_pretrained(tmp_path)
+    answer, log = generate(tmp_path, dict(model=tmp_path, worker_cls="tests.engines.watched.BypassedWorker"))
+    assert ACTIVE in log and answer["tokens"] == greedy_tokens(model)
+    with pytest.raises(AssertionError, match=r"^0 calls reached our kernels"):
+        assert_kernels_ran(log)
 
 
 def test_block_fp8_deepseek_is_close_to_its_twin(tmp_path):
@@ -62,6 +73,7 @@ def test_block_fp8_deepseek_is_close_to_its_twin(tmp_path):
         return row_error(actual - actual.mean(1, True), expected - expected.mean(1, True))
 
     print(f"logit error {error(right):.4f}, and {error(doubled):.4f} with doubled scales")
+    assert_kernels_ran(log, steps=2 * NEW_TOKENS)
     assert log.count(ACTIVE) == 2 and error(right) < LOGIT_TOLERANCE < error(doubled)
 
 
@@ -69,4 +81,5 @@ def test_gguf_gives_its_twins_tokens(tmp_path):
     twin = build("olmoe")
     path = save_gguf(twin, tmp_path, ["Q4_0 Q4_0 Q8_0", "Q5_1 Q5_1 F16"])
     answer, log = generate(tmp_path, dict(model=path))
+    assert_kernels_ran(log)
     assert ACTIVE in log and answer["tokens"] == greedy_tokens(twin)

@@ -10,13 +10,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.engines.engine import generate
+from tests.engines.engine import assert_kernels_ran, generate
 from tests.quantised import to_fp8
-from tests.stand_ins.card import rounding_as_hardware
+from tests.stand_ins.card import run_on
 from vllm_moe_plugin.ops import Experts, Fp8Weight, GgufWeight, Routing, route, run_experts
-from vllm_moe_plugin.ops._experts.launches import run_triton
-from vllm_moe_plugin.ops._proof.compare import row_error, tolerance
-from vllm_moe_plugin.ops._tiles.devices import INTERPRETER
+from vllm_moe_plugin.ops.backends.triton.cards import INTERPRETER
+from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -38,6 +37,7 @@ def test_triton_kernels_give_transformers_tokens(granite, tmp_path):
     job = dict(model=GRANITE, dtype="bfloat16", prompts=[prompt], max_num_batched_tokens=32, max_model_len=32)
     answer, log = generate(tmp_path, job, time_limit=3000)
     print(answer["tokens"][0], repr(tokenizer.decode(answer["tokens"][0])))
+    assert_kernels_ran(log, layers=24)
     assert "moe plugin: 24/24 layers on triton" in log and answer["tokens"] == [expected.tolist()]
 
 
@@ -60,8 +60,7 @@ def test_fp8_experts_keep_the_perplexity(granite):
         return float(granite(tokens, labels=tokens).loss.exp())
 
     bf16, weights_only = perplexity(), perplexity(run_experts)
-    with rounding_as_hardware():
-        both = perplexity(lambda *layer: run_triton(*layer, replace(INTERPRETER, fp8=torch.float8_e4m3fn)))
+    both = perplexity(lambda *layer: run_on(replace(INTERPRETER, fp8=torch.float8_e4m3fn), *layer))
     print(f"bf16 {bf16:.3f}, FP8 weights {weights_only:.3f}, FP8 weights and activations {both:.3f}")
     assert 0 < abs(weights_only / bf16 - 1) < 0.02 and 0 < abs(both / bf16 - 1) < 0.02
 

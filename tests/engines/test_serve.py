@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engines.engine import served_tokens
+from tests.engines.engine import assert_kernels_ran, served_tokens
 from tests.families import build, greedy_tokens
 
 
@@ -9,6 +9,7 @@ def test_serve_with_the_flag(tmp_path):
     model.save_pretrained(tmp_path)
     tokens, log = served_tokens(tmp_path, tmp_path, "--plugins", "moe", backend="triton")
     assert tokens == greedy_tokens(model)
+    assert_kernels_ran(log)
     assert "moe plugin: 2/2 layers on triton" in log and "Unknown vLLM environment variable" not in log
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 from tests.samples import ACTIVATIONS
-from vllm_moe_plugin.ops._proof.audit import Case, audit_case, compiling_pool
-from vllm_moe_plugin.ops._proof.beside_vllm import compile_side_by_side
-from vllm_moe_plugin.ops._proof.offline import compile_for, meta_launches
-from vllm_moe_plugin.ops._proof.samples import MODELS, in_format
-from vllm_moe_plugin.ops._tiles.choose import default_tiles
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
-from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles
+from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing.audit import Case, audit_case, compiling_pool
+from vllm_moe_plugin.ops.testing.offline import compile_for, meta_launches
+from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
+from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side
 
 pytestmark = pytest.mark.xdist_group("audit")
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from vllm_moe_plugin.ops import Routing
-from vllm_moe_plugin.ops._proof import bench, timing
-from vllm_moe_plugin.ops._tiles.shape import Shape
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing import bench, timing
 
 CPU, SHAPE = torch.device("cpu"), Shape(8, 64, 32, 2)
 
@@ -35,7 +35,7 @@ def test_results_are_checked_before_they_are_timed(work, monkeypatch):
 
 
 def test_weights_rotate(work):
-    assert len({copy._down.data.data_ptr() for copy in work.copies}) == len(work.batches(1)) > 1
+    assert len({copy.matrices[1].data.data_ptr() for copy in work.copies}) == len(work.batches(1)) > 1
 
 
 def test_times_are_per_call_and_alternate(monkeypatch):

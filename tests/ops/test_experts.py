@@ -8,9 +8,10 @@ from torch.profiler import ProfilerActivity, profile
 from tests.samples import ACTIVATIONS, assert_close, assert_matches_reference, sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops._experts import cpu, launches, static
-from vllm_moe_plugin.ops._proof.compare import row_error, tolerance
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
+from vllm_moe_plugin.ops.backends.torch import cpu, static
+from vllm_moe_plugin.ops.backends.triton import launches
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
 
 each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 decode_and_prefill = pytest.mark.parametrize("tokens", [3, 70])
@@ -45,7 +46,7 @@ def test_the_static_forms_that_accelerators_use(form, seed, monkeypatch):
     monkeypatch.setattr(static, "STEP_ELEMENTS", 20_000)
     x, experts, weights, ids = random_layer(seed)
     ids[1::3, 0] = -1
-    assert_close(form(x, experts, weights, ids), run_experts(x, experts, weights, ids, "reference"))
+    assert_close(form(experts, x, weights, ids), run_experts(x, experts, weights, ids, "reference"))
 
 
 @pytest.mark.parametrize("seed", range(24))

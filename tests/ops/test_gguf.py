@@ -7,7 +7,7 @@ import torch
 from tests.samples import assert_close, assert_matches_reference, sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Experts, GgufWeight, run_experts
-from vllm_moe_plugin.ops._formats.gguf import GGML_TYPES
+from vllm_moe_plugin.ops.formats.gguf import GGML_TYPES
 
 TYPES = list(GGML_TYPES)
 
@@ -20,7 +20,7 @@ def decoded_by_gguf(weight):
 def test_the_plain_decoder_equals_the_librarys(name):
     weight = sample(1, 2, 512, 256, format=name)[1].gate_up
     torch.testing.assert_close(
-        weight._decode(slice(None), torch.float32), decoded_by_gguf(weight), rtol=1e-6, atol=1e-8
+        weight.decode(slice(None), torch.float32), decoded_by_gguf(weight), rtol=1e-6, atol=1e-8
     )
 
 

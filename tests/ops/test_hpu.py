@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.samples import ACTIVATIONS, ROUTINGS, assert_close, moved, sample, with_static_scales
+from tests.samples import ACTIVATIONS, ROUTINGS, assert_close, moved, sample
 from vllm_moe_plugin.ops import Experts, Fp8Weight, route, run_experts
-from vllm_moe_plugin.ops._hpu import run_hpu
-from vllm_moe_plugin.ops._hpu.chip import CHIPS
+from vllm_moe_plugin.ops.backends.hpu.chip import CHIPS
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Recipe, run_traced
+from vllm_moe_plugin.ops.spec import Work
+from vllm_moe_plugin.ops.testing.samples import with_static_scales
 
 both_modes = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 # Five of twelve experts, not in order.
@@ -46,7 +48,9 @@ def test_every_routing_as_serving_calls_it(gaudi, compiled, sharded, routing):
     logits, bias = torch.randn(9, 12), torch.randn(12) / 4 if routing.scoring != "softmax" else None
 
     def layer(x, experts, logits, bias):
-        return run_hpu(x, experts, *route(logits, routing, bias, "hpu"), distinct=True)
+        hpu, work = BACKENDS["hpu"], Work.of(experts, routing.top_k, x.dtype, distinct=True)
+        recipe = Recipe.default(hpu, work, hpu.describe(x.device))
+        return run_traced(x, experts, *route(logits, routing, bias, "hpu"), recipe)
 
     expected = run_experts(x, experts, *route(logits, routing, bias, "reference"), "reference")
     assert_close(on(gaudi, compiled, layer, x, experts, logits, bias), expected)
@@ -141,7 +145,7 @@ class WeightReads(TorchDispatchMode):
 @pytest.mark.parametrize("format", ["bf16", "fp8_block32"])
 def test_decode_reads_only_the_chosen_experts(stand_in, tokens, format):
     x, experts, weights, ids = sample(tokens, 256, 64, 32, 8, format=format)
-    tables = experts._up.data, experts._down.data
+    tables = experts.matrices[0].data, experts.matrices[1].data
     for expert in set(range(256)) - set(ids.flatten().tolist()):
         for table in tables:
             table[expert] = torch.nan

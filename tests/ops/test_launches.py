@@ -9,13 +9,14 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.samples import sample
 from tests.stand_ins.card import run_as_on
-from vllm_moe_plugin.ops import Routing, _launch, route, run_experts
-from vllm_moe_plugin.ops._experts import launches
-from vllm_moe_plugin.ops._proof.offline import meta_launches
-from vllm_moe_plugin.ops._proof.samples import MODELS, Sampler, in_format
-from vllm_moe_plugin.ops._tiles.choose import default_tiles
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
-from vllm_moe_plugin.ops._tiles.shape import Shape
+from vllm_moe_plugin.ops import Routing, route, run_experts
+from vllm_moe_plugin.ops.backends.triton import cards, launches
+from vllm_moe_plugin.ops.backends.triton import launch as launcher
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing.offline import meta_launches
+from vllm_moe_plugin.ops.testing.samples import MODELS, Sampler, in_format
 
 
 class Work(TorchDispatchMode):
@@ -25,7 +26,7 @@ class Work(TorchDispatchMode):
         super().__init__()
         self.launches, self.allocated = [], []
         monkeypatch.setattr(
-            _launch, "run", lambda these, _: self.launches.extend(each.name for each in these)
+            launcher, "run", lambda these, _: self.launches.extend(each.name for each in these)
         )
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -52,7 +53,7 @@ def test_launches_after_the_gate(arch, format, tokens, monkeypatch):
     profile, (shape, routing) = PROFILES[arch], MODELS["deepseek-v3-tp8"]
     x, experts = full_size(in_format(shape, format, profile.fp8), tokens)
     logits, bias = torch.empty(tokens, 256, device="meta"), torch.empty(256, device="meta")
-    monkeypatch.setattr(launches, "profile_of", lambda _: profile)
+    monkeypatch.setattr(cards, "profile_of", lambda _: profile)
     with Work(monkeypatch) as work:
         run_experts(x, experts, *route(logits, routing, bias, "triton"), "triton")
     quantises = ["quantize"] * (arch == "gfx942" and "fp8" in format)
@@ -64,8 +65,9 @@ def scratch_bytes(shape, tokens, monkeypatch):
     x, experts = full_size(shape, tokens)
     weights = torch.empty(tokens, shape.top_k, device="meta")
     ids = weights.int()
+    monkeypatch.setattr(cards, "profile_of", lambda _: PROFILES["gfx942"])
     with Work(monkeypatch) as work:
-        launches.run_triton(x, experts, weights, ids, PROFILES["gfx942"])
+        run_experts(x, experts, weights, ids, "triton")
     return sum(work.allocated[1:]) / work.launches.count(work.launches[-1])  # each piece frees its own
 
 

@@ -5,12 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from vllm_moe_plugin.ops._files import UnusableFile
-from vllm_moe_plugin.ops._proof.samples import in_format
-from vllm_moe_plugin.ops._tiles.choose import default_tiles
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
-from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles
-from vllm_moe_plugin.ops._tiles.store import Entry, forget, read_entries, save_entry, tiles_for, tuning_path
+from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.backends.triton.tuning import (
+    Entry,
+    forget,
+    read_entries,
+    save_entry,
+    tiles_for,
+    tuning_path,
+)
+from vllm_moe_plugin.ops.files import UnusableFile
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing.samples import in_format
 
 CARD, SHAPE = PROFILES["gfx942"], Shape(128, 2048, 768, 8)
 TUNED = Tiles(Tile(16, 8, 64, 1, 1), Tile(16, 128, 32, 8, 2))

@@ -5,10 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_moe_plugin.ops._proof.samples import FORMATS, MODELS, in_format
-from vllm_moe_plugin.ops._tiles.choose import _fit, default_tiles
-from vllm_moe_plugin.ops._tiles.devices import PROFILES, profile_from
-from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles, why_unsound
+from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES, profile_from
+from vllm_moe_plugin.ops.backends.triton.defaults import _fit, default_tiles
+from vllm_moe_plugin.ops.backends.triton.tiles import why_unsound
+from vllm_moe_plugin.ops.formats.base import FORMATS
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
 
 
 def card(arch, units, gib, name="", wave=64, integrated=False):
@@ -23,7 +26,7 @@ UNKNOWN = card("gfx1030", 40, 16, wave=32)
 def test_any_shape_gets_a_sound_tile(profile):
     pick = random.Random(0)
     for _ in range(1500):
-        format, experts = pick.choice(FORMATS), pick.choice([1, 8, 60, 256, 1024])
+        format, experts = pick.choice(list(FORMATS)), pick.choice([1, 8, 60, 256, 1024])
         unit = 256 if "_K" in format or "XS" in format else 32 if "Q" in format else pick.choice([1, 32, 128])
         sizes = unit * pick.randint(1, 60), unit * pick.randint(1, 60), pick.randint(1, min(experts, 32))
         shape = Shape(experts, *sizes, pick.choice(["bf16", "fp16", "fp32"]), gated=pick.random() < 0.8)

@@ -6,12 +6,14 @@ import torch
 
 from tests.stand_ins.card import without_assembly
 from vllm_moe_plugin.ops import Routing
-from vllm_moe_plugin.ops._proof import bench
-from vllm_moe_plugin.ops._proof import tune as tuner
-from vllm_moe_plugin.ops._tiles.choose import default_tiles
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
-from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles, why_unsound
-from vllm_moe_plugin.ops._tiles.store import read_entries, tiles_for
+from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.backends.triton.tiles import why_unsound
+from vllm_moe_plugin.ops.backends.triton.tuning import read_entries, tiles_for
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing import bench
+from vllm_moe_plugin.ops.testing import tune as tuner
 
 CARD, SHAPE = PROFILES["gfx1151"], Shape(256, 2048, 512, 8)
 DEFAULT = default_tiles(SHAPE, 16, CARD)
@@ -83,8 +85,8 @@ def test_the_real_race_checks_the_result_first(monkeypatch):
     race, tiles = tuner.racing(work, without_assembly("gfx1151")), Tiles(*[Tile(16, 64, 32, 2, 1)] * 2)
     monkeypatch.setattr(tuner, "default_tiles", lambda *_: tiles)
     assert len(race(1, tiles)) == 2
-    right = tuner.run_triton
-    monkeypatch.setattr(tuner, "run_triton", lambda *arguments: 2 * right(*arguments))
+    right = tuner.BoundExperts.__call__
+    monkeypatch.setattr(tuner.BoundExperts, "__call__", lambda *arguments: 2 * right(*arguments))
     assert race(1, tiles) is None
 
 

@@ -9,11 +9,11 @@ from tests.samples import assert_close
 from vllm_moe_plugin import patches
 
 pytestmark = pytest.mark.seam
-RECORDS = [patch for group in patches._GROUPS.values() for patch in group]
+RECORDS = [patch for group in patches.GROUPS.values() for patch in group]
 
 
 def targets():
-    places = [patch._place() for patch in RECORDS]
+    places = [patch.place() for patch in RECORDS]
     return [
         owner.get(name) if type(owner) is dict else inspect.getattr_static(owner, name, 0)
         for owner, name in places
@@ -22,18 +22,18 @@ def targets():
 
 def test_applying_twice_does_nothing_and_undoing_restores(unpatched):
     original = targets()
-    assert patches._apply(patches._GROUPS) is None
+    assert patches.apply(patches.GROUPS) is None
     applied = targets()
     assert all(new is not old for new, old in zip(applied, original, strict=True))
-    assert patches._apply(patches._GROUPS) is None and targets() == applied
-    patches._undo(patches._GROUPS)
+    assert patches.apply(patches.GROUPS) is None and targets() == applied
+    patches.undo(patches.GROUPS)
     assert targets() == original
 
 
 def test_an_adopted_layer_is_upstreams_again_after_undoing(unpatched):
-    patches._apply(patches._GROUPS)
+    patches.apply(patches.GROUPS)
     block = Block(config := config_for()).adopted()
-    patches._undo(["runner"])
+    patches.undo(["runner"])
     x = block.tokens(3)
     with pytest.raises(AssertionError, match="Forward context is not set"):
         block(x)
@@ -58,10 +58,10 @@ def test_a_moved_seam_or_another_version_means_no_patch(unpatched, move, said):
     with pytest.MonkeyPatch.context() as patch:
         move(patch)
         before = targets()
-        assert said in patches._apply(patches._GROUPS)
+        assert said in patches.apply(patches.GROUPS)
         assert targets() == before
 
 
 def test_the_docs_list_the_records():
     page = Path(__file__).parents[2] / "docs/patches.md"
-    assert page.read_text() == patches._manual_page(), "run `make docs`"
+    assert page.read_text() == patches.manual_page(), "run `make docs`"

@@ -12,15 +12,15 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.families import build
 from tests.real_vllm import config_for, load, on_plugin, runners_of, step
-from vllm_moe_plugin import _entry, _settings, patches
-from vllm_moe_plugin._settings import PluginError
+from vllm_moe_plugin import entry, patches, settings
+from vllm_moe_plugin.settings import PluginError
 
 pytestmark = pytest.mark.seam
 FLAGGED = dict(additional_config={"plugins": ["moe"]})
 
 
 def applied():
-    return {name for name, group in patches._GROUPS.items() if group[0].applied} - {"gguf"}
+    return {name for name, group in patches.GROUPS.items() if group[0].applied} - {"gguf"}
 
 
 @pytest.mark.parametrize(
@@ -34,20 +34,20 @@ def applied():
     ],
 )
 def test_by_platform_and_setting(unpatched, monkeypatch, platform, backend, groups):
-    monkeypatch.setenv(_settings.HOST, str(int(platform == "host")))
-    monkeypatch.setenv(_settings.BACKEND, backend)
+    monkeypatch.setenv(settings.HOST, str(int(platform == "host")))
+    monkeypatch.setenv(settings.BACKEND, backend)
     monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: platform == "rocm")
-    _entry.register()
+    entry.register()
     assert applied() == groups
-    assert (_entry.host_platform() is not None) == (platform == "host")
+    assert (entry.host_platform() is not None) == (platform == "host")
 
 
 @pytest.mark.parametrize("flagged", [False, True])
 def test_away_from_home_only_the_flag_changes_a_model(unpatched, monkeypatch, tmp_path, flagged):
-    patches._apply(["startup", "host"])
+    patches.apply(["startup", "host"])
     build("mixtral").save_pretrained(tmp_path)
     config = config_for(tmp_path, **FLAGGED if flagged else {})
-    monkeypatch.setenv(_settings.HOST, "0")
+    monkeypatch.setenv(settings.HOST, "0")
     with step(config):
         model = get_model(vllm_config=config)
     assert [hasattr(runner, "_moe_plugin") for runner in runners_of(model)] == [flagged] * 2
@@ -58,14 +58,14 @@ def test_away_from_home_only_the_flag_changes_a_model(unpatched, monkeypatch, tm
 def test_an_unsupported_vllm(unpatched, monkeypatch, log, asked):
     with monkeypatch.context() as patch:
         patch.setattr(patches.metadata, "version", lambda _: "0.40.0")
-        patch.setenv(_settings.HOST, "0")
-        patch.setenv(_settings.BACKEND, "triton" if asked == "setting" else "auto")
+        patch.setenv(settings.HOST, "0")
+        patch.setenv(settings.BACKEND, "triton" if asked == "setting" else "auto")
         patch.setattr(sys, "argv", ["vllm", "serve", *["--plugins", "moe"] * (asked == "flag")])
         if asked:
             with pytest.raises(PluginError, match=r"vLLM is 0.40.0.*>=0.30,<0.36"):
-                _entry.register()
+                entry.register()
         else:
-            _entry.register()
+            entry.register()
             assert len(log) == 1 and "vLLM is unchanged" in log[0]
     assert applied() == set()
 
@@ -81,7 +81,7 @@ def test_the_flag(config, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         parsed("--plugins", "mole")
     assert "'mole'" in capsys.readouterr().err
-    monkeypatch.setenv(_settings.BACKEND, "off")
+    monkeypatch.setenv(settings.BACKEND, "off")
     with pytest.raises(PluginError, match="is off; drop one"):
         parsed("--plugins", "moe")
 
@@ -93,12 +93,12 @@ def test_the_flag_refuses_a_dense_model(tmp_path):
         load(tmp_path, **FLAGGED)
 
 
-@pytest.mark.parametrize("name", [_settings.BACKEND, _settings.HOST])
+@pytest.mark.parametrize("name", [settings.BACKEND, settings.HOST])
 def test_settings_are_known_to_vllm_and_checked(config, monkeypatch, name):
     assert name in envs.environment_variables
     monkeypatch.setenv(name, "fast")
     with pytest.raises(ValueError, match=f"{name} is 'fast'; use one of"):
-        _entry.register()
+        entry.register()
 
 
 def test_ops_need_only_torch():

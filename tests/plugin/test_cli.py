@@ -8,14 +8,16 @@ import torch
 
 from tests.families import build
 from tests.real_vllm import load, runners_of
-from vllm_moe_plugin._cli import audit, main, tune
-from vllm_moe_plugin._cli.config import EXPERT_COUNTS, read_config
-from vllm_moe_plugin._cli.explain import record_json
-from vllm_moe_plugin.ops._experts import opaque
-from vllm_moe_plugin.ops._proof import bench, samples
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
-from vllm_moe_plugin.ops._tiles.shape import Shape, Tile, Tiles
-from vllm_moe_plugin.ops._tiles.store import tuning_path
+from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.torch import cpu
+from vllm_moe_plugin.ops.backends.triton import cards
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.tuning import tuning_path
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing import bench, samples
+from vllm_moe_plugin.tools import audit, main, tune
+from vllm_moe_plugin.tools.config import EXPERT_COUNTS, read_config
+from vllm_moe_plugin.tools.explain import record_json
 
 # DeepSeek R1's sizes, routing and quantisation.
 R1 = Path(__file__).parents[1] / "stored/deepseek-r1.json"
@@ -94,9 +96,9 @@ def test_check_passes(cli, backend):
     assert [0 < trial["experts_error"] < 0.02 for trial in report["layers"][0]["trials"]] == [True] * 3
 
 
-@pytest.mark.parametrize("broken", [lambda x, *_: torch.zeros_like(x), lambda *_: 1 / 0])
+@pytest.mark.parametrize("broken", [lambda _, x, *rest: torch.zeros_like(x), lambda *_: 1 / 0])
 def test_check_fails_on_a_mismatch_or_a_crash(cli, monkeypatch, broken):
-    monkeypatch.setattr(opaque, "run_on_cpu", broken)
+    monkeypatch.setattr(cpu, "run_on_cpu", broken)
     assert "FAILED" in cli("check", "tiny", status=1)
 
 
@@ -119,7 +121,7 @@ def test_an_interrupted_tune_reports_and_keeps_what_it_had(cli, monkeypatch):
         return times.pop()
 
     monkeypatch.setattr(tune, "this_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(tune, "profile_of", lambda _: card)
+    monkeypatch.setattr(cards, "profile_of", lambda _: card)
     monkeypatch.setattr(tune, "Workload", lambda *_: None)
     monkeypatch.setattr(tune, "racing", lambda *_: race)
     monkeypatch.setattr(tune, "screening", lambda *_: contextlib.nullcontext(lambda _, tiles: tiles))

@@ -4,10 +4,11 @@ from torch._dynamo.testing import CompileCounter
 
 from tests.families import build
 from tests.real_vllm import Block, load, on_plugin, runners_of, step
-from tests.samples import assert_close
-from vllm_moe_plugin._layers import guard
-from vllm_moe_plugin._layers.plan import Plan
-from vllm_moe_plugin.ops import Routing, _launch, route
+from tests.samples import assert_close, by_phase
+from vllm_moe_plugin.ops import Routing, route
+from vllm_moe_plugin.ops.backends.triton import launch
+from vllm_moe_plugin.plan import guard
+from vllm_moe_plugin.plan.plan import strictest
 
 pytestmark = pytest.mark.seam
 
@@ -63,14 +64,14 @@ def traced_once(block, x):
 
 @pytest.fixture
 def launched(monkeypatch):
-    names, run = [], _launch.run
+    names, run = [], launch.run
 
     def record(launches, device):
         launches = list(launches)
-        names.extend(launch.name for launch in launches)
+        names.extend(each.name for each in launches)
         run(launches, device)
 
-    monkeypatch.setattr(_launch, "run", record)
+    monkeypatch.setattr(launch, "run", record)
     monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "triton")
     return names
 
@@ -91,7 +92,10 @@ def test_a_graph_traced_at_prefill_chooses_decode_kernels(config, launched, opti
 
 
 def test_a_range_left_to_upstream_stays_there_in_a_traced_graph(config, launched, monkeypatch):
-    monkeypatch.setattr(guard.Guard, "judge", lambda *_: Plan("triton", "slower", prefill=False))
+    slower = by_phase("triton", "slower", prefill=False)
+    monkeypatch.setattr(
+        guard.Guard, "judge", lambda _, record, source, plan, rival: strictest([plan, slower])
+    )
     block = Block(config).adopted()
     with step(config):
         compiled, _ = traced_once(block, block.tokens(80))

@@ -11,9 +11,9 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from tests.real_vllm import Block, on_plugin, step
 from tests.samples import assert_close
-from vllm_moe_plugin._layers import adopt
-from vllm_moe_plugin._settings import PluginError
+from vllm_moe_plugin.integrations.vllm import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.settings import PluginError
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,10 @@ from tests.real_inc import convert_gates
 from tests.real_vllm import Block, config_for, load, step
 from tests.samples import assert_close
 from vllm_moe_plugin import patches
-from vllm_moe_plugin._layers import adopt
-from vllm_moe_plugin._layers.plan import Plan
+from vllm_moe_plugin.integrations.vllm import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops._proof.compare import row_error
+from vllm_moe_plugin.ops.testing.compare import row_error
+from vllm_moe_plugin.plan.plan import Plan
 
 pytestmark = [pytest.mark.seam, pytest.mark.fault(row=1)]
 
@@ -34,7 +34,7 @@ def replacement(gate):
 def make(request, config, monkeypatch):
     """The hidden size equals the expert count, so that no shape error helps."""
     if request.param == "left to upstream":
-        monkeypatch.setattr(adopt, "plan", lambda *_: Plan(reason="declined"))
+        monkeypatch.setattr(adopt, "plan", lambda *_: Plan.left("declined"))
     with step(config):
         yield lambda **options: Block(config, experts=64, hidden=64, **options).adopted()
 
@@ -100,11 +100,11 @@ def test_the_stash_registers_no_module(config):
 
 @contextlib.contextmanager
 def unpatched():
-    patches._undo(["runner"])
+    patches.undo(["runner"])
     try:
         yield
     finally:
-        patches._apply(["runner"])
+        patches.apply(["runner"])
 
 
 @pytest.mark.parametrize("experts", [8, 64], ids=["narrow logits", "as wide as the hidden size"])

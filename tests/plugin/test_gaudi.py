@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from tests.real_vllm import Block, on_plugin, step
 from tests.samples import assert_close
 from tests.stand_ins import vllm_gaudi
-from vllm_moe_plugin import _entry, patches
+from vllm_moe_plugin import entry, patches
 from vllm_moe_plugin.ops import Routing
 
 pytestmark = pytest.mark.seam
@@ -24,17 +24,17 @@ def on_stand_in(gaudi, monkeypatch):
 
 @pytest.fixture(params=["vllm-gaudi first", "moe first"])
 def both_plugins(request, config):
-    patches._undo(["runner"])
+    patches.undo(["runner"])
     with pytest.MonkeyPatch.context() as monkeypatch:
         package = vllm_gaudi.install(monkeypatch)
-        order = [package.register_ops, _entry.register][:: 1 if request.param.startswith("vllm") else -1]
+        order = [package.register_ops, entry.register][:: 1 if request.param.startswith("vllm") else -1]
         with monkeypatch.context() as platform:
             platform.setattr(type(current_platform), "device_name", "hpu")
             for register in order * 2:
                 register()
         yield package
-        patches._undo(["runner"])
-    patches._apply(["runner"])
+        patches.undo(["runner"])
+    patches.apply(["runner"])
 
 
 def test_one_rank_takes_our_router_and_the_hpu_op(config, both_plugins, gaudi):

@@ -11,11 +11,15 @@ from vllm.v1.worker import workspace
 
 from tests.real_vllm import Block, on_plugin, step
 from tests.samples import assert_close
-from vllm_moe_plugin._layers import adopt, fast_path, guard, trial, upstream, verdicts
-from vllm_moe_plugin._layers.plan import Plan, strictest
-from vllm_moe_plugin._settings import PluginError
-from vllm_moe_plugin.ops._experts import launches
-from vllm_moe_plugin.ops._proof.timing import Timing
+from tests.samples import by_phase as Plan
+from vllm_moe_plugin.integrations.vllm import adopt, upstream
+from vllm_moe_plugin.ops.backends.triton import launches
+from vllm_moe_plugin.ops.testing.timing import Timing
+from vllm_moe_plugin.plan import guard, trial, verdicts
+from vllm_moe_plugin.plan.layer import PreparedLayer
+from vllm_moe_plugin.plan.plan import strictest
+from vllm_moe_plugin.runners.host import HostRunner
+from vllm_moe_plugin.settings import PluginError
 
 
 def does_not_compile(*_):
@@ -23,9 +27,9 @@ def does_not_compile(*_):
 
 
 BREAKAGES = {
-    "zeros": lambda run, x, experts, weights, ids: torch.zeros_like(x),
-    "doubled scale": lambda run, x, experts, weights, ids: run(x, experts, 2 * weights, ids),
-    "swapped experts": lambda run, x, experts, weights, ids: run(x, experts, weights, ids ^ 1),
+    "zeros": lambda run, bound, x, weights, ids: torch.zeros_like(x),
+    "doubled scale": lambda run, bound, x, weights, ids: run(bound, x, 2 * weights, ids),
+    "swapped experts": lambda run, bound, x, weights, ids: run(bound, x, weights, ids ^ 1),
     "compile error": does_not_compile,
 }
 
@@ -33,14 +37,14 @@ BREAKAGES = {
 @pytest.fixture
 def break_kernel(monkeypatch):
     """As on a GPU, `auto` means Triton."""
-    monkeypatch.setattr(adopt, "plan", lambda *_: Plan("triton"))
-    right = launches.run_triton
+    monkeypatch.setattr(HostRunner, "backends", ("triton", "torch"))
+    right = launches.BoundExperts.__call__
 
     def install(name, when=lambda tokens: True):
-        def run(x, *rest):
-            return BREAKAGES[name](right, x, *rest) if when(len(x)) else right(x, *rest)
+        def run(bound, x, *rest):
+            return BREAKAGES[name](right, bound, x, *rest) if when(len(x)) else right(bound, x, *rest)
 
-        monkeypatch.setattr(launches, "run_triton", run)
+        monkeypatch.setattr(launches.BoundExperts, "__call__", run)
 
     return install
 
@@ -58,8 +62,8 @@ def test_a_broken_kernel_leaves_the_layer_to_upstream(config, break_kernel, name
 
 
 def test_a_broken_router_is_caught(config, monkeypatch, log):
-    right = fast_path.route
-    monkeypatch.setattr(fast_path, "route", lambda logits, *rest: right(logits.roll(1, 1), *rest))
+    right = PreparedLayer.route
+    monkeypatch.setattr(PreparedLayer, "route", lambda layer, logits: right(layer, logits.roll(1, 1)))
     assert on_plugin(Block(config).adopted()) == [False] and "router is wrong" in log[1]
 
 
@@ -83,7 +87,7 @@ def test_when_asked_for_a_wrong_result_stops_start_up(config, break_kernel, how,
 
 def test_start_up_stops_when_upstream_cannot_run_the_layer_either(config, break_kernel, monkeypatch):
     break_kernel("compile error")
-    monkeypatch.setattr(upstream, "run", does_not_compile)
+    monkeypatch.setattr(upstream.Upstream, "run", does_not_compile)
     with pytest.raises(PluginError, match=r"no such instruction.*vLLM cannot run this layer here either"):
         Block(config).adopted()
 
@@ -97,7 +101,7 @@ def timed(monkeypatch):
             ratio = decode if len(calls[0][0].args[0].x) <= 64 else prefill
             return [Timing(ratio, 0, 0), Timing(1, 0, 0)]
 
-        monkeypatch.setattr(guard, "_can_time", lambda *_: True)
+        monkeypatch.setattr(HostRunner, "can_time", lambda *_: True)
         monkeypatch.setattr(guard, "time_side_by_side", side_by_side)
 
     return install
@@ -117,7 +121,7 @@ def test_a_slower_kernel_is_declined(config, timed, ratios, kept, log):
 
 def test_a_quick_but_wrong_upstream_is_no_rival(config, timed, monkeypatch):
     timed(2, 2)
-    monkeypatch.setattr(upstream, "run", lambda runner, batch: batch.x)
+    monkeypatch.setattr(upstream.Upstream, "run", lambda runner, batch: batch.x)
     assert on_plugin(Block(config).adopted()) == [True]
 
 
@@ -177,7 +181,9 @@ def test_a_damaged_cache_is_rebuilt(cache, damage, log):
 
 def test_a_newer_cache_is_left_whole(cache, log):
     cache.mkdir()
-    verdicts.verdict_path().write_text(newer := json.dumps({"format": verdicts.KIND, "version": 2}))
+    verdicts.verdict_path().write_text(
+        newer := json.dumps({"format": verdicts.KIND, "version": verdicts.VERSION + 1})
+    )
     verdicts.remember("key", Plan("triton"))
     assert verdicts.verdict_path().read_text() == newer and "not cached" in log[0]
 

@@ -5,7 +5,7 @@ from tests.families import build
 from tests.quantised import FP8_LAYOUTS, save_fp8, save_gguf
 from tests.real_vllm import load, on_plugin, runners_of, step
 from tests.samples import assert_close
-from vllm_moe_plugin._settings import PluginError
+from vllm_moe_plugin.settings import PluginError
 
 
 def assert_blocks_match(ours, config, twin):

@@ -8,10 +8,11 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from vllm_moe_plugin.ops._experts.launches import run_triton
-from vllm_moe_plugin.ops._tiles.choose import default_tiles
-from vllm_moe_plugin.ops._tiles.devices import PROFILES
-from vllm_moe_plugin.ops._tiles.shape import Shape
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing.offline import kernel_with
 
 ENCODINGS = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e4b8: torch.float8_e4m3fnuz}
 
@@ -33,7 +34,12 @@ def without_assembly(arch):
     return replace(PROFILES[arch], arch=f"like-{arch}")
 
 
-def run_as_on(arch, x, experts, weights, ids):
-    tiles = default_tiles(Shape.of(experts, ids.shape[1], x.dtype), len(x), PROFILES[arch])
+def run_on(profile, x, experts, weights, ids, tiles_of=None):
+    shape = Shape.of(experts, ids.shape[1], x.dtype)
+    kernel = kernel_with(default_tiles(shape, len(x), tiles_of or profile), shape, len(x), profile)
     with rounding_as_hardware():
-        return run_triton(x, experts, weights, ids, without_assembly(arch), tiles)
+        return BoundExperts(experts, shape, profile, kernel)(x, weights, ids)
+
+
+def run_as_on(arch, *arguments):
+    return run_on(without_assembly(arch), *arguments, PROFILES[arch])

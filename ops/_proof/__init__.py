@@ -1,1 +1,0 @@
-"""Evidence about the kernels: sample layers, comparison, timing, offline compiles and tuning."""

@@ -1,0 +1,57 @@
+"""What differs between Gaudi generations. The figures follow the hardware's description; none is tuned."""
+
+import os
+from typing import NamedTuple
+
+import torch
+
+
+class Chip(NamedTuple):
+    name: str
+    fp8_max: float
+    chunk_size: int
+    gather_slots: int  # gathers run on the TPCs, of which Gaudi 3 has more
+    graph: bool = True  # whether the op runs in a compiled or lazy graph
+    chunks: tuple[tuple[int, int], ...] = ()  # the user's own chunk sizes, by the most tokens for each
+    fp8: torch.dtype = torch.float8_e4m3fn
+
+    def gathers(self, slots: int, experts: int) -> bool:
+        """Whether to copy out the chosen experts. A copy moves their bytes thrice; the op reads all."""
+        return slots <= self.most_gathered(experts)
+
+    def most_gathered(self, experts: int) -> int:
+        return min(experts // 3, self.gather_slots)
+
+    def chunk_for(self, tokens: int) -> int:
+        for most_tokens, size in self.chunks:
+            if tokens <= most_tokens:
+                return size
+        return self.chunk_size if tokens > self.chunk_size else 0  # 0 leaves it to the op
+
+
+CHIPS = {"gaudi2": Chip("gaudi2", 240.0, 256, 64), "gaudi3": Chip("gaudi3", 448.0, 512, 128)}
+
+
+@torch.compiler.assume_constant_result
+def chip_name() -> str:
+    try:
+        import habana_frameworks.torch  # noqa: F401  (registers torch.hpu and its ops)
+    except ImportError as error:
+        raise ValueError(
+            "the hpu backend needs habana-frameworks-torch, from Intel's Gaudi software; "
+            "install that or use backend='torch'"
+        ) from error
+    name = torch.hpu.get_device_name().lower()[:6]  # type: ignore[attr-defined]
+    if name not in CHIPS:
+        raise ValueError(f"the chip is {name}; the hpu backend runs on {' and '.join(CHIPS)}, so use 'torch'")
+    return name
+
+
+@torch.compiler.assume_constant_result
+def is_lazy() -> bool:
+    return os.environ.get("PT_HPU_LAZY_MODE", "0") == "1"
+
+
+def in_graph() -> bool:
+    """Outside a graph the op is another implementation, with other rules."""
+    return torch.compiler.is_compiling() or is_lazy()

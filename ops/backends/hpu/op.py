@@ -1,0 +1,101 @@
+"""Calls to Intel's `mixture_of_experts` op."""
+
+from typing import Any
+
+import torch
+
+from ...formats import Weight
+from ...spec import Activation, Experts, Work
+from .chip import Chip
+from .table import routing_table
+
+# The op's GELU is the tanh form in graphs and erf outside them; the gap is below 16-bit rounding.
+OP_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu"}
+
+
+def fused_kind(activation: Activation, biased: bool, weight_on_input: bool) -> str | None:
+    """Which family of overloads computes exactly this: "plain", "bias", or neither."""
+    if weight_on_input or not activation.gated:
+        return None
+    if activation.name == "swigluoai":
+        return "bias" if activation.interleaved and activation.up_offset == 1.0 else None
+    plain = activation.name in OP_ACTIVATIONS and activation.limit is None
+    return "plain" if plain and not activation.interleaved and not biased else None
+
+
+def overload_for(work: Work, graph: bool) -> str | None:
+    shape, activation = work.shape, work.activation
+    kind = fused_kind(activation, work.expert_bias, work.weight_on_input)
+    if kind is None or (shape.dtype == "fp32" and activation.name.startswith("gelu")):
+        return None
+    if shape.up_format == shape.down_format == shape.dtype:
+        return "bias_fused_weights" if kind == "bias" else "fused_weights"
+    if not shape.fp8_encoding or shape.up_format != shape.down_format or shape.dtype != "bf16":
+        return None  # the FP8 overloads always return bf16
+    # Outside a graph, the static overloads misapply the intermediate's scale.
+    blocks = shape.up.format.scale_block
+    static = work.static_scales and graph and not blocks
+    if kind == "bias":
+        return "bias_fp8_fused_weights" if static else None
+    if blocks:
+        return "fp8_fused_weights_blockwise"
+    return "fp8_fused_weights" if static else "fp8_fused_weights_dynamic"
+
+
+def run_op(
+    experts: Experts,
+    work: Work,
+    chip: Chip,
+    form: str,
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+) -> torch.Tensor:
+    (up, down), activation, count = experts.matrices, work.activation, work.shape.experts
+    sharded = experts.expert_map is not None
+    local = ids.long() if work.distinct and not sharded else experts.local(ids)
+    table, shares = routing_table(local, weights, count, sharded, work.distinct)
+    arguments: dict[str, Any] = dict(
+        hidden_states=x,
+        expert_routing_table=table,
+        router_weights=shares.to(x.dtype),
+        w12=up.data.unbind(),
+        w3=down.data.unbind(),
+        permuted_weights=True,
+        experts_min=0,
+        experts_max=count - 1,
+        chunk_size=chip.chunk_for(x.shape[0]),
+        total_experts=experts.id_count,
+    )
+    if form.startswith("bias"):
+        for name, bias, matrix in (
+            ("w12_bias", experts.gate_up_bias, up),
+            ("w3_bias", experts.down_bias, down),
+        ):
+            arguments[name] = (x.new_zeros(matrix.shape[:2]) if bias is None else bias.to(x.dtype)).unbind()
+        arguments.update(alpha=activation.alpha, limit=activation.limit)
+    else:
+        arguments["activation"] = OP_ACTIVATIONS[activation.name]
+    if work.shape.fp8_encoding:
+        arguments.update(_fp8_arguments(x, up, down, form, chip))
+    return getattr(torch.ops.hpu.mixture_of_experts, form)(**arguments)
+
+
+def _fp8_arguments(x: torch.Tensor, up: Weight, down: Weight, form: str, chip: Chip) -> dict[str, Any]:
+    """Scales go through as they are: on Gaudi 2, the loader has already fitted the weights to 240."""
+    first, second = up.fp8_scales, down.fp8_scales
+    assert first is not None and second is not None
+    if first.block is not None:
+        return dict(
+            d_scale_w12=first.given.to(x.dtype).unbind(),
+            d_scale_w3=second.given.to(x.dtype).unbind(),
+            block_size=first.block[0],
+        )
+    arguments: dict[str, Any] = dict(d_scale_w12=first.given.unbind(), d_scale_w3=second.given.unbind())
+    if form.endswith("dynamic") or up.static_scale is None or down.static_scale is None:
+        scale = x.abs().amax(1, keepdim=True).float().clamp(min=1e-20) / chip.fp8_max
+    else:
+        scale = up.static_scale.reshape(())
+        arguments["d_scale_intermediate_hidden_states"] = [down.static_scale.reshape(())] * len(down.data)
+    quantised = torch.ops.hpu.cast_to_fp8_v2(x, 1.0 / scale, False, False, chip.fp8)[0]
+    return dict(arguments, hidden_states=quantised, d_scale_hidden_states=scale)

@@ -1,0 +1,25 @@
+"""The `torch` back end: any device, with a form of its own for the CPU."""
+
+import functools
+
+import torch
+
+from ...spec import Experts, Routing, Work
+from ..base import Backend, Device, Kernel, Router, Run
+from . import cpu
+from .router import route_torch
+from .static import run_static
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def prepare(self, experts: Experts, work: Work, device: Device, kernel: Kernel) -> Run:
+        on_cpu = self.is_opaque(experts.matrices[0].data.device)
+        return functools.partial(cpu.run_on_cpu if on_cpu else run_static, experts)
+
+    def prepare_router(self, routing: Routing) -> Router:
+        return functools.partial(route_torch, routing, stable=True)
+
+    def is_opaque(self, place: torch.device) -> bool:
+        return place.type == "cpu"

@@ -1,0 +1,43 @@
+"""Routing in static-shape torch operations, for any device."""
+
+import torch
+import torch.nn.functional as F
+
+from ...spec import Routing
+
+
+def score(logits: torch.Tensor, scoring: str) -> torch.Tensor:
+    logits = logits.float()
+    if scoring == "softmax":
+        scores = logits.softmax(-1)
+    elif scoring == "sigmoid":
+        scores = logits.sigmoid()
+    else:
+        scores = F.softplus(logits).sqrt()
+    return scores.nan_to_num()
+
+
+def route_torch(
+    routing: Routing, logits: torch.Tensor, bias: torch.Tensor | None, stable: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = score(logits, routing.scoring)
+    keys = scores if bias is None else (scores + bias.float()).nan_to_num()
+    if routing.top_groups < routing.num_groups:
+        groups = keys.unflatten(1, (routing.num_groups, -1))
+        by_best_two = bias is not None and groups.shape[2] > 1
+        ranks = groups.topk(2).values.sum(2) if by_best_two else groups.amax(2)
+        best = _best(ranks, routing.top_groups, stable)
+        kept = (best[:, :, None] == torch.arange(routing.num_groups, device=keys.device)).any(1)
+        keys = torch.where(kept[:, :, None], groups, -torch.inf).flatten(1)
+    ids = _best(keys, routing.top_k, stable)
+    weights = scores.gather(1, ids)
+    if routing.renormalize:
+        total = weights.sum(1, keepdim=True)
+        weights = weights / torch.where(total > 0, total, 1.0)
+    return weights * routing.scale, ids.int()
+
+
+def _best(keys: torch.Tensor, count: int, stable: bool) -> torch.Tensor:
+    if stable:
+        return keys.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return keys.topk(count, dim=1).indices

@@ -1,0 +1,94 @@
+"""What the kernels are handed, and the two accessors that every kernel shares."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ....formats.device import Matrix
+from ....spec import Activation
+from .numerics import clamp, narrow
+
+
+class Slots(NamedTuple):
+    ids: torch.Tensor  # [tokens, k]
+    id_strides: tuple[int, ...]
+    weights: torch.Tensor  # [tokens, k]
+    weight_strides: tuple[int, ...]
+    expert_map: torch.Tensor | None
+    map_stride: int
+    TOP_K: tl.constexpr
+    BLOCK_K: tl.constexpr
+    ID_COUNT: tl.constexpr
+    EXPERTS: tl.constexpr
+
+
+class Rows(NamedTuple):
+    """Activations. FP8 rows have a scale for every SCALE_COLUMNS values, or one if that is 0."""
+
+    data: Any  # a tensor, which a kernel sees as a pointer
+    strides: tuple[int, ...]
+    COLUMNS: tl.constexpr
+    scale: torch.Tensor | None = None
+    scale_stride: int = 0
+    SCALE_COLUMNS: tl.constexpr = tl.constexpr(0)
+    STATIC: tl.constexpr = tl.constexpr(False)
+    FP8_MAX: tl.constexpr = tl.constexpr(0.0)
+
+
+class Stage(NamedTuple):
+    """One GEMM. The first applies the activation and reads a row per token; the second, a row per slot."""
+
+    source: Rows
+    matrix: Matrix
+    bias: torch.Tensor | None
+    bias_strides: tuple[int, ...]
+    target: Rows
+    activation: Activation
+    FIRST: tl.constexpr
+    WEIGHTED: tl.constexpr
+    ROWS: tl.constexpr  # slots in a tile
+    BLOCK_N: tl.constexpr  # weight rows in a tile, as the matrix instruction needs them
+    OUTPUTS: tl.constexpr  # columns of `target` that a tile yields
+    DEPTH: tl.constexpr
+    PARTS: tl.constexpr  # weight rows for each output: 2 when gated
+
+
+@triton.jit
+def local_expert(slots: Slots, token: tl.tensor, choice: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """A slot's row in the weight tables, or -1 if it is idle or past the end."""
+    at = slots.ids + token.to(tl.int64) * slots.id_strides[0] + choice * slots.id_strides[1]
+    expert = tl.load(at, (token < tokens) & (choice < slots.TOP_K), -1)
+    if slots.expert_map is not None:
+        known = (expert >= 0) & (expert < slots.ID_COUNT)
+        expert = tl.load(slots.expert_map + expert * slots.map_stride, known, -1)
+    return tl.where((expert >= 0) & (expert < slots.EXPERTS), expert, -1).to(tl.int32)
+
+
+@triton.jit
+def to_fp8(values: tl.tensor, target: Rows, row: tl.tensor, group: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Quantise one scale group of some rows, and store its scales."""
+    if target.STATIC:
+        values = values * (1.0 / tl.load(target.scale).to(tl.float32))
+    else:
+        scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / target.FP8_MAX
+        tl.store(target.scale + row * target.scale_stride + group, scale, live)
+        values = values * (1.0 / scale)[:, None]
+    return clamp(values, -target.FP8_MAX, target.FP8_MAX).to(target.data.dtype.element_ty)
+
+
+@triton.jit
+def sum_slots(
+    partial: Rows, out: Rows, slots: Slots, token: tl.tensor, column: tl.tensor, tokens: tl.tensor
+) -> None:
+    token = token.to(tl.int64)
+    choice = tl.arange(0, slots.BLOCK_K)[None, :]
+    live = local_expert(slots, token[:, None], choice, tokens) >= 0
+    rows = partial.data + (token[:, None] * slots.TOP_K + choice) * partial.strides[0]
+    inside = column < out.COLUMNS
+    mask = live[:, :, None] & inside[None, None, :]
+    values = tl.load(rows[:, :, None] + column[None, None, :], mask, 0.0, cache_modifier=".cg")
+    total = narrow(tl.sum(values.to(tl.float32), 1), out.data.dtype.element_ty)
+    at = out.data + token[:, None] * out.strides[0] + column[None, :]
+    tl.store(at, total, (token < tokens)[:, None] & inside[None, :])

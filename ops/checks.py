@@ -1,0 +1,31 @@
+"""Argument checks that routing, experts and formats share."""
+
+from collections.abc import Collection
+
+import torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FLOAT_DTYPES = tuple(DTYPES.values())
+MAX_EXPERTS = 1024
+MAX_TOP_K = 32
+
+
+class Unsupported(ValueError):
+    """The plugin cannot compute this layer. The message says why, and names no layer."""
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(str, choices))}")
+
+
+def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)} ({meaning})")
+
+
+def check_device(device: torch.device, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} and the other tensors on {device}; move it there")

@@ -1,0 +1,21 @@
+"""Weight formats, one module each. Importing a module registers its formats."""
+
+import torch
+
+from ..checks import FLOAT_DTYPES, check_choice
+from .base import FORMATS, KINDS, Format, Weight, check_table, format_named
+from .dense import DenseWeight
+from .fp8 import Fp8Weight
+from .gguf import GgufWeight
+
+__all__ = ["FORMATS", "KINDS", "Format", "Fp8Weight", "GgufWeight", "Weight", "as_weight", "format_named"]
+
+
+def as_weight(value: object, name: str) -> Weight:
+    if isinstance(value, torch.Tensor):
+        check_table(name, value)
+        check_choice(f"the dtype of {name}", value.dtype, FLOAT_DTYPES)
+        return DenseWeight(value)
+    if not isinstance(value, Weight):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor, an Fp8Weight or a GgufWeight")
+    return value

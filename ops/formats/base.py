@@ -1,0 +1,143 @@
+"""The contract of a weight format. docs/extending.md walks through it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+
+from ..checks import check_choice
+from .device import Matrix, Target
+
+Index = int | slice | torch.Tensor
+Size = tuple[int, int, int]
+
+KINDS: dict[str, type["Weight"]] = {}
+FORMATS: dict[str, "Format"] = {}
+
+
+@dataclass(frozen=True)
+class Format:
+    """What can be said of a table without its tensors. Tiles are chosen and tuned by its name."""
+
+    name: str
+    kind: type["Weight"]
+    family: str  # which of other libraries' kernels could read it
+    value_bytes: float
+    block_values: int = 1  # a row holds whole blocks, and a kernel's step divides it
+    block_bytes: int = 0  # no load is wider than this is aligned; 0 where only the row's length matters
+    scale_block: int = 0  # a kernel scales the sum of this many columns, so no step is deeper
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether `data` holds the values themselves, as a matmul takes them."""
+        return self.family == "dense"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.family == "fp8"
+
+    @property
+    def is_packed(self) -> bool:
+        return self.block_values > 1
+
+    def check_row(self, values: int) -> None:
+        if values % self.block_values:
+            raise ValueError(
+                f"rows of {values} values do not fit {self.name}'s blocks of {self.block_values}; "
+                "use another format"
+            )
+
+
+class Fp8Scales(NamedTuple):
+    """For a device that multiplies in FP8."""
+
+    given: torch.Tensor
+    grid: torch.Tensor  # a view, [E, row blocks, column blocks]
+    block: tuple[int, int] | None
+
+
+class Draw(Protocol):
+    """Seeded random tensors. On the meta device they take no memory and hold no values."""
+
+    device: torch.device
+
+    def normal(self, *size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor: ...
+    def bytes(self, *size: int) -> torch.Tensor: ...
+    def table(self, size: Size, dtype: torch.dtype, spread: float) -> torch.Tensor: ...
+
+
+class Weight:
+    """A table of expert matrices, `[E, N, K]` once decoded. Subclass it as a frozen dataclass.
+
+    Each field is a tensor, None, or a constant that `repr` and `ast.literal_eval` carry across a custom op.
+    """
+
+    data: torch.Tensor
+    SHARED: ClassVar[tuple[str, ...]] = ()  # tensors with no expert dimension
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
+        FORMATS.update({format.name: format for format in cls.formats()})
+
+    @classmethod
+    def formats(cls) -> Iterable[Format]:
+        raise NotImplementedError
+
+    @classmethod
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> "Weight | torch.Tensor":
+        """Random values of about 1 / sqrt(K), so that activations stay near 1. `fp8` is the card's."""
+        raise NotImplementedError
+
+    @property
+    def format(self) -> Format:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape)
+
+    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        raise NotImplementedError
+
+    def matrix(self, target: Target) -> Matrix:
+        """The table as the Triton kernels see it. It holds only views, so it follows a reload."""
+        raise NotImplementedError
+
+    @property
+    def fp8_scales(self) -> Fp8Scales | None:
+        return None
+
+    @property
+    def static_scale(self) -> torch.Tensor | None:
+        """For this matrix's input, on the paths that round it to FP8."""
+        return None
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not isinstance(value, torch.Tensor)}
+
+    def with_tables(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Weight":
+        """The same format, with every tensor that has an expert dimension changed."""
+        tables = {name: change(each) for name, each in self.tensors.items() if name not in self.SHARED}
+        return dataclasses.replace(self, **tables)  # type: ignore[type-var]
+
+
+def format_named(name: str) -> Format:
+    check_choice("format", name, FORMATS)
+    return FORMATS[name]
+
+
+def check_table(name: str, data: torch.Tensor) -> None:
+    if data.numel() == 0:
+        raise ValueError(
+            f"{name} is an empty placeholder of shape {list(data.shape)}: a quantiser or a sharded loader "
+            "has moved its values elsewhere; pass the tensor that holds them"
+        )
+    if data.dim() != 3:
+        raise ValueError(f"{name} has shape {list(data.shape)}; expected [experts, rows, columns]")

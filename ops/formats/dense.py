@@ -1,0 +1,41 @@
+"""Plain bf16, fp16 or fp32 tables, of any size and strides."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..checks import DTYPE_NAMES, DTYPES
+from .base import FORMATS, Draw, Format, Index, Size, Weight
+from .device import Matrix, Target, as_matrix, jit, stored, tl, to_operand
+
+
+@dataclass(frozen=True, eq=False)
+class DenseWeight(Weight):
+    data: torch.Tensor
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return [Format(name, cls, "dense", dtype.itemsize) for name, dtype in DTYPES.items()]
+
+    @classmethod
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> torch.Tensor:
+        return draw.table(size, DTYPES[format.name], size[2] ** -0.5)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[DTYPE_NAMES[self.data.dtype]]
+
+    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        return self.data[experts].to(dtype)
+
+    def matrix(self, target: Target) -> Matrix:
+        return as_matrix(self.data, self.shape[2], _load)
+
+
+@jit
+def _load(
+    matrix: Matrix, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    return to_operand(stored(matrix, rows, start, DEPTH), DTYPE)

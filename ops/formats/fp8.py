@@ -1,0 +1,147 @@
+"""e4m3 weights, with a scale for each expert, row or block."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from ..checks import FLOAT_DTYPES, check_choice, check_device
+from .base import FORMATS, Draw, Format, Fp8Scales, Index, Size, Weight, check_table
+from .device import Matrix, Target, as_matrix, jit, stored, tl
+
+FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+BLOCK_SIZES = (32, 64, 128)
+
+
+def fp8_name(block_columns: int) -> str:
+    return f"fp8_block{block_columns}" if block_columns else "fp8"
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Weight(Weight):
+    """FP8 experts: the real value is `data * scale`.
+
+    `data` is `[E, N, K]`, e4m3fn or e4m3fnuz. `scale` is `[E]`, `[E, N]` or, with
+    `block=(rows, columns)`, `[E, ceil(N / rows), ceil(K / columns)]`. `input_scale` is one static
+    scale for this matrix's input, for the paths that quantise it; without one they scale dynamically.
+    """
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    block: tuple[int, int] | None = None
+    input_scale: torch.Tensor | None = None
+    SHARED = ("input_scale",)
+
+    def __post_init__(self) -> None:
+        check_choice("the dtype of Fp8Weight data", self.data.dtype, (FN, FNUZ))
+        check_table("Fp8Weight data", self.data)
+        check_choice("the dtype of Fp8Weight scale", self.scale.dtype, FLOAT_DTYPES)
+        check_device(self.data.device, scale=self.scale, input_scale=self.input_scale)
+        experts, rows, columns = self.data.shape
+        if self.block is None:
+            expected = [[experts], [experts, rows]]
+        else:
+            if len(self.block) != 2:
+                raise ValueError(f"Fp8Weight block is {self.block}; expected (rows, columns)")
+            for size in self.block:
+                check_choice("a side of Fp8Weight block", size, BLOCK_SIZES)
+            expected = [[experts, -(-rows // self.block[0]), -(-columns // self.block[1])]]
+        if list(self.scale.shape) not in expected:
+            raise ValueError(
+                f"Fp8Weight scale has shape {list(self.scale.shape)}; {self.data.dtype} data of shape "
+                f"{list(self.data.shape)} with block={self.block} needs {' or '.join(map(str, expected))}"
+            )
+        if self.input_scale is not None and self.input_scale.numel() != 1:
+            raise ValueError(
+                f"Fp8Weight input_scale has shape {list(self.input_scale.shape)}; expected one value, "
+                "such as the largest of the experts' scales"
+            )
+
+    def to(self, dtype: torch.dtype) -> Fp8Weight:
+        """The same values in the other FP8 encoding, exactly; `self` if it is in `dtype` already.
+
+        A byte means half as much in e4m3fnuz, so the bytes stay and the scales change.
+        """
+        check_choice("dtype", dtype, (FN, FNUZ))
+        if dtype == self.data.dtype:
+            return self
+        raw = self.data.view(torch.uint8)
+        if dtype == FNUZ:
+            raw, factor = raw.masked_fill(raw == 0x80, 0), 2.0  # negative zero would be NaN
+        elif bool(((raw & 0x7F) == 0x7F).any()):
+            raise ValueError("Fp8Weight data holds ±240, whose byte is NaN in e4m3fn; keep it in e4m3fnuz")
+        else:
+            factor = 0.5
+        input_scale = None if self.input_scale is None else self.input_scale * factor
+        return dataclasses.replace(
+            self, data=raw.view(dtype), scale=self.scale * factor, input_scale=input_scale
+        )
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return [Format(fp8_name(side), cls, "fp8", 1, scale_block=side) for side in (0, *BLOCK_SIZES)]
+
+    @classmethod
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
+        side = format.scale_block
+        grid = (size[0], -(-size[1] // side), -(-size[2] // side)) if side else size[:2]
+        scale = draw.normal(*grid).mul(0.3).exp() * size[2] ** -0.5 / 16
+        return cls(draw.table(size, fp8, 16), scale, (side, side) if side else None)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[fp8_name(self.block[1] if self.block else 0)]
+
+    @property
+    def fp8_scales(self) -> Fp8Scales:
+        grid = self.scale
+        if grid.dim() == 1:
+            grid = grid[:, None].expand(-1, self.shape[1])
+        return Fp8Scales(self.scale, grid[:, :, None] if self.block is None else grid, self.block)
+
+    @property
+    def static_scale(self) -> torch.Tensor | None:
+        return self.input_scale
+
+    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        scale = self.fp8_scales.grid[experts].float()
+        if self.block is not None:
+            _, rows, columns = self.data.shape
+            scale = scale.repeat_interleave(self.block[0], -2)[..., :rows, :]
+            scale = scale.repeat_interleave(self.block[1], -1)[..., :columns]
+        return (self.data[experts].float() * scale).to(dtype)
+
+    def matrix(self, target: Target) -> Matrix:
+        native = self.data.dtype == target.native_fp8
+        lost = 1.0 if native else 128.0 if self.data.dtype == FNUZ else 256.0
+        # The sum can make up the power of two, except in fp16, whose subnormals an MI200 would flush.
+        early = lost if target.operands == torch.float16 else 1.0
+        return as_matrix(
+            self.data if native else self.data.view(torch.int8),
+            self.shape[2],
+            _load,
+            early,
+            scale=self.fp8_scales.grid,
+            scale_block=self.block or (1, 0),
+            gain=lost / early,
+        )
+
+
+@jit
+def _load(
+    matrix: Matrix, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    values = stored(matrix, rows, start, DEPTH)
+    if values.dtype == tl.int8:
+        # With no FP8 hardware: an e4m3 byte, moved into an fp16's fields, is its value over a power of two.
+        bits = (values.to(tl.int16) << 7) & ~0x4000
+        values = bits.to(tl.float16, bitcast=True)
+        if matrix.OPTIONS[0] != 1.0:
+            values *= matrix.OPTIONS[0]
+    if tl.bfloat16 == DTYPE:
+        bits32 = values.to(tl.float32).to(tl.uint32, bitcast=True)
+        return (bits32 >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # exact: three mantissa bits
+    else:
+        return values.to(DTYPE)

@@ -1,0 +1,114 @@
+"""ggml's types, as a GGUF file stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ...checks import check_choice
+from ..base import FORMATS, Draw, Format, Index, Size, Weight, check_table
+from ..dense import DenseWeight
+from ..device import Matrix, Target, as_matrix
+from . import decoders, loaders
+
+
+class GgmlType(NamedTuple):
+    block_values: int
+    block_bytes: int
+    decode: Callable[[torch.Tensor], torch.Tensor]
+    halves: tuple[int, ...] = (0,)  # where a block keeps its fp16 scales; any other byte may be random
+
+
+PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+GGML_TYPES = {
+    **{name: GgmlType(1, dtype.itemsize, decoders.plain(dtype)) for name, dtype in PLAIN_TYPES.items()},
+    "Q4_0": GgmlType(32, 18, decoders.q4_0),
+    "Q4_1": GgmlType(32, 20, decoders.q4_1, (0, 2)),
+    "Q5_0": GgmlType(32, 22, decoders.q5_0),
+    "Q5_1": GgmlType(32, 24, decoders.q5_1, (0, 2)),
+    "Q8_0": GgmlType(32, 34, decoders.q8_0),
+    "Q2_K": GgmlType(256, 84, decoders.q2_k, (80, 82)),
+    "Q3_K": GgmlType(256, 110, decoders.q3_k, (108,)),
+    "Q4_K": GgmlType(256, 144, decoders.q4_k, (0, 2)),
+    "Q5_K": GgmlType(256, 176, decoders.q5_k, (0, 2)),
+    "Q6_K": GgmlType(256, 210, decoders.q6_k, (208,)),
+    "IQ4_NL": GgmlType(32, 18, decoders.iq4_nl),
+    "IQ4_XS": GgmlType(256, 136, decoders.iq4_xs),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class GgufWeight(Weight):
+    """Experts as a GGUF file stores them: uint8 `[E, N, bytes per row]`, in one ggml type."""
+
+    data: torch.Tensor
+    ggml_type: str
+
+    def __post_init__(self) -> None:
+        check_choice("the ggml type of GgufWeight data", self.ggml_type, GGML_TYPES)
+        name = f"GgufWeight data ({self.ggml_type})"
+        check_choice(f"the dtype of {name}", self.data.dtype, (torch.uint8,))
+        check_table(name, self.data)
+        values, size = GGML_TYPES[self.ggml_type][:2]
+        if self.data.shape[2] % size:
+            raise ValueError(
+                f"{name} has rows of {self.data.shape[2]} bytes; expected a multiple of {size}, "
+                f"one block for each {values} values"
+            )
+        # Kernels read a block's fields as words, and a misaligned word faults on some cards.
+        word = min(size & -size, 4)
+        strides = self.data.stride()
+        start = 0 if torch.compiler.is_compiling() else self.data.storage_offset()
+        if strides[2] != 1 or strides[0] % word or strides[1] % word or start % word:
+            raise ValueError(
+                f"{name} has strides {list(strides)} and offset {start}; each row must be contiguous and "
+                f"start at a multiple of {word} bytes, so pass data.clone()"
+            )
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return [
+            Format(name, cls, "ggml", size / values, values, size if values > 1 else 0)
+            for name, (values, size, *_) in GGML_TYPES.items()
+        ]
+
+    @classmethod
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
+        spread = size[2] ** -0.5
+        if format.name in PLAIN_TYPES:
+            return cls(draw.table(size, PLAIN_TYPES[format.name], spread).view(torch.uint8), format.name)
+        kind = GGML_TYPES[format.name]
+        blocks = draw.bytes(size[0] * size[1] * size[2] // kind.block_values, kind.block_bytes)
+        if not blocks.is_meta:
+            scales = [blocks.view(torch.float16)[:, at // 2] for at in kind.halves]
+            for scale in scales:
+                scale.copy_(draw.normal(len(blocks)).sign() * draw.normal(len(blocks)).mul(0.3).exp())
+            factor = spread / kind.decode(blocks[:256]).std()
+            for scale in scales:
+                scale.copy_(scale.float() * factor)
+        return cls(blocks.view(*size[:2], -1), format.name)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.ggml_type]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        kind = GGML_TYPES[self.ggml_type]
+        return (*self.data.shape[:2], self.data.shape[2] // kind.block_bytes * kind.block_values)
+
+    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        kind, rows = GGML_TYPES[self.ggml_type], self.data[experts]
+        values = kind.decode(rows.reshape(-1, kind.block_bytes))
+        return values.reshape(*rows.shape[:-1], self.shape[2]).to(dtype)
+
+    def matrix(self, target: Target) -> Matrix:
+        if self.ggml_type in PLAIN_TYPES:
+            return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
+        values, size, decode, _ = GGML_TYPES[self.ggml_type]
+        return as_matrix(
+            self.data, self.shape[2], loaders.load, getattr(loaders, decode.__name__), values, size
+        )

@@ -1,0 +1,95 @@
+"""The two public functions: they check their arguments, and hand over to a back end."""
+
+import copy
+import weakref
+
+import torch
+
+from .backends.base import Backend, Choice
+from .backends.prepared import Prepared, Recipe, backend_named, fingerprint, run_traced
+from .checks import FLOAT_DTYPES, MAX_TOP_K, check_choice, check_device, check_shape
+from .spec import Experts, Routing, Work, check_expert_count
+
+_last_used: "weakref.WeakKeyDictionary[Experts, tuple[object, Prepared]]" = weakref.WeakKeyDictionary()
+
+
+def route(
+    logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None = None, backend: str = "auto"
+) -> Choice:
+    """Turn logits `[..., E]` into fp32 weights and int32 ids, both `[..., top_k]`, best first.
+
+    `bias` steers the choice only. A NaN score counts as zero, so a row's ids are always distinct
+    and in range. Ties go to the lower id, except on `hpu`, where the device decides.
+    """
+    chosen = backend_named(backend, logits.device)
+    check_choice("the dtype of logits", logits.dtype, FLOAT_DTYPES)
+    if logits.dim() == 0:
+        raise ValueError("logits has shape []; expected [..., experts]")
+    experts = logits.shape[-1]
+    check_expert_count(routing, experts)
+    if bias is not None:
+        check_shape("bias", bias, (experts,), "one value per expert")
+        check_choice("the dtype of bias", bias.dtype, FLOAT_DTYPES)
+        check_device(logits.device, bias=bias)
+    weights, ids = chosen.prepare_router(routing)(logits.reshape(-1, experts), bias)
+    shape = (*logits.shape[:-1], routing.top_k)
+    return weights.reshape(shape), ids.reshape(shape)
+
+
+def run_experts(
+    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, backend: str = "auto"
+) -> torch.Tensor:
+    """Return the sum over k of `weights[..., k] * expert ids[..., k] (x)`, shaped and typed as `x`.
+
+    An id of -1 contributes nothing. Any other id outside the table is an error on a CPU; on an
+    accelerator, where checking would stall the device, it too contributes nothing.
+    """
+    chosen = backend_named(backend, x.device)
+    check_inputs(x, experts, weights, ids)
+    if x.numel() == 0:
+        return torch.empty_like(x)
+    top_k = ids.shape[-1]
+    rows, weights, ids = x.reshape(-1, x.shape[-1]), weights.reshape(-1, top_k), ids.reshape(-1, top_k)
+    if torch.compiler.is_compiling():
+        return run_traced(rows, experts, weights, ids, chosen).reshape(x.shape)
+    return _prepared(experts, chosen, top_k, x)(rows, weights, ids).reshape(x.shape)
+
+
+def _prepared(experts: Experts, backend: Backend, top_k: int, x: torch.Tensor) -> Prepared:
+    device = backend.describe(x.device)
+    wanted = backend, device, top_k, x.dtype, fingerprint(experts.tensors)
+    had, prepared = _last_used.get(experts, (None, None))
+    if prepared is None or had != wanted:
+        # A copy, so that the entry does not keep its own key alive.
+        prepared = Prepared(
+            copy.copy(experts), Recipe.default(backend, Work.of(experts, top_k, x.dtype), device)
+        )
+        _last_used[experts] = wanted, prepared
+    return prepared
+
+
+def check_inputs(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor) -> None:
+    check_choice("the dtype of x", x.dtype, FLOAT_DTYPES)
+    check_choice("the dtype of weights", weights.dtype, FLOAT_DTYPES)
+    check_choice("the dtype of ids", ids.dtype, (torch.int32, torch.int64))
+    up, down = experts.matrices
+    for name, weight in (("gate_up", up), ("down", down)):
+        if weight.format.is_dense and weight.data.dtype != x.dtype:
+            raise ValueError(f"x is {x.dtype} and {name} is {weight.data.dtype}; convert one to the other")
+    check_device(up.data.device, x=x, weights=weights, ids=ids)
+    check_shape("x", x, (*x.shape[:-1], down.shape[1]), "the experts' hidden size last")
+    top_k = ids.shape[-1] if ids.dim() else 0
+    if not 1 <= top_k <= MAX_TOP_K:
+        raise ValueError(f"ids holds {top_k} experts for each token; use from 1 to {MAX_TOP_K}")
+    check_shape("ids", ids, (*x.shape[:-1], top_k), "the leading dimensions of x, then k")
+    check_shape("weights", weights, tuple(ids.shape), "one for each id")
+    if ids.device.type == "cpu" and ids.numel() and not torch.compiler.is_compiling():
+        _check_range("ids", ids, experts.id_count)
+        if experts.expert_map is not None:
+            _check_range("expert_map", experts.expert_map, down.shape[0])
+
+
+def _check_range(name: str, ids: torch.Tensor, count: int) -> None:
+    for value in map(int, ids.aminmax()):
+        if not -1 <= value < count:
+            raise ValueError(f"{name} holds {value}; use 0 to {count - 1}, or -1 for no expert")

@@ -1,0 +1,171 @@
+"""Time a whole layer, router included, beside its rivals and the device's own ceilings."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from ..checks import DTYPES
+from ..front import route, run_experts
+from ..spec import Experts, Routing, Shape
+from .compare import FP8_ACTIVATION_TOLERANCE, row_errors, spread_rows, tolerance
+from .samples import Sampler
+from .timing import Timing, time_side_by_side
+
+Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # x and logits to the layer's output
+# Prepares one copy of the weights. Raises NotImplementedError, with the reason, if it cannot run them.
+Contender = Callable[[Experts, Routing, torch.Tensor | None], Forward]
+
+PLUGIN = "plugin"
+TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048, 8192)
+ROTATED_BYTES = 512 << 20  # twice an MI300X's last-level cache
+SAMPLES = 25
+
+
+class Ceilings(NamedTuple):
+    copy_gb_s: float
+    matmul_tflops: float
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    format: str
+    tokens: int
+    routing: str  # even or skewed
+    contender: str
+    problem: str = ""  # why it was not timed
+    error: float | None = None
+    timing: Timing | None = None
+    ratio: float | None = None  # its time over the plugin's
+    gb_s: float | None = None  # of the chosen experts' weights
+    tflops: float | None = None
+
+
+def plugin(backend: str, as_served: Callable[[Forward], Forward] = lambda forward: forward) -> Contender:
+    def prepare(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forward:
+        def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            return run_experts(x, experts, *route(logits, routing, bias, backend), backend)
+
+        return as_served(forward)
+
+    return prepare
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    side = 1024 if device.type == "cpu" else 8192
+    source = torch.ones(ROTATED_BYTES // 4, dtype=torch.float32, device=device)
+    target, matrix = torch.empty_like(source), Sampler(device).normal(side, side, dtype=dtype)
+    copy, matmul = time_side_by_side([[lambda: target.copy_(source)], [lambda: matrix @ matrix.T]], device)
+    return Ceilings(2 * source.nbytes / copy.median_us / 1e3, 2 * side**3 / matmul.median_us / 1e6)
+
+
+class Workload:
+    """Copies of one random layer, enough that a call's weights have left the cache before their next turn."""
+
+    def __init__(self, shape: Shape, routing: Routing, device: torch.device) -> None:
+        self.shape, self.routing, self.device, self.sampler = shape, routing, device, Sampler(device)
+        room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 2 * ROTATED_BYTES
+        count = max(1, min(self._turns(1), 16, int(room / (shape.expert_bytes * shape.experts))))
+        first = self.sampler.experts(shape)
+        self.copies = [first, *(_cloned(first) for _ in range(count - 1))]
+        self.bias = 0.1 * self.sampler.normal(first.id_count) if routing.scoring == "sigmoid" else None
+
+    def _turns(self, tokens: int) -> int:
+        return math.ceil(ROTATED_BYTES / (self.shape.expert_bytes * self.shape.experts_hit(tokens)))
+
+    def batches(self, tokens: int, skewed: bool = False) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """One for each copy that takes a turn."""
+        dtype, count = DTYPES[self.shape.dtype], self.copies[0].id_count
+        return [
+            (
+                self.sampler.normal(tokens, self.shape.hidden, dtype=dtype),
+                self.sampler.logits(tokens, count, skewed),
+            )
+            for _ in self.copies[: self._turns(tokens)]
+        ]
+
+    def expected(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """For the rows that `spread_rows` picks."""
+        return plugin("reference")(self.copies[0], self.routing, self.bias)(
+            spread_rows(x), spread_rows(logits)
+        )
+
+    def tolerance(self) -> float:
+        return tolerance(DTYPES[self.shape.dtype], fp8_activations=bool(self.shape.fp8_encoding))
+
+
+def _cloned(experts: Experts) -> Experts:
+    up, down = (weight.with_tables(torch.clone) for weight in experts.matrices)
+    return replace(experts, gate_up=up, down=down)
+
+
+@torch.no_grad()
+def bench(
+    model: str, work: Workload, contenders: Mapping[str, Contender], token_counts: Sequence[int]
+) -> Iterator[list[Result]]:
+    """One list for each token count and kind of routing. `contenders` includes PLUGIN."""
+    forwards, absent = {}, {}
+    for name, prepare in contenders.items():
+        try:
+            forwards[name] = [prepare(copy, work.routing, work.bias) for copy in work.copies]
+        except NotImplementedError as error:
+            absent[name] = str(error)
+    for tokens in token_counts:
+        for kind in ("even", "skewed"):
+            blank = Result(model, work.shape.up_format, tokens, kind, "")
+            timed = _bench_point(blank, work, forwards)
+            yield [*timed, *(replace(blank, contender=name, problem=why) for name, why in absent.items())]
+
+
+def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forward]]) -> list[Result]:
+    batches = work.batches(blank.tokens, skewed=blank.routing == "skewed")
+    expected = work.expected(*batches[0])
+    results = {
+        name: _check(replace(blank, contender=name), work, each[0], batches[0], expected)
+        for name, each in forwards.items()
+    }
+    right = [name for name, result in results.items() if not result.problem]
+    calls = [
+        [functools.partial(forward, *batch) for forward, batch in zip(forwards[name], batches, strict=False)]
+        for name in right
+    ]
+    timings = dict(zip(right, time_side_by_side(calls, work.device, SAMPLES), strict=True))
+
+    chosen = [
+        work.copies[0].local(route(logits, work.routing, work.bias, "torch")[1]) for _, logits in batches
+    ]
+    read = work.shape.expert_bytes * sum(len(ids[ids >= 0].unique()) for ids in chosen) / len(chosen)
+    flops = 2 * sum(gemm.outputs * gemm.depth for gemm in (work.shape.up, work.shape.down))
+    flops *= sum(int((ids >= 0).sum()) for ids in chosen) // len(chosen)
+    for name, timing in timings.items():
+        time = timing.median_us
+        ratio = time / timings[PLUGIN].median_us if PLUGIN in timings else None
+        results[name] = replace(
+            results[name], timing=timing, ratio=ratio, gb_s=read / time / 1e3, tflops=flops / time / 1e6
+        )
+    return list(results.values())
+
+
+def _check(
+    result: Result,
+    work: Workload,
+    forward: Forward,
+    batch: tuple[torch.Tensor, torch.Tensor],
+    expected: torch.Tensor,
+) -> Result:
+    try:
+        errors = row_errors(spread_rows(forward(*batch)), expected)
+    except Exception as failure:
+        if result.contender == PLUGIN:
+            raise
+        return replace(result, problem=f"fails: {type(failure).__name__}: {str(failure).strip()[:200]}")
+    # A rival may round more than we do, and break ties its own way.
+    ours = result.contender == PLUGIN
+    error, limit = (errors.max(), work.tolerance()) if ours else (errors.median(), FP8_ACTIVATION_TOLERANCE)
+    return replace(
+        result, error=float(error), problem=f"wrong: error over {limit:g}" if error > limit else ""
+    )

@@ -1,0 +1,79 @@
+"""Random layers in any format, from a private generator, and the shapes of well-known models."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from ..checks import DTYPES
+from ..formats import Weight, format_named
+from ..formats.base import Size
+from ..formats.fp8 import FN, FNUZ
+from ..spec import Experts, Gemm, Routing, Shape
+
+MODELS = {
+    "mixtral-8x7b": (Shape(8, 4096, 14336, 2), Routing(2)),
+    "olmoe": (Shape(64, 2048, 1024, 8), Routing(8, renormalize=False)),
+    "qwen3-30b-a3b": (Shape(128, 2048, 768, 8), Routing(8)),
+    "deepseek-v3-tp8": (Shape(256, 7168, 256, 8), Routing(8, "sigmoid", True, 8, 4, 2.5)),
+}
+
+
+def in_format(shape: Shape, name: str, fp8: torch.dtype | None = None) -> Shape:
+    """The shape with both matrices in a format; FP8 takes the card's encoding, if it has one."""
+    return dataclasses.replace(
+        shape,
+        dtype=name if name in DTYPES else shape.dtype,
+        up_format=name,
+        down_format=name,
+        fp8_encoding=str(fp8 or FN) if format_named(name).is_fp8 else "",
+    )
+
+
+class Sampler:
+    def __init__(self, device: torch.device | str, seed: int = 0) -> None:
+        self.device = torch.device(device)
+        self._source = self.device if self.device.type in ("cuda", "meta") else torch.device("cpu")
+        self._generator = (
+            None if self.device.type == "meta" else torch.Generator(self._source).manual_seed(seed)
+        )
+
+    def normal(self, *size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.randn(size, dtype=dtype, device=self._source, generator=self._generator).to(self.device)
+
+    def logits(self, tokens: int, experts: int, skewed: bool = False) -> torch.Tensor:
+        """Skewed logits favour experts by Zipf's law, as trained routers roughly do."""
+        popularity = -torch.arange(1, experts + 1, device=self.device).log() if skewed else 0.0
+        return self.normal(tokens, experts) + popularity
+
+    def experts(self, shape: Shape, **options: Any) -> Experts:
+        if shape.ranks > 1:
+            ids = torch.arange(shape.experts * shape.ranks, dtype=torch.int32, device=self.device)
+            options.setdefault("expert_map", torch.where(ids < shape.experts, ids, -1))
+        return Experts(
+            self.weight(shape.up, shape), self.weight(shape.down, shape), gated=shape.gated, **options
+        )
+
+    def weight(self, gemm: Gemm, shape: Shape) -> torch.Tensor | Weight:
+        gemm.format.check_row(gemm.depth)
+        encoding = FNUZ if shape.fp8_encoding == str(FNUZ) else FN
+        return gemm.format.kind.sample(gemm.format, (shape.experts, gemm.outputs, gemm.depth), self, encoding)
+
+    def bytes(self, *size: int) -> torch.Tensor:
+        drawn = torch.randint(256, size, dtype=torch.uint8, device=self._source, generator=self._generator)
+        return drawn.to(self.device)
+
+    def table(self, size: Size, dtype: torch.dtype, spread: float) -> torch.Tensor:
+        table = torch.empty(size, dtype=dtype, device=self.device)
+        if self._generator is not None:
+            for expert in table:
+                expert.copy_(self.normal(*size[1:]).mul_(spread))
+        return table
+
+
+def with_static_scales(experts: Experts, scale: float = 1 / 16) -> Experts:
+    up, down = (
+        dataclasses.replace(each, input_scale=torch.tensor(scale, device=each.data.device))  # type: ignore[type-var]
+        for each in experts.matrices
+    )
+    return dataclasses.replace(experts, gate_up=up, down=down)

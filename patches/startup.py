@@ -1,0 +1,95 @@
+"""Applied on every platform: the settings, the flag, and a look at each model once it has loaded."""
+
+import functools
+import os
+from typing import Any
+
+from .. import settings
+from .record import Patch, patch
+
+PATCHES: list[Patch] = [
+    Patch(
+        f"vllm.envs:environment_variables.{name}",
+        "vLLM warns of, or refuses, `VLLM_*` names that it does not know",
+        "vLLM lets plugins declare settings",
+        lambda _, name=name: functools.partial(os.getenv, name),  # type: ignore[misc]
+    )
+    for name in (settings.BACKEND, settings.HOST, settings.CACHE)
+]
+
+
+@patch(
+    PATCHES,
+    "vllm.engine.arg_utils:EngineArgs.add_cli_args",
+    ("parser",),
+    reason="Adds `--plugins`",
+    remove_when="vLLM has such a flag",
+)
+def _add_flag(upstream: Any) -> Any:
+    def add_cli_args(parser: Any) -> Any:
+        parser = upstream.__func__(parser)
+        parser.add_argument(
+            "--plugins",
+            action="append",
+            choices=["moe"],
+            help="Stop start-up if this plugin cannot be active. Other plugins are not affected.",
+        )
+        return parser
+
+    return staticmethod(add_cli_args)
+
+
+@patch(
+    PATCHES,
+    "vllm.engine.arg_utils:EngineArgs.from_cli_args",
+    ("args",),
+    reason="Carries `--plugins` to the workers, in `additional_config`",
+    remove_when="vLLM has such a flag",
+)
+def _carry_flag(upstream: Any) -> Any:
+    def from_cli_args(cls: type, args: Any) -> Any:
+        engine_args = upstream.__func__(cls, args)
+        if getattr(args, "plugins", None):
+            if settings.backend() == "off":
+                raise settings.PluginError(
+                    f"--plugins moe was given, but {settings.BACKEND} is off; drop one"
+                )
+            engine_args.additional_config = {**engine_args.additional_config, "plugins": args.plugins}
+        return engine_args
+
+    return classmethod(from_cli_args)
+
+
+@patch(
+    PATCHES,
+    "vllm.model_executor.model_loader.base_loader:BaseModelLoader.__init__",
+    ("self", "load_config"),
+    reason="Plans the layers after any loader has finished, including those that override `load_model`",
+    remove_when="vLLM calls plugins after loading a model",
+)
+def _after_loading(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        upstream(self, *args, **kwargs)
+        self.load_model = functools.partial(_load_and_adopt, self)
+
+    return __init__
+
+
+def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.platforms import current_platform
+
+    from ..runners import acts_unasked
+    from . import apply
+
+    model = type(loader).load_model(loader, vllm_config, model_config, *args, **kwargs)
+    flagged = settings.is_flagged(vllm_config.additional_config)
+    if flagged or acts_unasked(current_platform):
+        # Where the plugin is not at home, the flag is first seen here.
+        if problem := apply(["runner"]):
+            raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
+        from ..integrations.vllm.adopt import adopt
+
+        is_draft = model_config is not vllm_config.model_config
+        adopt(model, vllm_config, required=flagged and not is_draft)
+    return model

@@ -1,0 +1,53 @@
+"""Python's time for one decode call of a real vLLM layer, with the launches left out.
+
+python -m tests.benchmarks.call_time [CHECKOUT ...] times this checkout beside the others, in turns.
+"""
+
+import importlib
+import os
+import statistics
+import subprocess
+import sys
+import timeit
+from pathlib import Path
+
+ROUNDS = 3
+
+
+def measure():
+    import tests.conftest  # noqa: F401, I001  (chooses the host platform before vLLM is imported)
+    import torch
+    from tests.real_vllm import Block, config_for
+    from vllm_moe_plugin import ops
+
+    os.environ["VLLM_MOE_PLUGIN_BACKEND"] = "triton"
+    block = Block(config_for(dtype="bfloat16"), experts=32, top_k=8, owns_gate=False).adopted()
+    # Release 0.1 keeps its launcher elsewhere.
+    launcher = getattr(ops, "_launch", None) or importlib.import_module(
+        f"{ops.__name__}.backends.triton.launch"
+    )
+    x, logits = block.tokens(1), torch.randn(1, 32)
+    empty = torch.Tensor.new_empty
+    torch.Tensor.new_empty = lambda *a, **k: (
+        empty(*a, **k).zero_() if k.get("dtype") is torch.int32 else empty(*a, **k)
+    )
+    launcher.run = lambda launches, device: list(launches)
+    with torch.inference_mode():
+        return (
+            min(timeit.repeat(lambda: block.experts._moe_plugin.run(x, logits, None), number=500, repeat=9))
+            / 500
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--here"]:
+        print(1e6 * measure())
+        sys.exit()
+    times = {folder: [] for folder in [".", *sys.argv[1:]]}
+    for _ in range(ROUNDS):
+        for folder, taken in times.items():
+            environment = os.environ | {"PYTHONPATH": str(Path(folder).resolve())}
+            command = [sys.executable, __file__, "--here"]
+            taken.append(float(subprocess.check_output(command, cwd=folder, env=environment).split()[-1]))
+    for folder, taken in times.items():
+        print(f"{folder}: {statistics.median(taken):.0f} µs ({min(taken):.0f} to {max(taken):.0f})")

@@ -1,0 +1,30 @@
+"""A worker that writes a line for each call that reaches our Triton kernels once it is serving."""
+
+import os
+
+from vllm_moe_plugin.integrations.vllm.fast_path import AdoptedLayer
+from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
+from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
+
+CALL = "a call reached the plugin's kernels"
+
+
+class Worker(HostWorker):
+    def compile_or_warm_up_model(self):
+        warmed = super().compile_or_warm_up_model()
+        run = getattr(BoundExperts.__call__, "__wrapped__", BoundExperts.__call__)
+
+        def counted(*arguments):
+            os.write(2, f"{CALL}\n".encode())
+            return run(*arguments)
+
+        counted.__wrapped__, BoundExperts.__call__ = run, counted
+        return warmed
+
+
+class BypassedWorker(Worker):
+    """Its layers are adopted and logged, and then run on vLLM's own path."""
+
+    def load_model(self, *args, **kwargs):
+        AdoptedLayer.serves = AdoptedLayer.inlines = lambda *_: False
+        super().load_model(*args, **kwargs)

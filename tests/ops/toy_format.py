@@ -1,0 +1,39 @@
+"""A whole format in one file: int8 codes, stored inverted, with a scale for each row."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_moe_plugin.ops.formats import FORMATS, Format, Weight
+from vllm_moe_plugin.ops.formats.device import as_matrix, stored, to_operand
+
+
+@dataclass(frozen=True, eq=False)
+class ToyWeight(Weight):
+    data: torch.Tensor
+    scale: torch.Tensor
+
+    @classmethod
+    def formats(cls):
+        return [Format("toy", cls, "toy", value_bytes=1)]
+
+    @classmethod
+    def sample(cls, format, size, draw, fp8):
+        return cls(draw.bytes(*size).view(torch.int8), draw.normal(*size[:2]) * size[2] ** -0.5 / 74)
+
+    @property
+    def format(self):
+        return FORMATS["toy"]
+
+    def decode(self, experts, dtype):
+        return ((~self.data[experts]).float() * self.scale[experts][..., None]).to(dtype)
+
+    def matrix(self, target):
+        return as_matrix(self.data, self.shape[2], load, scale=self.scale[:, :, None])
+
+
+@triton.jit
+def load(matrix, rows, start, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
+    return to_operand((~stored(matrix, rows, start, DEPTH)).to(tl.float32), DTYPE)

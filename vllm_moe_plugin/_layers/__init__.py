@@ -1,1 +1,0 @@
-"""A layer's way from loaded weights to `forward`: describe, plan, guard, then only run."""

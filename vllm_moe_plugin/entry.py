@@ -1,0 +1,35 @@
+"""The two entry points that vLLM calls. Importing this module imports neither vLLM nor torch."""
+
+import importlib.util
+import sys
+
+from . import settings
+
+
+def host_platform() -> str | None:
+    if not settings.host():
+        return None
+    settings.prepare_host_environment()
+    return "vllm_moe_plugin.integrations.vllm.host.platform.HostPlatform"
+
+
+def register() -> None:
+    from vllm.platforms import current_platform
+
+    from . import patches, runners
+
+    settings.host()  # vLLM swallows what a platform hook raises, so a bad value is reported here
+    active, runner = runners.acts_unasked(current_platform), runners.at_home(current_platform)
+    if runner is not None:
+        runner.before_patching()
+    problem = patches.apply(
+        ["startup", *(["runner"] if active else []), *(runner.patch_groups if runner else ())]
+    )
+    if problem is None:
+        # Apart from the rest: that package has its own releases, and most GGUF files need no patch.
+        if active and importlib.util.find_spec("vllm_gguf_plugin") and (moved := patches.apply(["gguf"])):
+            settings.logger.warning("moe plugin: the GGUF loader is unchanged: %s", moved)
+        return
+    if settings.is_forced() or settings.host() or any(arg.startswith("--plugins") for arg in sys.argv):
+        raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
+    settings.logger.warning("moe plugin: inactive, and vLLM is unchanged: %s", problem)

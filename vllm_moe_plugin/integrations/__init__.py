@@ -1,0 +1,1 @@
+"""The frameworks that the plugin plugs into."""

@@ -1,0 +1,118 @@
+"""Read a vLLM runner into a record. Each list names what is known to work; the rest is upstream's."""
+
+from typing import Any
+
+from vllm import envs
+
+from ...ops.checks import MAX_TOP_K, Unsupported
+from ...ops.spec import Activation, Experts, Routing, Work, check_expert_count, make_activation
+from ...plan.record import LayerRecord, Parallelism
+from .weights import LayerWeights
+
+RUNNERS = ("MoERunner", "TransformersMoERunner")
+# These subclasses change only how checkpoints load.
+EXPERT_CLASSES = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
+CUSTOM_FUNCTION = "the model's own function"
+
+
+def parallelism_of(runner: Any) -> Parallelism:
+    config = runner.moe_config
+    return Parallelism(config.dp_size, config.pcp_size, config.is_sequence_parallel)
+
+
+def describe(runner: Any) -> LayerRecord:
+    """Raises Unsupported."""
+    _check_features(runner)
+    layer, config = runner.routed_experts, runner.moe_config
+    experts = experts_of(layer)
+    routing, foreign_router = _routing_of(runner.router, config.num_experts)
+    if config.experts_per_token > MAX_TOP_K:
+        raise Unsupported(f"top_k is {config.experts_per_token}, and the limit is {MAX_TOP_K}")
+    work = Work.of(experts, config.experts_per_token, config.in_dtype)
+    biased = routing is not None and getattr(runner.router, "e_score_correction_bias", None) is not None
+    options = work.expert_bias, work.weight_on_input, work.static_scales
+    return LayerRecord(work.shape, work.activation, routing, foreign_router, biased, *options)
+
+
+def weights_of(layer: Any, router: Any = None) -> LayerWeights:
+    return LayerWeights(layer, activation_of(layer), router)
+
+
+def experts_of(layer: Any) -> Experts:
+    """Raises Unsupported."""
+    try:
+        experts = weights_of(layer).experts()
+    except ValueError as error:
+        raise Unsupported(str(error)) from error
+    up, down = experts.matrices
+    block = up.fp8_scales and up.fp8_scales.block
+    if block and experts.gated and down.shape[2] % block[0]:
+        raise Unsupported(f"gate and up each end in a partial FP8 block of {block[0]} rows")
+    return experts
+
+
+def _check_features(runner: Any) -> None:
+    layer, config = runner.routed_experts, runner.moe_config
+    obstacles = {
+        f"the model has its own runner, {type(runner).__name__}": type(runner).__name__ not in RUNNERS,
+        f"the model has its own experts, {type(layer).__name__}": type(layer).__name__ not in EXPERT_CLASSES,
+        "LoRA is on": config.is_lora_enabled,
+        "EPLB is on": config.moe_parallel_config.enable_eplb,
+        "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
+        "shared experts are fused into the routed table": runner._fse_fuse_gate
+        or layer.expert_map_manager.num_fused_shared_experts,
+        "the model emulates quantised activations": getattr(config, "qat_activation_key", None) is not None,
+        "the model sums the experts itself": getattr(config, "use_deferred_moe_finalize", False),
+        "vLLM's kernel also reduces across ranks": runner._fused_output_is_reduced,
+    }
+    for reason, present in obstacles.items():
+        if present:
+            raise Unsupported(reason)
+
+
+def activation_of(layer: Any) -> Activation:
+    name, config = layer.activation.value, layer.moe_config
+    limit, alpha, offset = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
+    if name == "swigluoai_uninterleave":
+        if limit is None:
+            raise Unsupported("swigluoai_uninterleave has no swiglu_limit")
+        alpha, offset = 1.0 if alpha is None else alpha, 0.0 if offset is None else offset
+        return make_activation("swigluoai", True, False, limit=limit, alpha=alpha, up_offset=offset)
+    if name == "swigluoai":
+        return make_activation(name, True, True, limit=limit, alpha=alpha, up_offset=offset)
+    # Models pass the neutral values; make_activation refuses any other that the activation does not take.
+    options = dict(limit=limit, alpha=None if alpha == 1 else alpha, up_offset=offset or None)
+    if name == "situ":
+        if limit is not None or config.activation_situ_beta is None:
+            raise Unsupported("situ needs activation_situ_beta, and takes no swiglu_limit")
+        up_limit = config.activation_situ_linear_beta
+        options.update(
+            limit=config.activation_situ_beta, up_limit=up_limit if up_limit and up_limit > 0 else None
+        )
+    return make_activation(name.removesuffix("_no_mul"), not name.endswith("_no_mul"), False, **options)
+
+
+def _routing_of(router: Any, experts: int) -> tuple[Routing | None, str]:
+    """Our routing, or the name of the router that stays in charge and feeds our experts."""
+    name = type(router).__name__
+    if name == "CustomRoutingRouter":
+        return None, CUSTOM_FUNCTION
+    if name not in ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"):
+        return None, f"vLLM's {name}"
+    if (
+        getattr(router, "_hash_indices_table", None) is not None
+        or getattr(router, "bias_vl", None) is not None
+    ):
+        return None, f"vLLM's {name}, which reads the token ids"
+    groups, top_groups = getattr(router, "num_expert_group", 1), getattr(router, "topk_group", 1)
+    if groups > 1 and (experts <= groups or experts % groups):
+        return None, f"vLLM's {name}, which has its own rule for {groups} groups of {experts} experts"
+    scale = float(getattr(router, "routed_scaling_factor", 1.0))
+    try:
+        routing = Routing(
+            router.top_k, router.scoring_func, bool(router.renormalize), groups, top_groups, scale
+        )
+        check_expert_count(routing, experts)
+    except ValueError as error:
+        return None, f"vLLM's {name}, as {error}"
+    return routing, ""

@@ -1,0 +1,113 @@
+"""What vLLM's own MoE path needs on the host, for the layers that are left to it."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ....ops import Routing, route, run_experts
+from ....ops.backends.torch.router import score
+from ....ops.checks import Unsupported
+from ..describe import experts_of
+from ..weights import METHODS
+from .platform import lacks
+
+
+@functools.cache
+def _with_torch_experts(kind: type) -> type:
+    class TorchExperts(kind):
+        """Replaces a method's kernel, and keeps its way of creating and loading weights."""
+
+        runs_on_host = True
+        is_monolithic = False
+
+        def process_weights_after_loading(self, layer: Any) -> None:
+            pass  # it would rearrange them for a kernel that is not here
+
+        def get_fused_moe_quant_config(self, layer: Any) -> None:
+            return None
+
+        def apply(
+            self,
+            layer: Any,
+            x: torch.Tensor,
+            topk_weights: torch.Tensor,
+            topk_ids: torch.Tensor,
+            *args: Any,
+            **kwargs: Any,
+        ) -> torch.Tensor:
+            return run_experts(x, experts_of(layer), topk_weights, topk_ids, "torch")
+
+    TorchExperts.__name__ = kind.__name__  # vLLM's weight loaders go by it
+    return TorchExperts
+
+
+def on_host(method: Any) -> Any:
+    if type(method).__name__ in METHODS:
+        method.__class__ = _with_torch_experts(method.__class__)
+    return method
+
+
+def can_run(layer: Any) -> bool:
+    try:
+        experts_of(layer)
+    except Unsupported:
+        return False
+    return True
+
+
+def _choose(
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    logits: torch.Tensor,
+    routing: Routing,
+    bias: torch.Tensor | None,
+    is_padding: torch.Tensor | None,
+) -> None:
+    weights[:], ids[:] = route(logits, routing, bias, "torch")
+    if is_padding is not None:
+        ids.masked_fill_(is_padding[:, None], -1)
+
+
+def _topk(
+    scoring: str,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    gating_output: torch.Tensor,
+    renormalize: bool = False,
+    e_score_correction_bias: torch.Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+    is_padding: torch.Tensor | None = None,
+) -> None:
+    routing = Routing(topk_ids.shape[1], scoring, renormalize, scale=routed_scaling_factor)
+    _choose(topk_weights, topk_ids, gating_output, routing, e_score_correction_bias, is_padding)
+
+
+topk_softmax = functools.partial(_topk, "softmax")
+topk_sigmoid = functools.partial(_topk, "sigmoid")
+
+
+def topk_hash_softplus_sqrt(
+    topk_weights: torch.Tensor,
+    topk_indices: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    gating_output: torch.Tensor,
+    renormalize: bool = False,
+    routed_scaling_factor: float = 1.0,
+    e_score_correction_bias: torch.Tensor | None = None,
+    input_tokens: torch.Tensor | None = None,
+    hash_indices_table: torch.Tensor | None = None,
+    is_padding: torch.Tensor | None = None,
+    bias_vl: torch.Tensor | None = None,
+    image_sentinel_lo: int = 0,
+) -> None:
+    if bias_vl is not None:
+        raise lacks("selection bias for image tokens")
+    routing = Routing(topk_indices.shape[1], "sqrtsoftplus", renormalize, scale=routed_scaling_factor)
+    _choose(topk_weights, topk_indices, gating_output, routing, e_score_correction_bias, is_padding)
+    if hash_indices_table is not None:
+        ids = hash_indices_table[input_tokens].long()
+        shares = score(gating_output, "sqrtsoftplus").gather(1, ids)
+        topk_weights[:] = shares / (shares.sum(1, keepdim=True) if renormalize else 1) * routed_scaling_factor
+        topk_indices[:] = torch.where(topk_indices < 0, -1, ids)

@@ -1,0 +1,1 @@
+"""Who computes a layer, and with what: its record, its plan, and the guard that tries it. Never vLLM."""

@@ -1,0 +1,29 @@
+"""All that planning may know of a layer."""
+
+from dataclasses import dataclass
+
+from ..ops.spec import Activation, Routing, Shape, Work
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    shape: Shape
+    activation: Activation
+    routing: Routing | None  # None if `foreign_router` chooses the experts
+    foreign_router: str = ""
+    selection_bias: bool = False
+    expert_bias: bool = False
+    weight_on_input: bool = False
+    static_scales: bool = False
+
+    @property
+    def work(self) -> Work:
+        options = self.expert_bias, self.weight_on_input, self.static_scales
+        return Work(self.shape, self.activation, *options, distinct=self.routing is not None)
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    data: int = 1
+    context: int = 1
+    sequence: bool = False

@@ -1,0 +1,59 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from ..ops.backends.base import Device
+from ..ops.backends.triton import cards
+from ..ops.spec import Shape
+from ..plan.platform import Platform
+from ..settings import BACKEND, PluginError
+
+
+class Runner(Platform):
+    backends: ClassVar[tuple[str, ...]]  # the default first
+    devices: ClassVar[Mapping[str, Device]]  # that `explain` knows by name
+    patch_groups: ClassVar[tuple[str, ...]] = ()
+    # Whether the compiler keeps its guards, and traces vLLM's own routers. Then every layer is inlined.
+    inlines_everything = False
+
+    @classmethod
+    def is_home(cls, platform: Any) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def drives(cls, device: Device) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def describe(cls, place: torch.device, eager: bool) -> Device:
+        return cards.profile_of(place)
+
+    @classmethod
+    def before_patching(cls) -> None:
+        pass
+
+    @property
+    def needs(self) -> str:
+        """What a user must set for the plugin to act here."""
+        return ""
+
+    def choose_backend(self, setting: str) -> str:
+        if setting != "auto" and setting not in self.backends:
+            choices = " or ".join(sorted(self.backends, key=lambda name: name == "torch"))
+            raise PluginError(
+                f"{BACKEND} is {setting}, which does not run on {self.device.name}; use auto, {choices}"
+            )
+        return self.backends[0] if setting == "auto" else setting
+
+    def can_time(self, vllm_config: Any) -> bool:
+        # Sleep mode loads inside a memory pool, where no graph can be captured.
+        return self.place.type != "cpu" and not getattr(vllm_config.model_config, "enable_sleep_mode", False)
+
+    def as_loaded(self, shape: Shape) -> Shape:
+        """What the platform's loader makes of a checkpoint's format."""
+        return shape
+
+    def spare_bytes(self) -> int | None:
+        """For a trial layer; None if time runs out before memory does."""
+        return None

@@ -1,0 +1,51 @@
+"""The plugin's environment variables."""
+
+import logging
+import os
+from typing import Any
+
+BACKEND, HOST, CACHE = "VLLM_MOE_PLUGIN_BACKEND", "VLLM_MOE_PLUGIN_HOST", "VLLM_MOE_PLUGIN_CACHE"
+CHOICES = {BACKEND: ("auto", "triton", "hpu", "torch", "off"), HOST: ("0", "1")}
+
+HOST_ENVIRONMENT = {
+    "TRITON_INTERPRET": "1",  # vLLM's model runner does its bookkeeping in Triton kernels
+    "CUDA_VISIBLE_DEVICES": "",  # vLLM then keeps Triton enabled although no driver is active
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_MLA_DISABLE": "1",
+}
+
+# A child of vLLM's logger, so that it shares that format and level.
+logger = logging.getLogger("vllm.moe_plugin")
+
+
+class PluginError(RuntimeError):
+    """Start-up cannot go on as it was asked to."""
+
+
+def _read(name: str) -> str:
+    value = os.environ.get(name) or CHOICES[name][0]
+    if value not in CHOICES[name]:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(CHOICES[name])}")
+    return value
+
+
+def backend() -> str:
+    return _read(BACKEND)
+
+
+def host() -> bool:
+    return _read(HOST) == "1"
+
+
+def prepare_host_environment() -> None:
+    os.environ.update(HOST_ENVIRONMENT)
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+def is_forced() -> bool:
+    return backend() not in ("auto", "off")
+
+
+def is_flagged(additional_config: Any) -> bool:
+    """Whether `--plugins moe` was given. It travels to the workers in vLLM's `additional_config`."""
+    return isinstance(additional_config, dict) and "moe" in additional_config.get("plugins", ())

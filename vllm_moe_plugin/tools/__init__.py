@@ -1,0 +1,79 @@
+"""The `vllm-moe` command. Each verb's module is imported only when it runs: torch is slow to load."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ..settings import PluginError
+
+MODEL_HELP = "a hub name, a folder or a config file"
+SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, or {MODEL_HELP}"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    try:
+        return importlib.import_module(f"{__name__}.{options.verb}").run(options)
+    except (ValueError, OSError, NotImplementedError, PluginError) as error:
+        message = " ".join(str(error).split())
+    except ModuleNotFoundError as error:
+        message = f"this needs the Python package {error.name}; docs/install.md says which build to install"
+    except KeyboardInterrupt:
+        return 130
+    print(f"vllm-moe {options.verb}: {message}", file=sys.stderr)
+    return 2
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("vllm-moe", description="MoE layers for vLLM on ROCm and Gaudi")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+
+    def verb(name: str, purpose: str) -> argparse.ArgumentParser:
+        sub = verbs.add_parser(name, help=purpose, description=purpose)
+        sub.add_argument("--json", action="store_true", help="print JSON in place of tables")
+        if name != "demo":
+            sub.add_argument("--tp", type=_count, default=1, help="tensor-parallel size")
+            sub.add_argument("--ep", type=_count, default=1, help="expert-parallel size, in place of --tp")
+            sub.add_argument(
+                "--dtype", choices=("bf16", "fp16", "fp32"), help="default: as vLLM would choose"
+            )
+            sub.add_argument("--tokens", type=_count, nargs="+", help="token counts")
+            sub.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
+            many = {"nargs": "+"} if name in ("bench", "audit") else {}
+            sub.add_argument("--format", help="weight format, such as fp8_block128 or Q4_K", **many)  # type: ignore[arg-type]
+        return sub
+
+    demo = verb("demo", "answer a prompt with a real model, and say what ran where")
+    demo.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    demo.add_argument("--prompt", default="What is the capital of France? Answer in one sentence.")
+
+    explain = verb("explain", "show what would run a model's MoE layers, from its config alone")
+    explain.add_argument("model", help=MODEL_HELP)
+    explain.add_argument("--device", help="such as gfx942, gfx1100, gaudi2 or cpu; default: this one")
+    explain.add_argument("--dp", type=_count, default=1, help="data-parallel size")
+
+    check = verb("check", "run a model's MoE layer with random weights on this device, against the reference")
+    check.add_argument("model", help=SHAPE_HELP)
+
+    bench = verb("bench", "time whole layers beside vLLM's own")
+    bench.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")
+    bench.add_argument("--plot", metavar="FILE", help="draw the times to this image file")
+    for sub in (check, bench):
+        sub.add_argument("--backend", choices=("triton", "hpu", "torch"), help="default: as when serving")
+
+    tune = verb("tune", "search for faster tiles on this card, which serving then uses")
+    tune.add_argument("model", help=SHAPE_HELP)
+    tune.add_argument("--budget", type=_count, default=300, metavar="SECONDS", help="default: 300")
+
+    audit = verb("audit", "compile the kernels for AMD cards, with no GPU, and check the machine code")
+    audit.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")
+    audit.add_argument("--device", nargs="+", help="default: all six AMD targets")
+    audit.add_argument("--beside-vllm", action="store_true", help="compare the first GEMM with vLLM's")
+    return parser

@@ -1,0 +1,82 @@
+import argparse
+import os
+import platform
+import traceback
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import settings
+from ..versions import versions
+from .machine import device_name, this_device
+from .output import print_json, print_table, progress
+
+if TYPE_CHECKING:
+    from ..plan.record import LayerRecord
+    from ..runners import Runner
+
+
+def run(options: argparse.Namespace) -> int:
+    place = this_device()
+    setting = options.backend or settings.backend().replace("off", "auto")
+    if place.type == "cpu" and setting == "triton":
+        os.environ["TRITON_INTERPRET"] = "1"  # before the imports below bring Triton in
+    from ..runners import runner_on
+    from .layers import Model
+
+    runner = runner_on(place, setting, eager=place.type == "cpu")
+    records = Model(options.model, options).records(runner, options.format)
+    layers = [_check(record, runner, runner.choose_backend(setting), options.tokens) for record in records]
+    passed = not any(trial["fault"] for layer in layers for trial in layer["trials"])
+    report = {
+        "model": options.model,
+        "passed": passed,
+        "device": {"name": device_name(place), "kind": runner.device.name, "profile": repr(runner.device)},
+        "versions": {"python": platform.python_version(), **versions()},
+        "layers": layers,
+    }
+    if options.json:
+        print_json(report)
+    else:
+        for layer in layers:
+            header = ("tokens", "kernel", "router error", "experts error", "limit", "")
+            title = f"{options.model} on {device_name(place)}: {layer['router']}; {layer['experts']}"
+            print_table(title, header, map(_row, layer["trials"]))
+        print("passed" if passed else "FAILED: add --json for a complete bug report")
+    return 0 if passed else 1
+
+
+def _check(record: "LayerRecord", runner: "Runner", backend: str, sizes: list[int] | None) -> dict[str, Any]:
+    from ..plan.plan import plan
+    from ..plan.trial import Trial
+    from .explain import kernel_json, record_json, router_text
+    from .random_layer import RandomLayer
+
+    decision = plan(record, runner.device, backend)
+    if decision.objection:
+        raise ValueError(f"the layer is left to vLLM: {decision.objection.reason}")
+    sizes = sizes or [
+        size for first, span in decision.ranges() for size in runner.trial_sizes(first, span.last)
+    ]
+    trials = []
+    with progress() as bar, torch.no_grad(), runner.trying():
+        layer = RandomLayer(record, runner)
+        for tokens in bar.track(sizes, description="Checking"):
+            found = kernel_json(decision, tokens)
+            trial = Trial(runner, record, layer, decision.at(tokens).kernels[0])
+            try:
+                outcome = trial.check(trial.batch(tokens))
+                found |= outcome._asdict() | {"fault": outcome.fault}
+            except Exception as error:
+                found |= {"fault": f"fails with {type(error).__name__}", "traceback": traceback.format_exc()}
+            trials.append(found)
+    experts = f"{layer.stored} of {record.shape.experts} {record.shape.up_format} experts stored"
+    summary = {"backend": decision.backend, "router": router_text(record), "experts": experts}
+    return {**summary, "record": record_json(record), "trials": trials}
+
+
+def _row(trial: dict[str, Any]) -> list[object]:
+    figures = [
+        f"{trial[key]:.1e}" if key in trial else "" for key in ("routing_error", "experts_error", "tolerance")
+    ]
+    return [trial["tokens"], trial["kernel"], *figures, trial["fault"] or "ok"]

@@ -1,0 +1,99 @@
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from .. import settings
+from ..ops.backends.prepared import BACKENDS
+from ..plan.plan import Plan, plan, plan_dispatch
+from ..plan.record import LayerRecord, Parallelism
+from ..runners import Runner, runner_named, runner_on
+from .layers import Layer, Model
+from .machine import this_device
+from .output import print_json, print_table, tile_text
+
+TOKENS = (1, 16, 64, 512, 4096)
+
+
+def run(options: argparse.Namespace) -> int:
+    runner = runner_named(options.device) if options.device else runner_on(this_device())
+    dispatch = plan_dispatch(Parallelism(data=options.dp))
+    if settings.backend() == "off":
+        dispatch = Plan.left(f"{settings.BACKEND} is off")
+    layers = [
+        {"count": count, **_explain(layer, runner, dispatch, options.tokens or TOKENS)}
+        for layer, count in Model(options.model, options).layers(runner, options.format).items()
+    ]
+    report = {"model": options.model, "device": runner.device.name, "needs": runner.needs, "layers": layers}
+    if options.json:
+        print_json(report)
+        return 0
+    for layer in layers:
+        facts = [(key, value) for key, value in layer.items() if isinstance(value, str) and value]
+        facts += [("needs", report["needs"])] if report["needs"] else []
+        print_table(f"{options.model} on {report['device']}: {layer['count']} MoE layers", ("", ""), facts)
+        if layer["kernels"]:
+            header = ("tokens", "kernel", "first GEMM", "second GEMM", "tiles from")
+            print_table(
+                "Tiles are rows x columns x depth, warps, stages.", header, map(_kernel_row, layer["kernels"])
+            )
+    return 0
+
+
+def _explain(
+    layer: Layer, runner: Runner, dispatch: Plan | None, token_counts: Sequence[int]
+) -> dict[str, Any]:
+    record = layer.record
+    decision = dispatch or (
+        plan(record, runner.device, runner.choose_backend(settings.backend()))
+        if record
+        else Plan.left(layer.reason)
+    )
+    if record is None or decision.backend is None:
+        return {"path": "left to vLLM", "reason": decision.spans[0].reason, "kernels": []}
+    shape = record.shape
+    extras = ["shared experts"] * layer.shared_experts
+    extras += [f"output scale {layer.output_scale:g}"] * (layer.output_scale != 1)
+    encoding = f" ({shape.fp8_encoding.removeprefix('torch.float8_')})" if shape.fp8_encoding else ""
+    return {
+        "path": "fast path",
+        "backend": decision.backend,
+        "router": router_text(record),
+        "experts": f"{shape.experts} on this rank, hidden size {shape.hidden}, width {shape.width}, "
+        f"{record.activation.name}",
+        "format": f"{shape.up_format}{encoding} weights, {shape.dtype} activations",
+        "by vLLM": ", ".join(extras),
+        "record": record_json(record),
+        "kernels": [kernel_json(decision, tokens) for tokens in token_counts],
+    }
+
+
+def kernel_json(decision: Plan, tokens: int) -> dict[str, Any]:
+    kernel = decision.at(tokens).kernels[0]
+    found = {"tokens": tokens, "kernel": BACKENDS[kernel.backend].label(kernel, tokens)}
+    if kernel.tiles is not None:
+        found |= {
+            "up": kernel.tiles.up._asdict(),
+            "down": kernel.tiles.down._asdict(),
+            "source": kernel.source,
+        }
+    return found
+
+
+def router_text(record: LayerRecord) -> str:
+    routing = record.routing
+    if routing is None:
+        return f"{record.foreign_router}, top-{record.shape.top_k}"
+    parts = [f"{routing.scoring} top-{routing.top_k}"]
+    parts += [f"from {routing.top_groups} of {routing.num_groups} groups"] * (routing.num_groups > 1)
+    parts += ["selection bias"] * record.selection_bias + ["renormalised"] * routing.renormalize
+    return ", ".join(parts + [f"scale {routing.scale:g}"] * (routing.scale != 1))
+
+
+def record_json(record: LayerRecord) -> dict[str, Any]:
+    return dataclasses.asdict(record) | {"activation": record.activation._asdict()}
+
+
+def _kernel_row(kernel: dict[str, Any]) -> list[object]:
+    tiles = [tile_text(list(kernel[name].values())) if name in kernel else "" for name in ("up", "down")]
+    return [kernel["tokens"], kernel["kernel"], *tiles, kernel.get("source")]

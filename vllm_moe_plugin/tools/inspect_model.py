@@ -1,0 +1,72 @@
+"""A child process that builds a model as vLLM does, with no weights, and describes its MoE layers.
+
+Reading a config is vLLM's job, for every family. This runs on the host platform, which leaves the parent's
+accelerator alone. Arguments: the model, the dtype, whether to trust its code, and where to put the answer.
+"""
+
+import json
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import registry
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from ..integrations.vllm.describe import describe
+from ..ops.checks import Unsupported
+from .config import read_config
+from .layers import Layer
+
+DTYPES = {"": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer]:
+    config = read_config(model)
+    # Its kernels are not here. The parent reads the format from the config.
+    config.pop("quantization_config", None)
+    options: dict[str, Any] = dict(model=str(scratch))
+    if trusted and "auto_map" in config:
+        source = Path(model).parent if Path(model).is_file() else model
+        options = dict(model=str(source), trust_remote_code=True, hf_overrides={"quantization_config": None})
+    config.pop("auto_map", None)
+    if not config.get("architectures") and config["model_type"] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
+    (scratch / "config.json").write_text(json.dumps(config))
+
+    registry._run_in_subprocess = lambda function: function()  # this process is disposable already
+    arguments = EngineArgs(dtype=DTYPES[dtype], skip_tokenizer_init=True, enforce_eager=True, **options)
+    vllm_config = arguments.create_engine_config()
+    with set_current_vllm_config(vllm_config), set_default_torch_dtype(vllm_config.model_config.dtype):
+        init_distributed_environment(1, 0, f"file://{scratch}/ranks", 0, "gloo")
+        initialize_model_parallel()
+        vllm_config.device_config.device = torch.device("meta")
+        with torch.device("meta"):
+            built = initialize_model(vllm_config)
+    return [_layer(module) for module in built.modules() if isinstance(module, MoERunner)]
+
+
+def _layer(runner: Any) -> Layer:
+    try:
+        record, reason = describe(runner), ""
+    except Unsupported as error:
+        record, reason = None, str(error)
+    return Layer(record, reason, runner._shared_experts is not None, runner.routed_scaling_factor)
+
+
+if __name__ == "__main__":
+    model, dtype, trusted, answer = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            found: list[Layer] | str = inspect(model, dtype, bool(trusted), Path(folder))
+        except Exception as error:
+            found = f"{type(error).__name__}: {' '.join(str(error).replace(folder, model).split())[:400]}"
+    Path(answer).write_bytes(pickle.dumps(found))

@@ -1,0 +1,145 @@
+"""A model's distinct MoE layers, as one rank would hold them on a given device."""
+
+import argparse
+import importlib.util
+import math
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..ops.checks import Unsupported
+from ..ops.formats.fp8 import BLOCK_SIZES, fp8_name
+from ..ops.spec import Shape, make_activation
+from ..ops.testing.samples import MODELS, in_format
+from ..plan.record import LayerRecord
+from ..runners import Runner
+from ..settings import BACKEND, HOST, HOST_ENVIRONMENT
+from .config import Quantisation, quantisation_of, read_config
+from .output import progress
+
+
+@dataclass(frozen=True)
+class Layer:
+    record: LayerRecord | None
+    reason: str = ""  # why there is no record
+    shared_experts: bool = False
+    output_scale: float = 1.0
+
+
+class Model:
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        if options.ep > 1 and options.tp not in (1, options.ep):
+            raise ValueError(
+                f"--tp is {options.tp} and --ep is {options.ep}; vLLM splits experts one way, so drop one"
+            )
+        self.name, self.options = name, options
+        if name in MODELS:
+            shape, routing = MODELS[name]
+            shape = in_format(shape, options.dtype or shape.dtype)
+            silu = make_activation("silu", True, False)
+            self.config, self._layers = (
+                {},
+                [Layer(LayerRecord(shape, silu, routing, "", routing.scoring == "sigmoid"))],
+            )
+        else:
+            self.config = read_config(name)
+            self._layers = _inspect(name, options)
+
+    def layers(self, runner: Runner, format: str | None = None) -> Counter[Layer]:
+        """With how many the model has of each."""
+        return Counter(self._placed(layer, runner, format) for layer in self._layers)
+
+    def records(self, runner: Runner, format: str | None = None) -> list[LayerRecord]:
+        layers = self.layers(runner, format)
+        records = list(dict.fromkeys(layer.record for layer in layers if layer.record))
+        if not records:
+            raise ValueError(f"every MoE layer of {self.name} is left to vLLM: {next(iter(layers)).reason}")
+        return records
+
+    def _placed(self, layer: Layer, runner: Runner, format: str | None) -> Layer:
+        if layer.record is None:
+            return layer
+        record = replace(layer.record, shape=_split(layer.record.shape, self.options.tp, self.options.ep))
+        try:
+            stored = Quantisation(format, False) if format else quantisation_of(self.config)
+            if stored is not None:
+                shape = in_format(record.shape, stored.format, runner.device.fp8)
+                shape = shape if format else _refined(runner.as_loaded(shape))
+                record = replace(record, shape=_with_whole_blocks(shape), static_scales=stored.static_scales)
+        except Unsupported as error:
+            return replace(layer, record=None, reason=str(error))
+        return replace(layer, record=record)
+
+
+def _split(shape: Shape, tp: int, ep: int) -> Shape:
+    if ep > shape.experts:
+        raise ValueError(f"--ep is {ep}, but there are {shape.experts} experts; use at most that")
+    if ep > 1:
+        return replace(shape, experts=-(-shape.experts // ep), ranks=ep)
+    if shape.width % tp:
+        raise ValueError(
+            f"--tp is {tp}, which does not divide the expert width {shape.width}; use a divisor or --ep"
+        )
+    return replace(shape, width=shape.width // tp)
+
+
+def _refined(shape: Shape) -> Shape:
+    """vLLM splits FP8 blocks until they divide a rank's width."""
+    if not (block := shape.up.format.scale_block):
+        return shape
+    refined = math.gcd(block, shape.width)
+    if refined not in BLOCK_SIZES:
+        raise Unsupported(
+            f"an expert width of {shape.width} leaves FP8 blocks of {refined}, "
+            f"and the plugin reads {BLOCK_SIZES}"
+        )
+    return replace(shape, up_format=fp8_name(refined), down_format=fp8_name(refined))
+
+
+def _with_whole_blocks(shape: Shape) -> Shape:
+    values = shape.up.format.block_values
+    if shape.hidden % values or shape.width % values:
+        raise ValueError(
+            f"rows of {shape.hidden} and {shape.width} values do not both fit {shape.up_format}'s "
+            f"blocks of {values}; use another --format"
+        )
+    return shape
+
+
+def _inspect(model: str, options: argparse.Namespace) -> list[Layer]:
+    if importlib.util.find_spec("vllm") is None:
+        raise ModuleNotFoundError(name="vllm")
+    # VLLM_PLUGINS keeps vllm-gaudi's platform out of the child.
+    settings = {
+        HOST: "1",
+        BACKEND: "auto",
+        "VLLM_PLUGINS": "moe",
+        "VLLM_NO_USAGE_STATS": "1",
+        **HOST_ENVIRONMENT,
+    }
+    with tempfile.TemporaryDirectory() as folder, progress() as bar:
+        bar.add_task(f"Reading {model} with vLLM", total=None)
+        answer = Path(folder, "layers")
+        arguments = [model, options.dtype or "", "trusted" * options.trust_remote_code, str(answer)]
+        command = [sys.executable, "-m", f"{__package__}.inspect_model", *arguments]
+        child = subprocess.run(
+            command, env=os.environ | settings, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        found = (
+            pickle.loads(answer.read_bytes()) if answer.exists() else child.stderr.strip().rpartition("\n")[2]
+        )
+    if isinstance(found, str):
+        raise ValueError(
+            f"vLLM cannot build {model} ({found}); check the config, "
+            "and pass --trust-remote-code if it needs its own code"
+        )
+    if not found:
+        raise ValueError(
+            f"{model} is dense, or has none of vLLM's MoE layers; pass a mixture-of-experts model"
+        )
+    return found

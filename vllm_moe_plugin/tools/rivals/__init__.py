@@ -1,0 +1,1 @@
+"""What `bench`, `audit` and the GPU script set beside the plugin."""

@@ -1,0 +1,68 @@
+import argparse
+import dataclasses
+import time
+
+from ..ops import Routing
+from ..ops.backends.triton.tuning import Entry, read_entries, tuning_path
+from ..ops.files import UnusableFile
+from ..ops.testing.bench import Workload
+from ..ops.testing.tune import TOKENS, racing, screening, tune
+from ..runners import runner_on
+from .layers import Model
+from .machine import device_name, this_device
+from .output import print_json, print_table, progress, tile_text
+
+
+def run(options: argparse.Namespace) -> int:
+    place = this_device()
+    if place.type != "cuda":
+        raise ValueError(
+            f"tiles are tuned on a GPU, and this is a {device_name(place)}; run it on the serving card"
+        )
+    runner = runner_on(place)
+    profile = runner.device
+    try:
+        read_entries(profile)
+    except UnusableFile as error:
+        raise ValueError(f"{error}; it is left as it is, so move it away and tune again") from error
+    records = {
+        record.shape: record for record in Model(options.model, options).records(runner, options.format)
+    }
+
+    entries: dict[object, Entry] = {}
+    start, interrupted = time.monotonic(), False
+    try:
+        with progress() as bar:
+            task = bar.add_task("Tuning", total=options.budget)
+            for shape, record in records.items():
+                race = racing(Workload(shape, record.routing or Routing(shape.top_k), place), profile)
+                with screening(shape, profile) as screen:
+                    for entry in tune(
+                        shape, profile, options.tokens or TOKENS, options.budget / len(records), screen, race
+                    ):
+                        entries[shape, entry.tokens] = entry
+                        bar.update(task, completed=time.monotonic() - start)
+    except KeyboardInterrupt:
+        interrupted = True
+
+    found = sorted(entries.values(), key=lambda entry: entry.tokens)
+    if options.json:
+        print_json({"file": tuning_path(profile), "entries": [dataclasses.asdict(entry) for entry in found]})
+    else:
+        header = ("tokens", "tried", "first GEMM", "second GEMM", "default µs", "tuned µs")
+        print_table(
+            f"Saved in {tuning_path(profile)}. Run it again to search further.", header, map(_row, found)
+        )
+    return 130 if interrupted else 0
+
+
+def _row(entry: Entry) -> list[object]:
+    if entry.tiles is None:
+        return [entry.tokens, len(entry.tried), "default", "default"]
+    return [
+        entry.tokens,
+        len(entry.tried),
+        *map(tile_text, entry.tiles),
+        f"{entry.default_us:.1f}",
+        f"{entry.tuned_us:.1f}",
+    ]
