@@ -27,10 +27,8 @@ def measure():
         f"{ops.__name__}.backends.triton.launch"
     )
     x, logits = block.tokens(1), torch.randn(1, 32)
-    empty = torch.Tensor.new_empty
-    torch.Tensor.new_empty = lambda *a, **k: (
-        empty(*a, **k).zero_() if k.get("dtype") is torch.int32 else empty(*a, **k)
-    )
+    # With no launch the ids are never written, and release 0.1 checks their range on a CPU.
+    torch.Tensor.aminmax = lambda ids: (0, 0)
     launcher.run = lambda launches, device: list(launches)
     with torch.inference_mode():
         return (

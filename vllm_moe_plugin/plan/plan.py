@@ -15,9 +15,7 @@ class Span:
     """The token counts after the span before, up to `last`."""
 
     last: int = ANY_COUNT
-    kernels: tuple[
-        Kernel, ...
-    ] = ()  # the first runs; the guard may prefer another. None leaves it to upstream.
+    kernels: tuple[Kernel, ...] = ()  # the first runs, unless the guard prefers another; none is upstream's
     reason: str = ""  # why upstream keeps it
     by_choice: bool = False  # upstream does it better; it is not that the plugin cannot
     wrong: bool = False  # the plugin's result was wrong

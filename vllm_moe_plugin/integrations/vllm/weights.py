@@ -77,7 +77,8 @@ class LayerWeights:
 
 
 def _is_read(name: str) -> bool:
-    return name.startswith(("w13_", "w2_")) or name == "_expert_map"
+    # The GGUF plugin keeps a table's type on a parameter that it never fills.
+    return (name.startswith(("w13_", "w2_")) and not name.endswith("_type")) or name == "_expert_map"
 
 
 def _read_matrix(layer: Any, prefix: str, storage: Storage) -> Any:
