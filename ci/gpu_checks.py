@@ -14,7 +14,7 @@ from vllm_moe_plugin.ops.backends.triton import launch, tuning
 from vllm_moe_plugin.ops.backends.triton.cards import profile_of
 from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
-from vllm_moe_plugin.ops.backends.triton.tiles import is_decode, multiplies_in_fp8
+from vllm_moe_plugin.ops.backends.triton.tiles import kernel_with, multiplies_in_fp8
 from vllm_moe_plugin.ops.checks import DTYPES
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.ops.testing import tune
@@ -26,7 +26,6 @@ from vllm_moe_plugin.ops.testing.compare import (
     spread_rows,
     tolerance,
 )
-from vllm_moe_plugin.ops.testing.offline import kernel_with
 from vllm_moe_plugin.ops.testing.samples import Sampler
 from vllm_moe_plugin.ops.testing.timing import capture
 

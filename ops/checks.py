@@ -1,8 +1,10 @@
 """Argument checks that routing, experts and formats share."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -15,9 +17,34 @@ class Unsupported(ValueError):
     """The plugin cannot compute this layer. The message says why, and names no layer."""
 
 
+class Unservable(Unsupported):
+    """Nor can upstream. The message gives the way out."""
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(str, choices))}")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a {kind.__name__}")
+
+
+def check_tensors(**tensors: object) -> None:
+    for name, value in tensors.items():
+        check_type(name, value, torch.Tensor)
+
+
+def check_optional_tensors(**tensors: object) -> None:
+    check_tensors(**{name: value for name, value in tensors.items() if value is not None})
+
+
+def constant(option: Any) -> Any:
+    """An option's value, where a compiler with dynamic shapes would trace a number as a symbol."""
+    if isinstance(option, tuple | list):
+        return tuple([constant(each) for each in option])
+    return guard_scalar(option) if type(option) in (int, float) else option
 
 
 def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], meaning: str) -> None:

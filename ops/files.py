@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+MAX_BYTES = 64 << 20
+
 
 class UnusableFile(ValueError):
     pass
@@ -18,10 +20,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("VLLM_MOE_PLUGIN_CACHE") or "~/.cache/vllm-moe-plugin").expanduser()
 
 
+def read_json(path: Path) -> Any:
+    """Raises ValueError for what is not JSON, or too long or too deep to be a file of settings."""
+    with path.open("rb") as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"it is longer than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
 def read_file(path: Path, kind: str, version: int) -> dict[str, Any] | None:
     """The file's content, in this version or an earlier one, or None if there is no file."""
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:

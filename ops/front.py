@@ -1,13 +1,25 @@
 """The two public functions: they check their arguments, and hand over to a back end."""
 
+import contextlib
 import copy
 import weakref
 
 import torch
 
 from .backends.base import Backend, Choice
-from .backends.prepared import Prepared, Recipe, backend_named, fingerprint, run_traced
-from .checks import FLOAT_DTYPES, MAX_TOP_K, check_choice, check_device, check_shape
+from .backends.prepared import OTHER_TENSORS, Prepared, Recipe, backend_named, fingerprint, run_traced
+from .backends.routers import BoundRouter
+from .checks import (
+    FLOAT_DTYPES,
+    MAX_TOP_K,
+    check_choice,
+    check_device,
+    check_optional_tensors,
+    check_shape,
+    check_tensors,
+    check_type,
+)
+from .gradients import refusing_gradients
 from .spec import Experts, Routing, Work, check_expert_count
 
 _last_used: "weakref.WeakKeyDictionary[Experts, tuple[object, Prepared]]" = weakref.WeakKeyDictionary()
@@ -21,6 +33,9 @@ def route(
     `bias` steers the choice only. A NaN score counts as zero, so a row's ids are always distinct
     and in range. Ties go to the lower id, except on `hpu`, where the device decides.
     """
+    check_tensors(logits=logits)
+    check_type("routing", routing, Routing)
+    check_optional_tensors(bias=bias)
     chosen = backend_named(backend, logits.device)
     check_choice("the dtype of logits", logits.dtype, FLOAT_DTYPES)
     if logits.dim() == 0:
@@ -31,7 +46,10 @@ def route(
         check_shape("bias", bias, (experts,), "one value per expert")
         check_choice("the dtype of bias", bias.dtype, FLOAT_DTYPES)
         check_device(logits.device, bias=bias)
-    weights, ids = chosen.prepare_router(routing)(logits.reshape(-1, experts), bias)
+    weights, ids = refusing_gradients(
+        lambda: BoundRouter(chosen, routing)(logits.reshape(-1, experts), bias),
+        {"logits": logits} if chosen.has_opaque_router else {},
+    )
     shape = (*logits.shape[:-1], routing.top_k)
     return weights.reshape(shape), ids.reshape(shape)
 
@@ -44,15 +62,37 @@ def run_experts(
     An id of -1 contributes nothing. Any other id outside the table is an error on a CPU; on an
     accelerator, where checking would stall the device, it too contributes nothing.
     """
+    check_tensors(x=x, weights=weights, ids=ids)
+    check_type("experts", experts, Experts)
     chosen = backend_named(backend, x.device)
     check_inputs(x, experts, weights, ids)
     if x.numel() == 0:
         return torch.empty_like(x)
     top_k = ids.shape[-1]
     rows, weights, ids = x.reshape(-1, x.shape[-1]), weights.reshape(-1, top_k), ids.reshape(-1, top_k)
-    if torch.compiler.is_compiling():
-        return run_traced(rows, experts, weights, ids, chosen).reshape(x.shape)
-    return _prepared(experts, chosen, top_k, x)(rows, weights, ids).reshape(x.shape)
+
+    def run() -> torch.Tensor:
+        with _without_autocast(x.device.type):
+            if torch.compiler.is_compiling():
+                return run_traced(rows, experts, weights, ids, chosen)
+            return _prepared(experts, chosen, top_k, x)(rows, weights, ids)
+
+    inputs = {"x": x, "weights": weights, **_named_tensors(experts)} if chosen.is_opaque(x.device) else {}
+    return refusing_gradients(run, inputs).reshape(x.shape)
+
+
+def _named_tensors(experts: Experts) -> dict[str, torch.Tensor | None]:
+    stored = {
+        name if field == "data" else f"{name}.{field}": tensor
+        for name, weight in zip(("gate_up", "down"), experts.matrices, strict=True)
+        for field, tensor in weight.tensors.items()
+    }
+    return {**stored, **{name: getattr(experts, name) for name in OTHER_TENSORS}}
+
+
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
+    casting = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if casting else contextlib.nullcontext()
 
 
 def _prepared(experts: Experts, backend: Backend, top_k: int, x: torch.Tensor) -> Prepared:
@@ -74,7 +114,7 @@ def check_inputs(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: 
     check_choice("the dtype of ids", ids.dtype, (torch.int32, torch.int64))
     up, down = experts.matrices
     for name, weight in (("gate_up", up), ("down", down)):
-        if weight.format.is_dense and weight.data.dtype != x.dtype:
+        if weight.format.family == "dense" and weight.data.dtype != x.dtype:
             raise ValueError(f"x is {x.dtype} and {name} is {weight.data.dtype}; convert one to the other")
     check_device(up.data.device, x=x, weights=weights, ids=ids)
     check_shape("x", x, (*x.shape[:-1], down.shape[1]), "the experts' hidden size last")
@@ -83,13 +123,5 @@ def check_inputs(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: 
         raise ValueError(f"ids holds {top_k} experts for each token; use from 1 to {MAX_TOP_K}")
     check_shape("ids", ids, (*x.shape[:-1], top_k), "the leading dimensions of x, then k")
     check_shape("weights", weights, tuple(ids.shape), "one for each id")
-    if ids.device.type == "cpu" and ids.numel() and not torch.compiler.is_compiling():
-        _check_range("ids", ids, experts.id_count)
-        if experts.expert_map is not None:
-            _check_range("expert_map", experts.expert_map, down.shape[0])
-
-
-def _check_range(name: str, ids: torch.Tensor, count: int) -> None:
-    for value in map(int, ids.aminmax()):
-        if not -1 <= value < count:
-            raise ValueError(f"{name} holds {value}; use 0 to {count - 1}, or -1 for no expert")
+    if not torch.compiler.is_compiling():
+        experts.check_ids(ids)

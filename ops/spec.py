@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
-from .checks import DTYPE_NAMES, FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K, check_choice, check_device, check_shape
+from .checks import (
+    DTYPE_NAMES,
+    FLOAT_DTYPES,
+    MAX_EXPERTS,
+    MAX_TOP_K,
+    check_choice,
+    check_device,
+    check_optional_tensors,
+    check_shape,
+    constant,
+)
 from .formats import Format, Weight, as_weight, format_named
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
@@ -32,8 +42,21 @@ class Routing:
         _check_count("top_k", self.top_k, MAX_TOP_K)
         _check_count("num_groups", self.num_groups, MAX_EXPERTS)
         _check_count("top_groups", self.top_groups, self.num_groups)
-        if not math.isfinite(self.scale):
+        if not math.isfinite(constant(self.scale)):
             raise ValueError(f"scale is {self.scale}; use a finite number")
+
+
+class SharedSlots(NamedTuple):
+    """Shared experts that follow the routed ones in the table. Each takes a slot after a token's choices."""
+
+    experts: int
+    weight: float | None = 1.0  # None is the sigmoid of a logit each, which follow the routed experts'
+    rank: int = 0
+    ranks: int = 1  # each holds the shared experts whole, so they take the tokens in turn
+
+    @property
+    def logits(self) -> int:
+        return self.experts if self.weight is None else 0
 
 
 def _check_count(name: str, value: int, most: int) -> None:
@@ -93,6 +116,7 @@ def make_activation(name: str, gated: bool, interleaved: bool, **given: float | 
     for option, value in given.items():
         if value is None:
             continue
+        value = constant(value)
         if option not in options:
             raise ValueError(
                 f"{option} is {value}, but {'' if gated else 'ungated '}{name} takes "
@@ -135,6 +159,9 @@ class Experts:
 
     def __post_init__(self) -> None:
         up, down = as_weight(self.gate_up, "gate_up"), as_weight(self.down, "down")
+        check_optional_tensors(
+            gate_up_bias=self.gate_up_bias, down_bias=self.down_bias, expert_map=self.expert_map
+        )
         options = dict(limit=self.limit, alpha=self.alpha, up_offset=self.up_offset, up_limit=self.up_limit)
         nonlinearity = make_activation(self.activation, self.gated, self.interleaved, **options)
         object.__setattr__(self, "matrices", (up, down))
@@ -175,9 +202,22 @@ class Experts:
         stored = [tensor for weight in self.matrices for tensor in weight.tensors.values()]
         return stored + [tensor for tensor in others if tensor is not None]
 
+    def check_ids(self, ids: torch.Tensor) -> None:
+        """Only on a CPU: elsewhere, reading them would stall the device."""
+        if ids.is_cpu and ids.numel():
+            _check_range("ids", ids, self.id_count)
+            if self.expert_map is not None:
+                _check_range("expert_map", self.expert_map, self.matrices[1].shape[0])
+
     def local(self, ids: torch.Tensor) -> torch.Tensor:
         """Rows of the weight tables, as int64; -1 where a slot contributes nothing."""
         return local_rows(ids, self.expert_map, self.matrices[1].shape[0])
+
+
+def _check_range(name: str, ids: torch.Tensor, count: int) -> None:
+    for value in map(int, ids.aminmax()):
+        if not -1 <= value < count:
+            raise ValueError(f"{name} holds {value}; use 0 to {count - 1}, or -1 for no expert")
 
 
 def local_rows(ids: torch.Tensor, expert_map: torch.Tensor | None, count: int) -> torch.Tensor:
@@ -208,6 +248,7 @@ class Shape:
     gated: bool = True
     ranks: int = 1  # over which the experts are spread
     fp8_encoding: str = ""
+    total: int = 0  # experts on all ranks, where the ranks' shares are uneven
 
     @classmethod
     def of(cls, experts: Experts, top_k: int, dtype: torch.dtype) -> "Shape":
@@ -216,7 +257,12 @@ class Shape:
         ranks = max(1, round(experts.id_count / count))
         encoding = str(up.data.dtype) if up.format.is_fp8 and up.data.dtype == down.data.dtype else ""
         formats = DTYPE_NAMES[dtype], up.format.name, down.format.name
-        return cls(count, hidden, width, top_k, *formats, experts.gated, ranks, encoding)
+        total = 0 if experts.id_count == count * ranks else experts.id_count
+        return cls(count, hidden, width, top_k, *formats, experts.gated, ranks, encoding, total)
+
+    @property
+    def id_count(self) -> int:
+        return self.total or self.experts * self.ranks
 
     @property
     def up(self) -> Gemm:
@@ -232,11 +278,11 @@ class Shape:
 
     def experts_hit(self, tokens: int) -> float:
         """The expected number on this rank, under even routing."""
-        chance = min(1.0, self.top_k / (self.experts * self.ranks))
+        chance = min(1.0, self.top_k / self.id_count)
         return max(1.0, self.experts * (1 - (1 - chance) ** tokens))
 
     def slots_per_expert(self, tokens: int) -> float:
-        return tokens * self.top_k / (self.experts * self.ranks)
+        return tokens * self.top_k / self.id_count
 
 
 @dataclass(frozen=True)
@@ -249,6 +295,7 @@ class Work:
     weight_on_input: bool = False
     static_scales: bool = False
     distinct: bool = False  # a token never names an expert twice, and -1 stands only for another rank's
+    converted: str = ""  # "static" or "dynamic", by its scales, where a quantiser's own op holds the experts
 
     @classmethod
     def of(cls, experts: Experts, top_k: int, dtype: torch.dtype, distinct: bool = False) -> "Work":

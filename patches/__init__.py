@@ -6,19 +6,21 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from . import gguf, host, runner, startup
+from . import gaudi, gguf, host, runner, startup
 from .record import MovedSeam, Patch
 
 SUPPORTED = ">=0.30,<0.36"
 GROUPS: dict[str, list[Patch]] = {
     "startup": startup.PATCHES,
     "runner": runner.PATCHES,
+    "gaudi": gaudi.PATCHES,
     "gguf": gguf.PATCHES,
     "host": host.PATCHES,
 }
 WHEN = {
     "startup": "On every platform",
     "runner": "Where the plugin acts",
+    "gaudi": "On Gaudi",
     "gguf": "Where it acts beside vllm-gguf-plugin",
     "host": "On the host platform",
 }
@@ -28,7 +30,8 @@ def apply(groups: Iterable[str]) -> str | None:
     """Apply all of the groups' patches, or none of them and say why."""
     # Vendor builds carry suffixes such as .dev3+rocm700.
     version = Version(metadata.version("vllm")).base_version
-    if version not in SpecifierSet(SUPPORTED):
+    # A build from a checkout with no tags calls itself 0.1.dev, so only the probes can tell.
+    if version not in SpecifierSet(SUPPORTED) and Version(version) > Version("0.1.1"):
         return f"vLLM is {version}, and this release supports {SUPPORTED}; upgrade one of the two"
     wanted = [patch for group in groups for patch in GROUPS[group] if not patch.applied]
     try:

@@ -79,17 +79,35 @@ def _after_loading(upstream: Any) -> Any:
 def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm.platforms import current_platform
 
-    from ..runners import acts_unasked
-    from . import apply
+    from ..runners import acts_unasked, at_home
+    from . import apply, gaudi
 
     model = type(loader).load_model(loader, vllm_config, model_config, *args, **kwargs)
     flagged = settings.is_flagged(vllm_config.additional_config)
-    if flagged or acts_unasked(current_platform):
-        # Where the plugin is not at home, the flag is first seen here.
-        if problem := apply(["runner"]):
+    if not (flagged or acts_unasked(current_platform)):
+        return model
+    runner = at_home(current_platform)
+    late = [runner.late_adoption] if runner and runner.late_adoption else []
+    # Where the plugin is not at home, the flag is first seen here.
+    if problem := apply(["runner", *late]):
+        if flagged or settings.is_forced():
             raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
-        from ..integrations.vllm.adopt import adopt
+        settings.logger.warning("moe plugin: inactive: %s", problem)
+        return model
+    from ..integrations.vllm.adopt import adoption
 
-        is_draft = model_config is not vllm_config.model_config
-        adopt(model, vllm_config, required=flagged and not is_draft)
+    adopt = adoption(model, vllm_config, required=flagged and not _is_draft(vllm_config, model_config))
+    if late:
+        gaudi.waiting.append(adopt)
+    else:
+        adopt()
     return model
+
+
+def _is_draft(vllm_config: Any, model_config: Any) -> bool:
+    """EAGLE's draft is loaded under the target's config; a standalone one, under a config of its own."""
+    speculation = vllm_config.speculative_config
+    standalone = speculation is not None and model_config is speculation.draft_model_config
+    # With n-gram speculation, the target is its own "draft".
+    standalone = standalone and model_config is not speculation.target_model_config
+    return standalone or model_config is not vllm_config.model_config

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..spec import Experts, Routing, Work
+from ..spec import Experts, Routing, SharedSlots, Work
 
 DECODE_TOKENS = 64
 ANY_COUNT = 1 << 31  # where the last range of token counts ends
@@ -13,17 +13,18 @@ ANY_COUNT = 1 << 31  # where the last range of token counts ends
 # From x [tokens, H], routing weights and ids [tokens, k], to the weighted sum. There is at least one token.
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Choice = tuple[torch.Tensor, torch.Tensor]  # routing weights and ids
-# From logits [tokens, E] and a selection bias.
-Router = Callable[[torch.Tensor, torch.Tensor | None], Choice]
+# From logits [tokens, E], a selection bias, and a mask of the rows that choose no expert.
+Router = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor | None], Choice]
 Device = Any  # a back end's own frozen description of its hardware, with a `name` and an `fp8` encoding
 
 
 class Tile(NamedTuple):
-    rows: int  # slots
+    rows: int  # slots; 1 is the vector form
     columns: int  # weight rows; half gate and half up in a gated first GEMM
     depth: int
     warps: int
     stages: int
+    splits: int = 1  # programs that share the depth; only in the second grouped GEMM
 
 
 class Tiles(NamedTuple):
@@ -43,6 +44,7 @@ class Kernel(NamedTuple):
 
 class Backend:
     name: str
+    has_opaque_router = False
 
     def describe(self, place: torch.device) -> Device:
         """The hardware behind `place`, if this back end's choices depend on it."""
@@ -60,7 +62,7 @@ class Backend:
         """Do all that does not depend on the tokens. Raises Unsupported."""
         raise NotImplementedError
 
-    def prepare_router(self, routing: Routing) -> Router:
+    def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         raise NotImplementedError
 
     def is_opaque(self, place: torch.device) -> bool:
@@ -69,3 +71,7 @@ class Backend:
 
     def label(self, kernel: Kernel, tokens: int) -> str:
         return f"{self.name} {kernel.form}".strip()
+
+    def cost(self, kernel: Kernel, work: Work) -> str:
+        """What a user should know of a form that does more work than the layer needs."""
+        return ""

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..checks import check_choice
+from ..checks import check_choice, constant
 from ..formats import KINDS
 from ..spec import Activation, Experts, Work
 from .base import Backend, Device, Kernel, Run
@@ -121,9 +121,13 @@ def _recipe(plan: Recipe | Backend, experts: Experts, x: torch.Tensor, ids: torc
 
 def _flatten(experts: Experts) -> tuple[str, list[torch.Tensor]]:
     """A string and some tensors, which is what a custom op can carry."""
-    matrices = [f"({type(w).__name__!r}, {list(w.tensors)}, {w.constants})" for w in experts.matrices]
+    constants = [{name: constant(value) for name, value in w.constants.items()} for w in experts.matrices]
+    matrices = [
+        f"({type(w).__name__!r}, {list(w.tensors)}, {given})"
+        for w, given in zip(experts.matrices, constants, strict=True)
+    ]
     others = [name for name in OTHER_TENSORS if getattr(experts, name) is not None]
-    options = f"{tuple(experts.nonlinearity)}, {experts.weight_on_input}"
+    options = f"{constant(tuple(experts.nonlinearity))}, {experts.weight_on_input}"
     return f"({matrices[0]}, {matrices[1]}), {others}, {options}", experts.tensors
 
 
@@ -154,6 +158,8 @@ def _op(
     prepared = _bound.get((layout, plan, fingerprint(tensors)))
     if prepared is None:
         experts = _unflatten(layout, tensors)
+        if plan in BACKENDS:
+            experts.check_ids(ids)  # which the public function could not do while it was traced
         prepared = Prepared(experts, _recipe(BACKENDS.get(plan) or _recipes[plan], experts, x, ids))
     return prepared(x, weights, ids)
 

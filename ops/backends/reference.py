@@ -5,10 +5,10 @@ import functools
 import torch
 
 from ..formats import Weight
-from ..spec import Experts, Routing, Work
+from ..spec import Experts, Routing, SharedSlots, Work
 from .base import Backend, Device, Kernel, Router, Run
 from .torch.activation import activate
-from .torch.router import score
+from .torch.router import fill_slots, score
 
 
 class ReferenceBackend(Backend):
@@ -17,8 +17,8 @@ class ReferenceBackend(Backend):
     def prepare(self, experts: Experts, work: Work, device: Device, kernel: Kernel) -> Run:
         return lambda x, weights, ids: run_reference(x, experts, weights, ids)
 
-    def prepare_router(self, routing: Routing) -> Router:
-        return functools.partial(route_reference, routing)
+    def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
+        return functools.partial(fill_slots, functools.partial(route_reference, routing), shared)
 
 
 def run_reference(
@@ -30,13 +30,13 @@ def run_reference(
     for expert in ids[ids >= 0].unique().tolist():
         token, slot = (ids == expert).nonzero(as_tuple=True)
         share = weights[token, slot, None].float()
-        rows = _rounded(x[token].float(), experts.matrices[0], fp8_max) * (
+        rows = _rounded(x[token].float(), experts.matrices[0], expert, fp8_max) * (
             share if experts.weight_on_input else 1.0
         )
         rows = rows @ experts.matrices[0].decode(expert, torch.float32).to(x.device).T
         if experts.gate_up_bias is not None:
             rows = rows + experts.gate_up_bias[expert].to(x.device)
-        rows = _rounded(activate(rows, experts.nonlinearity), experts.matrices[1], fp8_max)
+        rows = _rounded(activate(rows, experts.nonlinearity), experts.matrices[1], expert, fp8_max)
         rows = rows @ experts.matrices[1].decode(expert, torch.float32).to(x.device).T
         if experts.down_bias is not None:
             rows = rows + experts.down_bias[expert].to(x.device)
@@ -44,10 +44,10 @@ def run_reference(
     return out.to(x.dtype)
 
 
-def _rounded(rows: torch.Tensor, consumer: Weight, fp8_max: float | None) -> torch.Tensor:
+def _rounded(rows: torch.Tensor, consumer: Weight, expert: int, fp8_max: float | None) -> torch.Tensor:
     if fp8_max is None or consumer.static_scale is None:
         return rows
-    scale = consumer.static_scale.float().reshape(()).to(rows.device)
+    scale = consumer.static_scale.float().flatten().expand(consumer.shape[0])[expert].to(rows.device)
     return (rows / scale).clamp(-fp8_max, fp8_max).to(consumer.data.dtype).float() * scale
 
 
@@ -70,7 +70,9 @@ def _choose(keys: list[float], routing: Routing, ranked_by: int) -> list[int]:
 
     def rank(group: range) -> float:
         best = sorted((keys[expert] for expert in group), reverse=True)[:ranked_by]
-        return -torch.tensor(best).sum().item()  # summed in fp32, as the other forms do
+        return (
+            -torch.tensor(best, dtype=torch.float32, device="cpu").sum().item()
+        )  # summed in fp32, as the other forms do
 
     eligible = [expert for group in sorted(groups, key=rank)[: routing.top_groups] for expert in group]
     return sorted(eligible, key=lambda expert: (-keys[expert], expert))[: routing.top_k]

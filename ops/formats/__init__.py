@@ -3,12 +3,24 @@
 import torch
 
 from ..checks import FLOAT_DTYPES, check_choice
+from .aiter import ShuffledFp8Weight, ShuffledWeight
 from .base import FORMATS, KINDS, Format, Weight, check_table, format_named
 from .dense import DenseWeight
 from .fp8 import Fp8Weight
 from .gguf import GgufWeight
 
-__all__ = ["FORMATS", "KINDS", "Format", "Fp8Weight", "GgufWeight", "Weight", "as_weight", "format_named"]
+__all__ = [
+    "FORMATS",
+    "KINDS",
+    "Format",
+    "Fp8Weight",
+    "GgufWeight",
+    "ShuffledFp8Weight",
+    "ShuffledWeight",
+    "Weight",
+    "as_weight",
+    "format_named",
+]
 
 
 def as_weight(value: object, name: str) -> Weight:

@@ -28,11 +28,17 @@ class Format:
     block_values: int = 1  # a row holds whole blocks, and a kernel's step divides it
     block_bytes: int = 0  # no load is wider than this is aligned; 0 where only the row's length matters
     scale_block: int = 0  # a kernel scales the sum of this many columns, so no step is deeper
+    piece: int = 16  # values that a lane unpacks at once
+    shuffled: bool = False  # its plain twin's values, in AITER's order
+
+    @property
+    def plain_name(self) -> str:
+        return self.name.removeprefix("aiter_")
 
     @property
     def is_dense(self) -> bool:
         """Whether `data` holds the values themselves, as a matmul takes them."""
-        return self.family == "dense"
+        return self.family == "dense" and not self.shuffled
 
     @property
     def is_fp8(self) -> bool:
@@ -111,7 +117,7 @@ class Weight:
 
     @property
     def static_scale(self) -> torch.Tensor | None:
-        """For this matrix's input, on the paths that round it to FP8."""
+        """For this matrix's input, on the paths that round it to FP8. One, or on Gaudi one for each expert."""
         return None
 
     @property

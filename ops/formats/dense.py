@@ -8,7 +8,7 @@ import torch
 
 from ..checks import DTYPE_NAMES, DTYPES
 from .base import FORMATS, Draw, Format, Index, Size, Weight
-from .device import Matrix, Target, as_matrix, jit, stored, tl, to_operand
+from .device import Matrix, Target, apart, as_matrix, jit, stored_piece, stored_tile, tl, to_operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,10 @@ class DenseWeight(Weight):
 
     @classmethod
     def formats(cls) -> list[Format]:
-        return [Format(name, cls, "dense", dtype.itemsize) for name, dtype in DTYPES.items()]
+        return [
+            Format(name, cls, "dense", dtype.itemsize, piece=16 // dtype.itemsize)
+            for name, dtype in DTYPES.items()
+        ]
 
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> torch.Tensor:
@@ -31,11 +34,21 @@ class DenseWeight(Weight):
         return self.data[experts].to(dtype)
 
     def matrix(self, target: Target) -> Matrix:
-        return as_matrix(self.data, self.shape[2], _load)
+        return as_matrix(self, target, _unpack, load=_load)
+
+
+@jit
+def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    return ((apart(stored_piece(matrix, expert, row, piece).to(tl.float32)),),)
 
 
 @jit
 def _load(
-    matrix: Matrix, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, DTYPE: tl.constexpr
+    matrix: Matrix,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    return to_operand(stored(matrix, rows, start, DEPTH), DTYPE)
+    return to_operand(stored_tile(matrix, expert, rows, start, DEPTH), DTYPE)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..checks import FLOAT_DTYPES, check_choice, check_device
+from ..checks import FLOAT_DTYPES, check_choice, check_device, check_optional_tensors, check_tensors
 from .base import FORMATS, Draw, Format, Fp8Scales, Index, Size, Weight, check_table
-from .device import Matrix, Target, as_matrix, jit, stored, tl
+from .device import Matrix, Target, apart, as_matrix, element, jit, stored_piece, stored_tile, tl
+from .words import half, words
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 BLOCK_SIZES = (32, 64, 128)
@@ -35,6 +36,8 @@ class Fp8Weight(Weight):
     SHARED = ("input_scale",)
 
     def __post_init__(self) -> None:
+        check_tensors(data=self.data, scale=self.scale)
+        check_optional_tensors(input_scale=self.input_scale)
         check_choice("the dtype of Fp8Weight data", self.data.dtype, (FN, FNUZ))
         check_table("Fp8Weight data", self.data)
         check_choice("the dtype of Fp8Weight scale", self.scale.dtype, FLOAT_DTYPES)
@@ -111,35 +114,97 @@ class Fp8Weight(Weight):
             _, rows, columns = self.data.shape
             scale = scale.repeat_interleave(self.block[0], -2)[..., :rows, :]
             scale = scale.repeat_interleave(self.block[1], -1)[..., :columns]
-        return (self.data[experts].float() * scale).to(dtype)
+        return (self.codes(experts).float() * scale).to(dtype)
+
+    def codes(self, experts: Index) -> torch.Tensor:
+        return self.data[experts]
 
     def matrix(self, target: Target) -> Matrix:
         native = self.data.dtype == target.native_fp8
         lost = 1.0 if native else 128.0 if self.data.dtype == FNUZ else 256.0
         # The sum can make up the power of two, except in fp16, whose subnormals an MI200 would flush.
         early = lost if target.operands == torch.float16 else 1.0
+        strides = self.data.stride()
+        aligned = not any(each % 16 for each in (*strides[:2], self.shape[2], self.data.storage_offset()))
+        by_words = self.data.dtype == FN and not native and aligned and strides[2] == 1
         return as_matrix(
-            self.data if native else self.data.view(torch.int8),
-            self.shape[2],
-            _load,
+            self,
+            target,
+            _unpack_words if by_words else _unpack,
             early,
+            self.data.dtype == FNUZ,
+            data=self.data if native else self.data.view(torch.int8),
+            load=_load,
             scale=self.fp8_scales.grid,
             scale_block=self.block or (1, 0),
             gain=lost / early,
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Fp8WeightByExpert(Fp8Weight):
+    """With a static input scale for each expert, which Intel's op takes."""
+
+    input_scales: torch.Tensor | None = None
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return []
+
+    @property
+    def static_scale(self) -> torch.Tensor | None:
+        return self.input_scales
+
+
 @jit
-def _load(
-    matrix: Matrix, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    values = stored(matrix, rows, start, DEPTH)
+def _widened(matrix: Matrix, values: tl.tensor) -> tl.tensor:
+    """With no FP8 hardware: an e4m3 byte, moved into an fp16's fields, is its value over a power of two."""
     if values.dtype == tl.int8:
-        # With no FP8 hardware: an e4m3 byte, moved into an fp16's fields, is its value over a power of two.
         bits = (values.to(tl.int16) << 7) & ~0x4000
+        if matrix.OPTIONS[1]:
+            bits = tl.where(values == -128, tl.full((), 0x7E00, tl.int16), bits)
+        else:
+            bits |= (bits + 0x80) & 0x4000  # only NaN's seven ones carry into the exponent
         values = bits.to(tl.float16, bitcast=True)
         if matrix.OPTIONS[0] != 1.0:
             values *= matrix.OPTIONS[0]
+    return values
+
+
+@jit
+def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    return ((apart(_widened(matrix, stored_piece(matrix, expert, row, piece)).to(tl.float32)),),)
+
+
+@jit
+def _odd_bytes_as_halves(word: tl.tensor) -> tl.tensor:
+    bits = (word & 0x80008000) | ((word >> 1) & 0x3F803F80)
+    return bits | ((bits + 0x00800080) & 0x40004000)
+
+
+@jit
+def _unpack_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    """`_widened`, for two values at once."""
+    packed, values = words(matrix, element(matrix, expert, row, piece * 16), 4, 16), ()
+    for index in tl.static_range(4):
+        even, odd = _odd_bytes_as_halves(packed[index] << 8), _odd_bytes_as_halves(packed[index])
+        values += (half(even), half(odd), half(even >> 16), half(odd >> 16))
+    if matrix.OPTIONS[0] != 1.0:
+        return ((values, matrix.OPTIONS[0]),)
+    else:
+        return ((values,),)
+
+
+@jit
+def _load(
+    matrix: Matrix,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    values = _widened(matrix, stored_tile(matrix, expert, rows, start, DEPTH))
     if tl.bfloat16 == DTYPE:
         bits32 = values.to(tl.float32).to(tl.uint32, bitcast=True)
         return (bits32 >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # exact: three mantissa bits

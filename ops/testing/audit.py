@@ -1,11 +1,12 @@
 """Compile the tiles that we would launch, and hold the machine code to the card's limits."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import torch
@@ -13,11 +14,15 @@ import torch
 from ..backends.base import Tile, Tiles
 from ..backends.triton.cards import Profile
 from ..backends.triton.defaults import default_tiles
-from ..backends.triton.routing import router_launch
-from ..backends.triton.tiles import multiplies_in_fp8, shared_bytes
+from ..backends.triton.launch import Launch
+from ..backends.triton.routing import FusedRouter
+from ..backends.triton.tiles import VECTOR, form_of, vector_steps
 from ..formats import KINDS
-from ..spec import Gemm, Routing, Shape
-from .offline import Statistics, compile_for, meta_launches, statistics
+from ..spec import Routing, Shape
+from .assembly import Statistics, statistics
+from .limits import gemm_breaches, resource_breaches
+from .offline import compile_for, meta_launches
+from .traffic import read_ratios
 
 
 @dataclass(frozen=True)
@@ -66,50 +71,33 @@ def audit_case(case: Case) -> list[Finding]:
     profile, shape, tokens = case.profile, case.shape, case.tokens
     compile_for(profile)
     tiles = case.tiles or default_tiles(shape, tokens, profile)
-    logits = torch.empty(tokens, shape.experts * shape.ranks, device="meta")
+    logits = torch.empty(tokens, shape.id_count, device="meta")
     bias = logits[0] if case.routing.scoring == "sigmoid" else None
-    router = router_launch(logits, case.routing, bias)
+    router = FusedRouter(case.routing).launch(logits, bias)
 
     findings = []
     for launch in (router, *meta_launches(shape, tokens, tiles, profile)):
-        found = statistics(launch.compile())
-        breaches = resource_breaches(found, profile)
         stage = launch.name.partition("_")[2]
         tile = getattr(tiles, stage) if stage in Tiles._fields else None
-        if tile is not None:
-            breaches += _gemm_breaches(found, tile, getattr(shape, stage), case)
+        if tile is None:
+            found = replace(statistics(launch.compile()), programs=math.prod(launch.grid))
+            breaches = resource_breaches(found, profile)
+        else:
+            found = gemm_statistics(launch, tiles, shape, tokens)
+            breaches = gemm_breaches(found, tile, getattr(shape, stage), shape, tokens, profile)
         findings.append(
             Finding(profile.arch, case.model, shape.up_format, tokens, launch.name, tile, found, breaches)
         )
     return findings
 
 
-def resource_breaches(found: Statistics, profile: Profile) -> list[str]:
-    breaches = []
-    if found.shared_bytes > profile.shared_bytes:
-        breaches.append(f"{found.shared_bytes} bytes of shared memory, of {profile.shared_bytes}")
-    if found.spills:
-        breaches.append(f"{found.spills} spilled registers")
-    return breaches
-
-
-def _gemm_breaches(found: Statistics, tile: Tile, gemm: Gemm, case: Case) -> list[str]:
-    profile, shape = case.profile, case.shape
-    breaches = []
-    bound = shared_bytes(tile, gemm, shape, case.tokens, profile)
-    if found.shared_bytes > bound:
-        breaches.append(f"{found.shared_bytes} bytes of shared memory, where the planner allows for {bound}")
-    if profile.family == "nvidia":
-        return breaches
-    # RDNA has no fp32 matrix instruction.
-    if not found.matrix_instruction and (shape.dtype != "fp32" or profile.family == "cdna"):
-        breaches.append("no matrix instruction")
-    in_fp8 = any(mark in found.matrix_instruction for mark in ("fp8", "f8f6f4"))
-    if multiplies_in_fp8(shape, case.tokens, profile) and not in_fp8:
-        breaches.append(f"{found.matrix_instruction} in place of an FP8 matrix instruction")
-    # A load is no wider than the alignment of the format's blocks or rows.
-    unit = gemm.format.block_bytes or int(gemm.depth * gemm.format.value_bytes)
-    widest = min(128, 8 * (unit & -unit))
-    if (found.weight_load_bits or 0) < widest:
-        breaches.append(f"{found.weight_load_bits}-bit weight loads, where {widest} are possible")
-    return breaches
+def gemm_statistics(launch: Launch, tiles: Tiles, shape: Shape, tokens: int) -> Statistics:
+    second = launch.name.endswith("_down")
+    tile, gemm = tiles[second], (shape.up, shape.down)[second]
+    depth, steps = gemm.depth // tile.splits, math.ceil(gemm.depth / tile.splits / tile.depth)
+    if form_of(tiles) == VECTOR:
+        depth, steps = depth * (shape.top_k if second else 1), vector_steps(tiles, shape)[second]
+    # Lanes past a row's end issue instructions too, but bring no bytes.
+    found = statistics(launch.compile(), tile.columns * depth * gemm.format.value_bytes / steps, steps)
+    even, skewed = read_ratios(shape, tokens, tile.rows)
+    return replace(found, programs=math.prod(launch.grid), read_ratio_even=even, read_ratio_skewed=skewed)

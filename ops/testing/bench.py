@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from ..checks import DTYPES
+from ..formats import Weight
 from ..front import route, run_experts
 from ..spec import Experts, Routing, Shape
 from .compare import FP8_ACTIVATION_TOLERANCE, row_errors, spread_rows, tolerance
@@ -71,7 +73,9 @@ class Workload:
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 2 * ROTATED_BYTES
         count = max(1, min(self._turns(1), 16, int(room / (shape.expert_bytes * shape.experts))))
         first = self.sampler.experts(shape)
-        self.copies = [first, *(_cloned(first) for _ in range(count - 1))]
+        self.copies = [_as_served(first)]
+        del first
+        self.copies += [_as_served(_cloned(self.copies[0])) for _ in range(count - 1)]
         self.bias = 0.1 * self.sampler.normal(first.id_count) if routing.scoring == "sigmoid" else None
 
     def _turns(self, tokens: int) -> int:
@@ -80,13 +84,16 @@ class Workload:
     def batches(self, tokens: int, skewed: bool = False) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """One for each copy that takes a turn."""
         dtype, count = DTYPES[self.shape.dtype], self.copies[0].id_count
-        return [
+        batches = [
             (
                 self.sampler.normal(tokens, self.shape.hidden, dtype=dtype),
                 self.sampler.logits(tokens, count, skewed),
             )
             for _ in self.copies[: self._turns(tokens)]
         ]
+        if count > self.shape.experts:  # the first is checked, which proves nothing unless an expert runs
+            batches[0][1][0] = self.sampler.reaching(self.copies[0], self.routing, self.bias, count)
+        return batches
 
     def expected(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """For the rows that `spread_rows` picks."""
@@ -96,6 +103,18 @@ class Workload:
 
     def tolerance(self) -> float:
         return tolerance(DTYPES[self.shape.dtype], fp8_activations=bool(self.shape.fp8_encoding))
+
+
+def _as_served(experts: Experts) -> Experts:
+    """On ROCm, vLLM spaces dense rows 256 bytes further apart if their length is a multiple of 512."""
+
+    def spaced(weight: Weight) -> Weight:
+        table, size = weight.data, weight.data.element_size()
+        if not (torch.version.hip and weight.format.is_dense and table.shape[2] * size % 512 == 0):
+            return weight
+        return weight.with_tables(lambda _: F.pad(table, (0, 256 // size))[..., : table.shape[2]])
+
+    return replace(experts, gate_up=spaced(experts.matrices[0]), down=spaced(experts.matrices[1]))
 
 
 def _cloned(experts: Experts) -> Experts:
@@ -114,11 +133,19 @@ def bench(
             forwards[name] = [prepare(copy, work.routing, work.bias) for copy in work.copies]
         except NotImplementedError as error:
             absent[name] = str(error)
+        except Exception as error:
+            if name == PLUGIN:
+                raise
+            absent[name] = _failure(error)
     for tokens in token_counts:
         for kind in ("even", "skewed"):
             blank = Result(model, work.shape.up_format, tokens, kind, "")
             timed = _bench_point(blank, work, forwards)
             yield [*timed, *(replace(blank, contender=name, problem=why) for name, why in absent.items())]
+
+
+def _failure(error: Exception) -> str:
+    return f"fails: {type(error).__name__}: {str(error).strip()[:200]}"
 
 
 def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forward]]) -> list[Result]:
@@ -162,7 +189,7 @@ def _check(
     except Exception as failure:
         if result.contender == PLUGIN:
             raise
-        return replace(result, problem=f"fails: {type(failure).__name__}: {str(failure).strip()[:200]}")
+        return replace(result, problem=_failure(failure))
     # A rival may round more than we do, and break ties its own way.
     ours = result.contender == PLUGIN
     error, limit = (errors.max(), work.tolerance()) if ours else (errors.median(), FP8_ACTIVATION_TOLERANCE)

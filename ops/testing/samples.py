@@ -9,6 +9,7 @@ from ..checks import DTYPES
 from ..formats import Weight, format_named
 from ..formats.base import Size
 from ..formats.fp8 import FN, FNUZ
+from ..front import route
 from ..spec import Experts, Gemm, Routing, Shape
 
 MODELS = {
@@ -23,7 +24,7 @@ def in_format(shape: Shape, name: str, fp8: torch.dtype | None = None) -> Shape:
     """The shape with both matrices in a format; FP8 takes the card's encoding, if it has one."""
     return dataclasses.replace(
         shape,
-        dtype=name if name in DTYPES else shape.dtype,
+        dtype=plain if (plain := format_named(name).plain_name) in DTYPES else shape.dtype,
         up_format=name,
         down_format=name,
         fp8_encoding=str(fp8 or FN) if format_named(name).is_fp8 else "",
@@ -46,9 +47,18 @@ class Sampler:
         popularity = -torch.arange(1, experts + 1, device=self.device).log() if skewed else 0.0
         return self.normal(tokens, experts) + popularity
 
+    def reaching(
+        self, experts: Experts, routing: Routing, bias: torch.Tensor | None, count: int
+    ) -> torch.Tensor:
+        """One token's logits over `count` ids, which choose an expert on this rank if any can be chosen."""
+        here = experts.local(torch.arange(count, device=self.device)) >= 0
+        tries = self.normal(64, count) + 3 * here
+        reached = (experts.local(route(tries, routing, bias, "torch")[1]) >= 0).any(1)
+        return tries[int(reached.int().argmax())]
+
     def experts(self, shape: Shape, **options: Any) -> Experts:
-        if shape.ranks > 1:
-            ids = torch.arange(shape.experts * shape.ranks, dtype=torch.int32, device=self.device)
+        if shape.id_count > shape.experts:
+            ids = torch.arange(shape.id_count, dtype=torch.int32, device=self.device)
             options.setdefault("expert_map", torch.where(ids < shape.experts, ids, -1))
         return Experts(
             self.weight(shape.up, shape), self.weight(shape.down, shape), gated=shape.gated, **options

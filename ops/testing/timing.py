@@ -33,8 +33,12 @@ def capture(calls: Sequence[Call], device: torch.device) -> Call:
     if device.type != "cuda":
         return run_all
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run_all()
+    serving = torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph):
+            run_all()
+    finally:
+        torch.cuda.set_stream(serving)  # torch leaves it switched if the capture fails
     return graph.replay
 
 
@@ -43,15 +47,16 @@ def time_side_by_side(
     device: torch.device,
     samples: int = 9,
     sample_seconds: float = 0.005,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[Timing]:
     """Time per call for each contender. Their samples alternate, so that drift favours nobody."""
 
     def seconds(run: Call, repeats: int) -> float:
-        start = time.perf_counter()
+        start = clock()
         for _ in range(repeats):
             run()
         synchronize(device)
-        return (time.perf_counter() - start) / repeats
+        return (clock() - start) / repeats
 
     runs = [capture(calls, device) for calls in contenders]
     repeats = [max(1, int(sample_seconds / seconds(run, 1))) for run in runs]

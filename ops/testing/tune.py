@@ -1,4 +1,4 @@
-"""Hill-climb from the default tiles, one token count after another, saving each step."""
+"""Try the other form, and hill-climb from the best tiles, one token count after another, saving each step."""
 
 import contextlib
 import functools
@@ -12,16 +12,18 @@ from triton import OutOfResources
 
 from ..backends.base import Tile, Tiles
 from ..backends.triton.cards import Profile
-from ..backends.triton.defaults import default_tiles
+from ..backends.triton.defaults import default_tiles, other_tiles
 from ..backends.triton.launches import BoundExperts
-from ..backends.triton.tiles import why_unsound
+from ..backends.triton.tiles import kernel_with, why_unsound
 from ..backends.triton.tuning import Entry, read_entries, save_entry
 from ..front import route
 from ..spec import Shape
-from .audit import compiling_pool, resource_breaches
+from .assembly import statistics
+from .audit import compiling_pool
 from .bench import Workload
 from .compare import row_error, spread_rows
-from .offline import compile_for, kernel_with, meta_launches, statistics
+from .limits import resource_breaches
+from .offline import compile_for, meta_launches
 from .timing import time_side_by_side
 
 TOKENS = (1, 16, 2048, 64, 4, 512, 8192, 128)  # the likeliest first, in case the budget ends early
@@ -35,7 +37,7 @@ Race = Callable[[int, Tiles], tuple[float, float] | None]
 
 
 def neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    for size in ("columns", "depth", "warps", "rows", "stages"):
+    for size in ("columns", "depth", "warps", "rows", "stages", "splits"):
         for name in Tiles._fields:
             tile: Tile = getattr(tiles, name)
             now = getattr(tile, size)
@@ -47,7 +49,9 @@ def untried(entry: Entry, profile: Profile) -> list[Tiles]:
     default = default_tiles(entry.shape, entry.tokens, profile)
     return [
         tiles
-        for tiles in neighbours(entry.tiles or default)
+        for tiles in dict.fromkeys(
+            [*other_tiles(entry.shape, entry.tokens, profile), *neighbours(entry.tiles or default)]
+        )
         if tiles not in (default, *entry.tried)
         and why_unsound(tiles, entry.shape, entry.tokens, profile) is None
     ]

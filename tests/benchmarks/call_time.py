@@ -3,13 +3,17 @@
 python -m tests.benchmarks.call_time [CHECKOUT ...] times this checkout beside the others, in turns.
 """
 
+import configparser
 import importlib
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import timeit
 from pathlib import Path
+
+import tomllib
 
 ROUNDS = 3
 
@@ -37,6 +41,20 @@ def measure():
         )
 
 
+def measure_in(checkout):
+    """The checkout's own entry points go first on the path, before those of the installed plugin."""
+    points = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["entry-points"]
+    with tempfile.TemporaryDirectory() as folder:
+        (about := Path(folder, "vllm_moe_plugin-0.dist-info")).mkdir()
+        (about / "METADATA").write_text("Name: vllm-moe-plugin\nVersion: 0\n")
+        (listing := configparser.ConfigParser()).read_dict(points)
+        with (about / "entry_points.txt").open("w") as file:
+            listing.write(file)
+        environment = os.environ | {"PYTHONPATH": f"{checkout}:{folder}"}
+        command = [sys.executable, __file__, "--here"]
+        return float(subprocess.check_output(command, cwd=checkout, env=environment).split()[-1])
+
+
 if __name__ == "__main__":
     if sys.argv[1:] == ["--here"]:
         print(1e6 * measure())
@@ -44,8 +62,6 @@ if __name__ == "__main__":
     times = {folder: [] for folder in [".", *sys.argv[1:]]}
     for _ in range(ROUNDS):
         for folder, taken in times.items():
-            environment = os.environ | {"PYTHONPATH": str(Path(folder).resolve())}
-            command = [sys.executable, __file__, "--here"]
-            taken.append(float(subprocess.check_output(command, cwd=folder, env=environment).split()[-1]))
+            taken.append(measure_in(Path(folder).resolve()))
     for folder, taken in times.items():
         print(f"{folder}: {statistics.median(taken):.0f} µs ({min(taken):.0f} to {max(taken):.0f})")

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from vllm_moe_plugin.ops.formats import FORMATS, Format, Weight
-from vllm_moe_plugin.ops.formats.device import as_matrix, stored, to_operand
+from vllm_moe_plugin.ops.formats.device import apart, as_matrix, stored_piece
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +31,9 @@ class ToyWeight(Weight):
         return ((~self.data[experts]).float() * self.scale[experts][..., None]).to(dtype)
 
     def matrix(self, target):
-        return as_matrix(self.data, self.shape[2], load, scale=self.scale[:, :, None])
+        return as_matrix(self, target, unpack, scale=self.scale[:, :, None])
 
 
 @triton.jit
-def load(matrix, rows, start, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
-    return to_operand((~stored(matrix, rows, start, DEPTH)).to(tl.float32), DTYPE)
+def unpack(matrix, expert, row, piece):
+    return ((apart((~stored_piece(matrix, expert, row, piece)).to(tl.float32)),),)

@@ -1,6 +1,5 @@
 """A card's own tiles and FP8 rounding, in Triton's interpreter."""
 
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,8 +10,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
+from vllm_moe_plugin.ops.backends.triton.tiles import kernel_with
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing.offline import kernel_with
 
 ENCODINGS = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e4b8: torch.float8_e4m3fnuz}
 
@@ -30,16 +29,8 @@ def rounding_as_hardware():
     return mock.patch.object(InterpreterBuilder, "create_fp_to_fp", convert)
 
 
-def without_assembly(arch):
-    return replace(PROFILES[arch], arch=f"like-{arch}")
-
-
-def run_on(profile, x, experts, weights, ids, tiles_of=None):
-    shape = Shape.of(experts, ids.shape[1], x.dtype)
-    kernel = kernel_with(default_tiles(shape, len(x), tiles_of or profile), shape, len(x), profile)
+def run_as_on(arch, x, experts, weights, ids, tiles=None):
+    profile, shape = PROFILES[arch], Shape.of(experts, ids.shape[1], x.dtype)
+    kernel = kernel_with(tiles or default_tiles(shape, len(x), profile), shape, len(x), profile)
     with rounding_as_hardware():
         return BoundExperts(experts, shape, profile, kernel)(x, weights, ids)
-
-
-def run_as_on(arch, *arguments):
-    return run_on(without_assembly(arch), *arguments, PROFILES[arch])

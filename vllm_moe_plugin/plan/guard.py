@@ -1,10 +1,11 @@
-"""Prove a plan on this device before it serves: right against the reference, and no slower than upstream."""
+"""Prove a plan on this device before it serves. For each range of token counts, the fastest right kernel wins."""
 
 import contextlib
 import functools
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -20,6 +21,8 @@ from .record import LayerRecord
 from .trial import Batch, NoReference, Trial
 
 SLOWER = 1.05  # timing noise must not flip a plan
+MOST_CANDIDATES = 3
+Forward = Callable[[Batch], Any]
 
 
 class Rival(Protocol):
@@ -29,6 +32,7 @@ class Rival(Protocol):
 
     def run(self, batch: Batch) -> torch.Tensor: ...
     def can_run(self, batch: Batch) -> bool: ...
+    def whole_layer(self, routed: Forward) -> Forward: ...
     def undisturbed(self) -> contextlib.AbstractContextManager[None]: ...
 
 
@@ -36,60 +40,131 @@ class Guard:
     def __init__(self, platform: Platform, most_tokens: int, timed: bool) -> None:
         self.platform, self.most_tokens, self.timed = platform, max(most_tokens, DECODE_TOKENS + 1), timed
         self._judged: dict[LayerRecord, Plan] = {}
+        self._unstored: dict[LayerRecord, str] = {}
+        self.trials = 0  # of records whose verdict was not cached
 
     def judge(self, record: LayerRecord, source: Source, plan: Plan, rival: Rival) -> Plan:
         if record not in self._judged:
-            plan = plan.up_to(self.most_tokens)
+            plan, timed = plan.up_to(self.most_tokens), self.timed and self.platform.has_rival(record, source)
             sizes = [
                 self.platform.trial_sizes(first, span.last, self.most_tokens) for first, span in plan.ranges()
             ]
-            key = verdicts.key_of(self.platform.device, record, plan, sizes, self.timed and rival.name)
+            key = verdicts.key_of(self.platform.device, record, plan, sizes, timed and rival.name)
             verdict = verdicts.recall(key)
-            if verdict is None:
+            if not timed and (favourite := self.platform.favourite(record)):
+                verdict = Plan.left(f"{favourite} keeps what the guard cannot time, as in sleep mode", True)
+            elif verdict is None:
                 with torch.no_grad(), self.platform.trying(), rival.undisturbed():
-                    spans = zip(plan.spans, sizes, strict=True)
-                    verdict = strictest(
-                        [Plan(tuple(self._try(record, source, *each, rival) for each in spans))]
-                    )
-                # A failure may pass, as a full card does, and a wrong result may be these weights' alone.
-                if all(span.kernels or span.by_choice for span in verdict.spans):
-                    verdicts.remember(key, verdict)
+                    spans = [
+                        _Heat(self.platform, record, source, span, each, rival).run(timed)
+                        for span, each in zip(plan.spans, sizes, strict=True)
+                    ]
+                verdict, self._unstored[record] = strictest([Plan(tuple(spans))]), key
+                self.trials += 1
             self._judged[record] = verdict
         return self._judged[record]
 
-    def _try(self, record: LayerRecord, source: Source, span: Span, sizes: list[int], rival: Rival) -> Span:
-        trial, left = Trial(self.platform, record, source, span.kernels[0]), replace(span, kernels=())
+    def store(self, record: LayerRecord, agreed: Plan) -> None:
+        """What all ranks have agreed, so that a restart finds the same plan on each."""
+        # A failure may pass, as a full card does, and a wrong result may be these weights' alone.
+        lasting = all((span.kernels or span.by_choice) and not span.wrong for span in agreed.spans)
+        if (key := self._unstored.pop(record, None)) and lasting:
+            verdicts.remember(key, agreed)
+
+
+class _Heat:
+    """The candidates of one range, and upstream."""
+
+    def __init__(
+        self,
+        platform: Platform,
+        record: LayerRecord,
+        source: Source,
+        span: Span,
+        sizes: list[int],
+        rival: Rival,
+    ) -> None:
+        self.platform, self.record, self.source = platform, record, source
+        self.span, self.sizes, self.rival = span, sizes, rival
+
+    def run(self, timed: bool) -> Span:
+        right, faults = [], []
+        for kernel in self.span.kernels[:MOST_CANDIDATES]:
+            trial = Trial(self.platform, self.record, self.source, kernel)
+            if fault := self._fault(trial):
+                faults.append(fault)
+            else:
+                right.append(trial)
+            if right and not timed:
+                break
+        if not right:
+            return max(faults, key=lambda span: span.gravity)
+        for fault in faults:
+            logger.warning("moe plugin: one candidate is dropped: %s", fault.reason)
+        return self._race(right) if timed else replace(self.span, kernels=(right[0].kernel,))
+
+    def _left(self, reason: str, **why: Any) -> Span:
+        return replace(self.span, kernels=(), reason=reason, **why)
+
+    def _fault(self, trial: Trial) -> Span | None:
         try:
-            for tokens in sizes:
-                if fault := trial.check(trial.batch(tokens)).fault:
-                    return replace(
-                        left, reason=fault, wrong=True, hopeless=not rival.can_run(trial.batch(tokens))
-                    )
+            for tokens in self.sizes:
+                if reason := trial.check(trial.batch(tokens)).fault:
+                    return self._left(reason, wrong=True, hopeless=self._is_hopeless(trial, tokens))
         except NoReference as error:
-            return replace(left, reason=str(error))
+            return self._left(str(error))
         except Exception as error:
             logger.debug("moe plugin: the trial failed", exc_info=True)
             said = str(error).strip().splitlines() or [""]
             reason = f"the plugin's kernels fail at {tokens} tokens ({type(error).__name__}: {said[-1]})"
-            return replace(left, reason=reason, hopeless=not rival.can_run(trial.batch(tokens)))
-        if self.timed and (ratio := self._time_over_upstreams(rival, trial, sizes)) > SLOWER:
-            reason = f"the plugin takes {ratio:.2f} times as long at {' and '.join(map(str, sizes))} tokens"
-            return replace(left, reason=reason, by_choice=True)
-        return span
+            return self._left(reason, hopeless=self._is_hopeless(trial, tokens))
+        return None
 
-    def _time_over_upstreams(self, rival: Rival, trial: Trial, sizes: list[int]) -> float:
-        """1 where upstream is no rival: vllm-gaudi ignores some routing options, and the GGUF plugin, EP."""
-        theirs = self.platform.as_served(rival.run)
-        ratios = []
+    def _is_hopeless(self, trial: Trial, tokens: int) -> bool:
+        # Upstream would call the same converted op.
+        return bool(self.record.converted) or not self.rival.can_run(trial.batch(tokens))
+
+    def _race(self, trials: list[Trial]) -> Span:
+        theirs = self.platform.as_served(self.rival.run, whole=False)
         try:
-            for tokens in sizes:
-                batches = [trial.batch(tokens) for _ in range(4 if tokens <= DECODE_TOKENS else 1)]
-                if trial.typical_error(theirs(batches[0]), batches[0]) > FP8_ACTIVATION_TOLERANCE:
-                    return 1.0
-                calls = [[functools.partial(run, batch) for batch in batches] for run in (trial.run, theirs)]
-                our_time, their_time = time_side_by_side(calls, self.platform.place, samples=5)
-                ratios.append(our_time.median_us / their_time.median_us)
+            ours, upstreams = self._times(trials, theirs)
         except Exception as error:
-            logger.info("moe plugin: not timed beside vLLM (%s: %s)", type(error).__name__, error)
-            return 1.0
-        return statistics.geometric_mean(ratios)
+            said = f"{type(error).__name__}: {error}"
+            if favourite := self.platform.favourite(self.record):
+                return self._left(f"{favourite} keeps what the guard cannot time ({said})")
+            logger.info("moe plugin: not timed beside vLLM (%s)", said)
+            return replace(self.span, kernels=(trials[0].kernel,))
+        ranked = sorted(zip(ours, trials, strict=True), key=lambda each: each[0])
+        times = dict(our_us=tuple(time for time, _ in ranked), upstream_us=upstreams)
+        if upstreams is not None and (ratio := ranked[0][0] / upstreams) > SLOWER:
+            at = " and ".join(map(str, self.sizes))
+            return self._left(
+                f"the plugin takes {ratio:.2f} times as long at {at} tokens", by_choice=True, **times
+            )
+        return replace(self.span, kernels=tuple(trial.kernel for _, trial in ranked), **times)  # type: ignore[arg-type]
+
+    def _times(self, trials: list[Trial], theirs: Forward) -> tuple[list[float], float | None]:
+        """A wrong upstream has no time: vllm-gaudi ignores some routing options, and the GGUF plugin, EP."""
+        rounds = [
+            [trials[0].batch(tokens) for _ in range(4 if tokens <= DECODE_TOKENS else 1)]
+            for tokens in self.sizes
+        ]
+        errors = [trials[0].typical_error(theirs(first), first) for first, *_ in rounds]
+        runs: list[Forward] = [trial.run for trial in trials] + [theirs] * (
+            max(errors) <= FP8_ACTIVATION_TOLERANCE
+        )
+        if len(runs) == 1:
+            return [0.0], None
+        timings = [
+            time_side_by_side(
+                [
+                    [functools.partial(self.rival.whole_layer(run), batch) for batch in batches]
+                    for run in runs
+                ],
+                self.platform.place,
+                samples=5,
+            )
+            for batches in rounds
+        ]
+        times = [statistics.geometric_mean(t.median_us for t in each) for each in zip(*timings, strict=True)]
+        return times[: len(trials)], times[-1] if len(times) > len(trials) else None

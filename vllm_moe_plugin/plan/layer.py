@@ -6,6 +6,7 @@ import torch
 
 from ..ops.backends.base import Choice, Run
 from ..ops.backends.prepared import Prepared, Recipe, fingerprint, run_traced
+from ..ops.backends.routers import BoundRouter
 from ..ops.checks import DTYPES
 from ..ops.front import check_inputs
 from ..ops.spec import Experts
@@ -21,10 +22,12 @@ class Source(Protocol):
 
 
 class PreparedLayer:
+    skips_padding = True
+
     def __init__(self, record: LayerRecord, source: Source, recipe: Recipe) -> None:
         self.record, self.source, self.recipe = record, source, recipe
         if record.routing is not None:
-            self._router = recipe.backend.prepare_router(record.routing)
+            self._router = BoundRouter(recipe.backend, record.routing, record.shared, self.skips_padding)
         self._bound_to: object = None
 
     def route(self, logits: torch.Tensor) -> Choice:

@@ -20,6 +20,8 @@ class Span:
     by_choice: bool = False  # upstream does it better; it is not that the plugin cannot
     wrong: bool = False  # the plugin's result was wrong
     hopeless: bool = False  # upstream cannot run it either
+    our_us: tuple[float, ...] = ()  # the guard's time for each right candidate, fastest first
+    upstream_us: float | None = None
 
     @property
     def gravity(self) -> tuple[bool, ...]:
@@ -105,4 +107,6 @@ def strictest(plans: Sequence[Plan]) -> Plan:
         objections = [span for each in plans if not (span := each.at(last)).kernels]
         spans.append(replace(max(objections, key=lambda s: s.gravity, default=plans[0].at(last)), last=last))
     agreed = Plan(tuple(spans))
-    return agreed if agreed.backend else Plan((replace(agreed.objection or Span(), last=ANY_COUNT),))
+    if agreed.backend or all(span.upstream_us for span in spans):  # the times are worth keeping
+        return agreed
+    return Plan((replace(agreed.objection or Span(), last=ANY_COUNT),))

@@ -25,7 +25,16 @@ class Platform:
         """The token counts that stand for a range."""
         return [max(first, min(last, most_tokens, LONG_BATCH))]
 
-    def as_served(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def has_rival(self, record: LayerRecord, source: Source) -> bool:
+        """Whether a range may go to upstream for being faster."""
+        return True
+
+    def favourite(self, record: LayerRecord) -> str:
+        """Upstream's kernel, if it is so good that the plugin takes only what it is seen to win."""
+        return ""
+
+    def as_served(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
+        """With `whole`, it is an error if any part of it would run another way."""
         return function
 
     def trying(self) -> contextlib.AbstractContextManager[object]:

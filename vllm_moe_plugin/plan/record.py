@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..ops.spec import Activation, Routing, Shape, Work
+from ..ops.spec import Activation, Routing, Shape, SharedSlots, Work
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,19 @@ class LayerRecord:
     expert_bias: bool = False
     weight_on_input: bool = False
     static_scales: bool = False
+    shared: SharedSlots | None = None  # `shape` counts these among its experts and its top_k
+    converted: str = ""  # see Work
 
     @property
     def work(self) -> Work:
         options = self.expert_bias, self.weight_on_input, self.static_scales
-        return Work(self.shape, self.activation, *options, distinct=self.routing is not None)
+        return Work(
+            self.shape, self.activation, *options, distinct=self.routing is not None, converted=self.converted
+        )
+
+    @property
+    def logit_count(self) -> int:
+        return self.shape.id_count - (self.shared.experts - self.shared.logits if self.shared else 0)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,21 @@ from typing import NamedTuple
 
 import torch
 
-from ..ops.backends.base import ANY_COUNT, Kernel
-from ..ops.backends.prepared import Recipe
+from ..ops.backends.base import ANY_COUNT, Choice, Kernel
+from ..ops.backends.prepared import BACKENDS, Recipe
 from ..ops.backends.reference import run_reference
+from ..ops.backends.routers import BoundRouter
+from ..ops.backends.torch.router import shared_choice
 from ..ops.checks import DTYPES
-from ..ops.front import route
-from ..ops.spec import Work
-from ..ops.testing.compare import ROUTING_TOLERANCE, routing_error, row_errors, spread_rows, tolerance
+from ..ops.spec import Routing, Work
+from ..ops.testing.compare import (
+    ROUTING_TOLERANCE,
+    routing_error,
+    row_error,
+    row_errors,
+    spread_rows,
+    tolerance,
+)
 from ..ops.testing.samples import Sampler
 from .layer import Source
 from .platform import Platform
@@ -59,10 +67,16 @@ class Trial:
         self.run = platform.as_served(self._run)
 
     def batch(self, tokens: int) -> Batch:
-        shape = self.record.shape
+        record, shape, experts = self.record, self.record.shape, self.source.experts()
         x = self.sampler.normal(tokens, shape.hidden, dtype=DTYPES[shape.dtype])
-        logits = self.sampler.logits(tokens, self.source.experts().id_count)
-        if self.record.routing is not None:
+        if record.converted == "static" and (scale := experts.matrices[0].static_scale) is not None:
+            x = x * min(1.0, float(scale) * self.platform.device.fp8_max / 5)  # as large as were measured
+        logits = self.sampler.logits(tokens, record.logit_count)
+        if shape.id_count > shape.experts:
+            routed = shape.id_count - (record.shared.experts if record.shared else 0)
+            routing = record.routing or Routing(shape.top_k)
+            logits[0, :routed] = self.sampler.reaching(experts, routing, self.source.selection_bias(), routed)
+        if record.routing is not None:
             return Batch(x, logits, None)
         shares, ids = logits.softmax(1).topk(shape.top_k)
         return Batch(x, logits, (shares / shares.sum(1, keepdim=True), ids.int()))
@@ -72,31 +86,52 @@ class Trial:
         return self.layer.run_experts(batch.x, weights, ids), weights, ids
 
     def check(self, batch: Batch) -> Outcome:
-        record, tokens = self.record, len(batch.x)
-        out, weights, ids = map(spread_rows, self.run(batch))
-        routing = 0.0
-        if record.routing is not None:
-            routing = routing_error(
-                weights, ids, spread_rows(batch.logits), record.routing, self.source.selection_bias()
-            )
+        tokens, (out, weights, ids) = len(batch.x), self.run(batch)
+        routing = self._routing_error((weights, ids), batch.logits)
+        if (
+            not batch.choice
+            and BACKENDS[self.kernel.backend].has_opaque_router
+            and out.dtype != batch.logits.dtype
+        ):
+            # A gate gives either dtype, and each is a kernel of its own.
+            narrow = batch.logits.to(out.dtype)
+            routing = max(routing, self._routing_error(self.layer.route(narrow), narrow))
         limit = tolerance(out.dtype, fp8_activations=bool(self.kernel.rounding))
         if routing > ROUTING_TOLERANCE:
             return Outcome(tokens, routing, 0.0, limit)
-        expected = self._reference(spread_rows(batch.x), weights, ids, self.kernel.rounding == "static")
+        x, out, weights, ids = map(spread_rows, (batch.x, out, weights, ids))
+        if not (self.source.experts().local(ids) >= 0).any():
+            raise NoReference("no token reaches this rank's experts, so they cannot be checked")
+        expected = self._reference(x, weights, ids, self.kernel.rounding == "static")
         if not expected.isfinite().all():
             raise NoReference("its weights give no finite reference to check the plugin against")
-        return Outcome(tokens, routing, float(row_errors(out, expected).max()), limit)
+        return Outcome(tokens, routing, row_error(out, expected), limit)
+
+    def _routing_error(self, choice: Choice, logits: torch.Tensor) -> float:
+        routing, shared = self.record.routing, self.record.shared
+        if routing is None:
+            return 0.0
+        weights, ids = (spread_rows(each[:, : routing.top_k]) for each in choice)
+        routed = spread_rows(logits[:, : logits.shape[1] - (shared.logits if shared else 0)])
+        error = routing_error(weights, ids, routed, routing, self.source.selection_bias())
+        for actual, expected in zip(choice, shared_choice(shared, logits) if shared else (), strict=False):
+            error = max(error, row_error(actual[:, routing.top_k :].float(), expected))
+        return error
 
     def typical_error(self, out: torch.Tensor, batch: Batch) -> float:
         """Of someone else's output. The median forgives a row whose tie was broken the other way."""
-        x, logits, out = (spread_rows(each, 32) for each in (batch.x, batch.logits, out))
-        record = self.record
+        record, rows = self.record, slice(32)
         if record.routing is None:
-            weights, ids = (spread_rows(each, 32) for each in batch.choice or ())
+            weights, ids = (each[rows] for each in batch.choice or ())
         else:
-            weights, ids = route(logits, record.routing, self.source.selection_bias(), "reference")
-        expected = [self._reference(x, weights, ids, static) for static in {False, record.static_scales}]
-        return min(float(row_errors(out, each).median()) for each in expected)
+            router = BoundRouter(BACKENDS["reference"], record.routing, record.shared)
+            weights, ids = router(batch.logits[rows], self.source.selection_bias())
+        # Under EP, most rows may have no expert here, and zeros would agree.
+        reached = (self.source.experts().local(ids) >= 0).any(1).cpu()
+        expected = [
+            self._reference(batch.x[rows], weights, ids, each) for each in {False, record.static_scales}
+        ]
+        return min(float(row_errors(out[rows], each)[reached].median()) for each in expected)
 
     def _reference(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, static: bool

@@ -50,8 +50,8 @@ def _plan(spans: list[dict[str, Any]]) -> Plan:
     def kernel(backend: str, form: str, tiles: list[list[int]] | None, *rest: str) -> Kernel:
         return Kernel(backend, form, tiles and Tiles(*(Tile(*sizes) for sizes in tiles)), *rest)  # type: ignore[arg-type]
 
-    def span(kernels: list[Any], **rest: Any) -> Span:
-        return Span(kernels=tuple(kernel(*each) for each in kernels), **rest)
+    def span(kernels: list[Any], our_us: list[float], **rest: Any) -> Span:
+        return Span(kernels=tuple(kernel(*each) for each in kernels), our_us=tuple(our_us), **rest)
 
     return Plan(tuple(span(**each) for each in spans))
 

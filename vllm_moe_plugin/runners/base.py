@@ -9,6 +9,8 @@ from ..ops.spec import Shape
 from ..plan.platform import Platform
 from ..settings import BACKEND, PluginError
 
+POOL_OPTIONS = ("enable_sleep_mode", "enable_cumem_allocator")
+
 
 class Runner(Platform):
     backends: ClassVar[tuple[str, ...]]  # the default first
@@ -16,6 +18,8 @@ class Runner(Platform):
     patch_groups: ClassVar[tuple[str, ...]] = ()
     # Whether the compiler keeps its guards, and traces vLLM's own routers. Then every layer is inlined.
     inlines_everything = False
+    # The patches that adopt a model, where it is not yet as it will serve when its loader returns.
+    late_adoption: ClassVar[str] = ""
 
     @classmethod
     def is_home(cls, platform: Any) -> bool:
@@ -47,8 +51,13 @@ class Runner(Platform):
         return self.backends[0] if setting == "auto" else setting
 
     def can_time(self, vllm_config: Any) -> bool:
-        # Sleep mode loads inside a memory pool, where no graph can be captured.
-        return self.place.type != "cpu" and not getattr(vllm_config.model_config, "enable_sleep_mode", False)
+        # These load inside a memory pool, where no graph can be captured.
+        pooled = (getattr(vllm_config.model_config, name, False) for name in POOL_OPTIONS)
+        return self.place.type != "cpu" and not any(pooled)
+
+    def reach(self, weights: Any) -> Any:
+        """A layer's weights where this platform keeps them, from where vLLM's loader left them."""
+        return weights
 
     def as_loaded(self, shape: Shape) -> Shape:
         """What the platform's loader makes of a checkpoint's format."""

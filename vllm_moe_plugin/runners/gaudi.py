@@ -1,30 +1,33 @@
 """Gaudi, beside vllm-gaudi and Intel Neural Compressor (INC)."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..ops.backends.base import ANY_COUNT, Device
-from ..ops.backends.hpu.chip import CHIPS, Chip, chip_name, is_lazy
-from ..ops.backends.hpu.op import OP_ACTIVATIONS, fused_kind
+from ..ops.backends.hpu.chip import CHIPS, Chip, is_lazy, this_chip
+from ..ops.backends.hpu.op import OP_ACTIVATIONS, weighing_inputs
 from ..ops.backends.hpu.table import routing_table
 from ..ops.backends.prepared import Recipe, run_traced
-from ..ops.spec import Shape, local_rows, make_activation
+from ..ops.spec import Shape, local_rows
 from ..plan.layer import PreparedLayer
 from ..plan.record import LayerRecord
 from .base import Runner
-
-# With biases, the converted op always computes this.
-BIASED_ACTIVATION = make_activation("swigluoai", True, True)
+from .inc import IncWeights, is_measuring, is_patched, op_computes
 
 
 class GaudiRunner(Runner):
     backends = ("hpu", "torch")
     devices = CHIPS
     inlines_everything = True
+    late_adoption = "gaudi"
+    _on_trial = False
 
     @classmethod
     def is_home(cls, platform: Any) -> bool:
@@ -36,25 +39,49 @@ class GaudiRunner(Runner):
 
     @classmethod
     def describe(cls, place: torch.device, eager: bool) -> Chip:
-        return CHIPS[chip_name()]._replace(graph=is_lazy() or not eager)
+        return this_chip(graph=is_lazy() or not eager)
 
     @classmethod
     def before_patching(cls) -> None:
         # vllm-gaudi overwrites MoERunner.forward on import. Importing it now puts our wrapper on top.
         __import__("vllm_gaudi").register_ops()
 
+    def reach(self, weights: Any) -> IncWeights:
+        return IncWeights(weights)
+
     def prepare(self, record: LayerRecord, source: Any, recipe: Recipe) -> PreparedLayer:
-        op = getattr(getattr(source, "module", None), "moe_op", None)
+        op = _op_of(source)
         # What the user has set through vllm-gaudi's VLLM_MOE_CHUNK, if anything.
         if sizes := getattr(op, "chunk_size_list", None):
             chunks = tuple(zip([*op.token_boundary_list[:-1], ANY_COUNT], sizes, strict=True))  # type: ignore[union-attr]
             recipe = replace(recipe, device=recipe.device._replace(chunks=chunks)).registered()
-        return GaudiLayer(record, source, recipe)
+        layer = GaudiLayer(record, source, recipe)
+        layer.on_trial = self._on_trial
+        return layer
 
-    def as_served(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def has_rival(self, record: LayerRecord, source: Any) -> bool:
+        """vllm-gaudi drops the options that its op lacks, and a measuring op must see only real tokens."""
+        exact = op_computes(record.activation, record.expert_bias) and not record.weight_on_input
+        return exact and not is_measuring(_op_of(source))
+
+    def as_served(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
         """The compiled op is another implementation, and it is the one that will serve."""
-        compiles = self.place.type == "hpu" and self.device.graph and not is_lazy()
-        return torch.compile(function, backend="hpu_backend", dynamic=False) if compiles else function
+        if is_lazy() or not self.device.graph:
+            return function
+        options: dict[str, Any] = dict(backend="hpu_backend", dynamic=False)
+        if utilities := sys.modules.get("vllm_gaudi.utils"):
+            options = utilities.HPUCompileConfig().get_compile_args()
+        return torch.compile(function, **options | {"fullgraph": whole})
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """Every trial is another graph of one function. Past its limit, Dynamo would run them eagerly."""
+        self._on_trial = True
+        try:
+            with torch._dynamo.config.patch(recompile_limit=1 << 12, accumulated_recompile_limit=1 << 12):
+                yield
+        finally:
+            self._on_trial = False
 
     def trial_sizes(self, first: int, last: int, most_tokens: int = ANY_COUNT) -> list[int]:
         return super().trial_sizes(first, last, most_tokens if self.place.type == "hpu" else first + 7)
@@ -76,8 +103,16 @@ class GaudiRunner(Runner):
         return 8 << 30 if self.place.type == "hpu" else None
 
 
+def _op_of(source: Any) -> Any:
+    return getattr(getattr(source, "module", None), "moe_op", None)
+
+
 class GaudiLayer(PreparedLayer):
-    """It holds no tensor: INC converts vllm-gaudi's `moe_op` after loading, and empties the weights."""
+    """It holds no tensor, and looks INC's op up on each call."""
+
+    skips_padding = False  # vllm-gaudi marks no rows, and the op has no idle id
+    on_trial = False
+    source: Any
 
     def bind(self) -> None:
         pass
@@ -85,16 +120,25 @@ class GaudiLayer(PreparedLayer):
     def run_experts(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         if x.shape[0] == 0:
             return torch.empty_like(x)
-        module, record = getattr(self.source, "module", None), self.record
-        op: Any = getattr(module, "moe_op", None)
-        kind = fused_kind(record.activation, record.expert_bias, record.weight_on_input)
-        fits = kind == "plain" or (
-            kind == "bias" and record.expert_bias and record.activation == BIASED_ACTIVATION
-        )
-        if not (hasattr(op, "orig_mod") and fits):
-            return run_traced(x, self._checked(x, weights, ids), weights, ids, self.recipe)
-        count, expert_map = op.experts_max - op.experts_min + 1, module._expert_map  # type: ignore[union-attr]
-        local, distinct = local_rows(ids, expert_map, count), record.routing is not None
+        op, record = _op_of(self.source), self.record
+        call = functools.partial(self._run_incs_op, op)
+        if record.weight_on_input:
+            call = functools.partial(weighing_inputs, call)
+        exact = op_computes(record.activation, record.expert_bias)
+        if is_measuring(op):
+            if not self.on_trial:  # random tokens would spoil the measurements
+                measured = call(x, weights, ids)
+                if exact:
+                    return measured
+        elif is_patched(op) and exact and not self.source.bypasses_op:
+            return call(x, weights, ids)
+        return run_traced(x, self._checked(x, weights, ids), weights, ids, self.recipe)
+
+    def _run_incs_op(
+        self, op: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+    ) -> torch.Tensor:
+        count, expert_map = op.experts_max - op.experts_min + 1, self.source.module._expert_map
+        local, distinct = local_rows(ids, expert_map, count), self.record.routing is not None
         table, shares = routing_table(local, weights, count, expert_map is not None, distinct, op.experts_min)
-        name = OP_ACTIVATIONS.get(record.activation.name, record.activation.name)
+        name = OP_ACTIVATIONS.get(self.record.activation.name, "silu")  # the biased overloads take none
         return op(x, table, shares.to(x.dtype), permuted_weights=True, activation=name)

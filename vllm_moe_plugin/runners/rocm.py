@@ -9,6 +9,7 @@ import torch
 
 from ..ops.backends.base import Device
 from ..ops.backends.triton.cards import PROFILES, Profile
+from ..plan.record import LayerRecord
 from .base import Runner
 
 
@@ -27,6 +28,9 @@ class RocmRunner(Runner):
     @property
     def needs(self) -> str:
         return "--plugins moe" if self.device.family == "nvidia" else ""
+
+    def favourite(self, record: LayerRecord) -> str:
+        return "AITER" if record.shape.up.format.shuffled else ""
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:

@@ -2,8 +2,12 @@
 
 import argparse
 import importlib
+import json
+import os
+import signal
 import sys
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 
 from ..settings import PluginError
 
@@ -13,15 +17,33 @@ SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, or {MODEL_HE
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
+    # Python would import from the current folder in each child, ours or vLLM's, and that may be a model's.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        status = _run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on exit
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         return importlib.import_module(f"{__name__}.{options.verb}").run(options)
-    except (ValueError, OSError, NotImplementedError, PluginError) as error:
+    except BrokenPipeError:
+        raise
+    except (ValueError, OSError, NotImplementedError, PluginError, MemoryError) as error:
         message = " ".join(str(error).split())
+    except BrokenExecutor:
+        message = "a compiling process was killed; if memory ran out, use fewer cores, as with taskset"
     except ModuleNotFoundError as error:
         message = f"this needs the Python package {error.name}; docs/install.md says which build to install"
     except KeyboardInterrupt:
         return 130
     print(f"vllm-moe {options.verb}: {message}", file=sys.stderr)
+    if options.json:
+        print(json.dumps({"error": message}))
     return 2
 
 

@@ -60,7 +60,12 @@ def _check(record: "LayerRecord", runner: "Runner", backend: str, sizes: list[in
     ]
     trials = []
     with progress() as bar, torch.no_grad(), runner.trying():
-        layer = RandomLayer(record, runner)
+        try:
+            layer = RandomLayer(record, runner)
+        except RuntimeError as error:  # torch's, for memory that it cannot get
+            raise MemoryError(
+                f"the layer cannot be built ({error}); check one rank's share with --tp"
+            ) from error
         for tokens in bar.track(sizes, description="Checking"):
             found = kernel_json(decision, tokens)
             trial = Trial(runner, record, layer, decision.at(tokens).kernels[0])

@@ -1,14 +1,14 @@
 """Read a model's config as people save it, and say how its experts are stored."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..ops.checks import Unsupported
-from ..ops.formats.fp8 import fp8_name
+from ..ops.files import read_json
+from ..ops.formats.fp8 import BLOCK_SIZES, fp8_name
 
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
-INHERITED = ("architectures", "model_type", "quantization_config", "dtype", "torch_dtype")
+INHERITED = ("architectures", "model_type", "quantization_config", "dtype", "torch_dtype", "expert_dtype")
 
 
 class Quantisation(NamedTuple):
@@ -19,8 +19,13 @@ class Quantisation(NamedTuple):
 def read_config(model: str) -> dict[str, Any]:
     """The text model's config, with the expert count under every usual name."""
     path = _config_path(model)
+    with path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            raise ValueError(
+                f"{path} is a GGUF file; pass its model's config.json, with its type as --format"
+            )
     try:
-        config = json.loads(path.read_bytes())
+        config = read_json(path)
     except ValueError as error:
         raise ValueError(f"{path} is not JSON ({error}); pass the model's config.json") from error
     if isinstance(config, dict) and isinstance(text := config.get("text_config"), dict):
@@ -57,6 +62,10 @@ def _config_path(model: str) -> Path:
 def quantisation_of(config: dict[str, Any]) -> Quantisation | None:
     """Raises Unsupported."""
     scheme = config.get("quantization_config")
+    for name in ("expert_dtype", "store_dtype"):  # these overrule the scheme, for the experts alone
+        stored = config.get(name) or (scheme.get(name) if isinstance(scheme, dict) else None)
+        if scheme and stored not in (None, "fp8"):
+            raise Unsupported(f"the plugin has no decoder for experts whose {name} is {stored}")
     if not scheme:
         return None
     try:
@@ -80,4 +89,21 @@ def _is_fp8(values: dict[str, Any] | None) -> bool:
 
 
 def _fp8(block: list[int] | None, static: bool) -> Quantisation:
+    if block is not None and not (isinstance(block, list) and [type(side) for side in block] == [int, int]):
+        raise ValueError(
+            f"the FP8 block (weight_block_size) is {block}; expected two sizes, such as [128, 128]"
+        )
+    if block and not set(block) <= set(BLOCK_SIZES):
+        raise Unsupported(f"its FP8 blocks are {block}, and the plugin reads sides of {BLOCK_SIZES}")
     return Quantisation(fp8_name(block[1] if block else 0), static)
+
+
+def check_heads(config: dict[str, Any], ranks: int) -> None:
+    """vLLM splits the attention between the same ranks as the experts."""
+    heads, shared = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if isinstance(heads, int) and heads % ranks:
+        raise ValueError(f"vLLM cannot split {heads} attention heads between {ranks} ranks; use a divisor")
+    if isinstance(shared, int) and shared > 0 and shared % ranks and ranks % shared:
+        raise ValueError(
+            f"vLLM cannot split {shared} key-value heads between {ranks} ranks; use a divisor or a multiple"
+        )

@@ -5,9 +5,11 @@ from typing import Any
 
 from .. import settings
 from ..ops.backends.prepared import BACKENDS
+from ..ops.testing.samples import MODELS
 from ..plan.plan import Plan, plan, plan_dispatch
 from ..plan.record import LayerRecord, Parallelism
 from ..runners import Runner, runner_named, runner_on
+from .config import check_heads, read_config
 from .layers import Layer, Model
 from .machine import this_device
 from .output import print_json, print_table, tile_text
@@ -20,6 +22,8 @@ def run(options: argparse.Namespace) -> int:
     dispatch = plan_dispatch(Parallelism(data=options.dp))
     if settings.backend() == "off":
         dispatch = Plan.left(f"{settings.BACKEND} is off")
+    if options.model not in MODELS:
+        check_heads(read_config(options.model), max(options.tp, options.ep if options.dp == 1 else 1))
     layers = [
         {"count": count, **_explain(layer, runner, dispatch, options.tokens or TOKENS)}
         for layer, count in Model(options.model, options).layers(runner, options.format).items()
@@ -33,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         facts += [("needs", report["needs"])] if report["needs"] else []
         print_table(f"{options.model} on {report['device']}: {layer['count']} MoE layers", ("", ""), facts)
         if layer["kernels"]:
-            header = ("tokens", "kernel", "first GEMM", "second GEMM", "tiles from")
+            header = ("tokens", "kernel", "form", "first GEMM", "second GEMM", "tiles from")
             print_table(
                 "Tiles are rows x columns x depth, warps, stages.", header, map(_kernel_row, layer["kernels"])
             )
@@ -63,6 +67,7 @@ def _explain(
         f"{record.activation.name}",
         "format": f"{shape.up_format}{encoding} weights, {shape.dtype} activations",
         "by vLLM": ", ".join(extras),
+        "cost": BACKENDS[decision.backend].cost(decision.spans[-1].kernels[0], record.work),
         "record": record_json(record),
         "kernels": [kernel_json(decision, tokens) for tokens in token_counts],
     }
@@ -73,6 +78,7 @@ def kernel_json(decision: Plan, tokens: int) -> dict[str, Any]:
     found = {"tokens": tokens, "kernel": BACKENDS[kernel.backend].label(kernel, tokens)}
     if kernel.tiles is not None:
         found |= {
+            "form": kernel.form,
             "up": kernel.tiles.up._asdict(),
             "down": kernel.tiles.down._asdict(),
             "source": kernel.source,
@@ -91,9 +97,12 @@ def router_text(record: LayerRecord) -> str:
 
 
 def record_json(record: LayerRecord) -> dict[str, Any]:
-    return dataclasses.asdict(record) | {"activation": record.activation._asdict()}
+    return dataclasses.asdict(record) | {
+        "activation": record.activation._asdict(),
+        "shared": record.shared and record.shared._asdict(),
+    }
 
 
 def _kernel_row(kernel: dict[str, Any]) -> list[object]:
     tiles = [tile_text(list(kernel[name].values())) if name in kernel else "" for name in ("up", "down")]
-    return [kernel["tokens"], kernel["kernel"], *tiles, kernel.get("source")]
+    return [kernel["tokens"], kernel["kernel"], kernel.get("form"), *tiles, kernel.get("source")]

@@ -29,7 +29,7 @@ from .layers import Layer
 DTYPES = {"": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
-def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer]:
+def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer] | ValueError:
     config = read_config(model)
     # Its kernels are not here. The parent reads the format from the config.
     config.pop("quantization_config", None)
@@ -51,12 +51,20 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer]
         vllm_config.device_config.device = torch.device("meta")
         with torch.device("meta"):
             built = initialize_model(vllm_config)
-    return [_layer(module) for module in built.modules() if isinstance(module, MoERunner)]
+    runners = [module for module in built.modules() if isinstance(module, MoERunner)]
+    for top_k, experts in {
+        (each.moe_config.experts_per_token, each.moe_config.num_experts) for each in runners
+    }:
+        if not 1 <= top_k <= experts:
+            return ValueError(
+                f"{model} chooses {top_k} experts for a token, of {experts}; use 1 to {experts}"
+            )
+    return list(map(_layer, runners))
 
 
 def _layer(runner: Any) -> Layer:
     try:
-        record, reason = describe(runner), ""
+        record, reason = describe(runner)[0], ""
     except Unsupported as error:
         record, reason = None, str(error)
     return Layer(record, reason, runner._shared_experts is not None, runner.routed_scaling_factor)
@@ -66,7 +74,7 @@ if __name__ == "__main__":
     model, dtype, trusted, answer = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            found: list[Layer] | str = inspect(model, dtype, bool(trusted), Path(folder))
+            found: list[Layer] | ValueError | str = inspect(model, dtype, bool(trusted), Path(folder))
         except Exception as error:
             found = f"{type(error).__name__}: {' '.join(str(error).replace(folder, model).split())[:400]}"
     Path(answer).write_bytes(pickle.dumps(found))

@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -80,7 +81,9 @@ def _split(shape: Shape, tp: int, ep: int) -> Shape:
     if ep > shape.experts:
         raise ValueError(f"--ep is {ep}, but there are {shape.experts} experts; use at most that")
     if ep > 1:
-        return replace(shape, experts=-(-shape.experts // ep), ranks=ep)
+        # The first rank, which has the largest share.
+        most, total = -(-shape.experts // ep), shape.experts if shape.experts % ep else 0
+        return replace(shape, experts=most, ranks=round(shape.experts / most), total=total)
     if shape.width % tp:
         raise ValueError(
             f"--tp is {tp}, which does not divide the expert width {shape.width}; use a divisor or --ep"
@@ -95,8 +98,8 @@ def _refined(shape: Shape) -> Shape:
     refined = math.gcd(block, shape.width)
     if refined not in BLOCK_SIZES:
         raise Unsupported(
-            f"an expert width of {shape.width} leaves FP8 blocks of {refined}, "
-            f"and the plugin reads {BLOCK_SIZES}"
+            f"an expert width of {shape.width} leaves FP8 blocks of {refined}, which vLLM refuses. Serve with EP, "
+            "or with --moe-backend triton, which pads to whole blocks; the plugin takes either"
         )
     return replace(shape, up_format=fp8_name(refined), down_format=fp8_name(refined))
 
@@ -125,14 +128,28 @@ def _inspect(model: str, options: argparse.Namespace) -> list[Layer]:
     with tempfile.TemporaryDirectory() as folder, progress() as bar:
         bar.add_task(f"Reading {model} with vLLM", total=None)
         answer = Path(folder, "layers")
-        arguments = [model, options.dtype or "", "trusted" * options.trust_remote_code, str(answer)]
+        # The child runs in an empty folder, for Python 3.10, which has no PYTHONSAFEPATH.
+        source = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
+        arguments = [source, options.dtype or "", "trusted" * options.trust_remote_code, str(answer)]
         command = [sys.executable, "-m", f"{__package__}.inspect_model", *arguments]
         child = subprocess.run(
-            command, env=os.environ | settings, stdin=subprocess.DEVNULL, capture_output=True, text=True
+            command,
+            cwd=folder,
+            env=os.environ | settings,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
         )
+        if child.returncode < 0 and not answer.exists():
+            name = signal.Signals(-child.returncode).name
+            raise ValueError(
+                f"the process that reads {model} was killed by {name}; check that memory is free"
+            )
         found = (
             pickle.loads(answer.read_bytes()) if answer.exists() else child.stderr.strip().rpartition("\n")[2]
         )
+    if isinstance(found, ValueError):
+        raise found
     if isinstance(found, str):
         raise ValueError(
             f"vLLM cannot build {model} ({found}); check the config, "

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 
@@ -19,13 +19,18 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     for row in rows:
         table.add_row(*("" if cell is None else str(cell) for cell in row))
     print(title)
-    Console(width=240, markup=False, highlight=False).print(table)
+    Console(width=240, markup=False, emoji=False, highlight=False).print(table)
 
 
 def progress() -> Progress:
-    console = Console(stderr=True)
-    return Progress(*Progress.get_default_columns()[:3], TimeElapsedColumn(), console=console, transient=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    return Progress(*columns, console=Console(stderr=True), transient=True)
 
 
 def tile_text(tile: Sequence[int] | None) -> str:
-    return "" if tile is None else "{}x{}x{} w{} s{}".format(*tile)
+    return "" if tile is None else "{}x{}x{} w{} s{}".format(*tile) + f" split {tile[5]}" * (tile[5] > 1)

@@ -1,5 +1,6 @@
 """Random weights for a layer's record."""
 
+import os
 from dataclasses import replace
 
 import torch
@@ -20,12 +21,18 @@ class RandomLayer:
         sampler, whole, spare = Sampler(runner.place, seed=1), record.shape, runner.spare_bytes()
         room = CPU_VALUES // (3 * whole.hidden * whole.width) if spare is None else spare / whole.expert_bytes
         self.stored = min(whole.experts, max(2, int(room)))
+        # The reference also decodes an expert to fp32, and a CPU would be killed rather than refuse.
+        needed = self.stored * whole.expert_bytes + 3 * 4 * whole.up.outputs * whole.hidden
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if spare is None else 2 * spare
+        if needed > memory:
+            raise MemoryError(
+                f"{self.stored} experts need {needed / 2**30:.0f} GiB to be checked, and there are "
+                f"{memory / 2**30:.0f}; check one rank's share with --tp"
+            )
         options = record.activation.keywords() | {"weight_on_input": record.weight_on_input}
         del options["gated"]
         if self.stored < whole.experts:
-            options["expert_map"] = (
-                torch.arange(whole.experts * whole.ranks, device=runner.place) % self.stored
-            )
+            options["expert_map"] = torch.arange(whole.id_count, device=runner.place) % self.stored
         if record.expert_bias:
             for name, gemm in (("gate_up_bias", whole.up), ("down_bias", whole.down)):
                 options[name] = sampler.normal(self.stored, gemm.outputs, dtype=DTYPES[whole.dtype]) / 4

@@ -5,43 +5,43 @@ import functools
 import torch
 
 from ...checks import Unsupported
-from ...spec import Experts, Routing, Work
+from ...spec import Experts, Routing, SharedSlots, Work
 from ..base import ANY_COUNT, DECODE_TOKENS, Backend, Kernel, Router, Run
-from ..torch.router import route_torch
+from ..torch.router import fill_slots, route_torch
 from ..torch.static import run_dense, run_gathered
-from .chip import CHIPS, Chip, chip_name, in_graph
-from .op import overload_for, run_op
+from .chip import Chip, in_graph, this_chip
+from .gather import project_gathered
+from .op import STATIC, overload_for, run_op, weighing_inputs
 
-GATHERED, DENSE = "gathered experts", "dense torch form"
+GATHERED, DENSE, CONVERTED = "gathered experts", "dense torch form", "op as INC converted it"
 
 
 class HpuBackend(Backend):
     name = "hpu"
 
     def describe(self, place: torch.device) -> Chip:
-        name, fp8_max, chunk_size, gather_slots = CHIPS[chip_name()][:4]
-        return Chip(name, fp8_max, chunk_size, gather_slots, in_graph())
+        return this_chip(in_graph())
 
     def edges(self, work: Work, device: Chip) -> list[int]:
         gathered = device.most_gathered(work.shape.experts) // work.shape.top_k
         return sorted({gathered or DECODE_TOKENS, DECODE_TOKENS, ANY_COUNT})
 
     def candidates(self, work: Work, device: Chip, tokens: int) -> list[Kernel]:
+        if work.converted:
+            return [Kernel(self.name, CONVERTED, rounding=work.converted)]
         if device.gathers(tokens * work.shape.top_k, work.shape.experts):
             return [Kernel(self.name, GATHERED)]
-        form = overload_for(work, device.graph) or DENSE
-        rounding = "" if "fp8" not in form else "static" if form.endswith("weights") else "dynamic"
-        return [Kernel(self.name, form, rounding=rounding)]
+        form = overload_for(work, device) or DENSE
+        return [Kernel(self.name, form, rounding="static" if form in STATIC else "dynamic" * ("fp8" in form))]
 
     def prepare(self, experts: Experts, work: Work, device: Chip, kernel: Kernel) -> Run:
         form: str | None = kernel.form
         if kernel.rounding == "static" and not in_graph():
-            form = overload_for(work, graph=False)  # a draft model may never be compiled
-        for weight in experts.matrices:
-            scales = weight.fp8_scales
-            if scales is not None and weight.data.dtype != device.fp8:
+            form = overload_for(work, device._replace(graph=False))  # a draft model may never be compiled
+        for scales, dtype in [(weight.fp8_scales, weight.data.dtype) for weight in experts.matrices]:
+            if scales is not None and dtype != device.fp8:
                 raise Unsupported(
-                    f"an Fp8Weight is {weight.data.dtype}; Gaudi takes {device.fp8}, so convert it with .to()"
+                    f"an Fp8Weight is {dtype}; Gaudi takes {device.fp8}, so convert it with .to()"
                 )
             if (
                 scales is not None
@@ -51,10 +51,21 @@ class HpuBackend(Backend):
             ):
                 form = DENSE
         if form == GATHERED:
-            return functools.partial(run_gathered, experts)
+            return functools.partial(
+                run_gathered, experts, project=functools.partial(project_gathered, device)
+            )
         if form is None or form == DENSE:
             return functools.partial(run_dense, experts)
-        return functools.partial(run_op, experts, work, device, form)
+        run = functools.partial(run_op, experts, work, device, form)
+        return functools.partial(weighing_inputs, run) if work.weight_on_input else run
 
-    def prepare_router(self, routing: Routing) -> Router:
-        return functools.partial(route_torch, routing, stable=False)
+    def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
+        return functools.partial(fill_slots, functools.partial(route_torch, routing, stable=False), shared)
+
+    def cost(self, kernel: Kernel, work: Work) -> str:
+        if kernel.form != DENSE:
+            return ""
+        times = work.shape.id_count / (1 if work.weight_on_input else work.shape.top_k)
+        return (
+            f"Intel's op cannot express this layer, so every expert runs: {times:.3g} times the needed FLOPs"
+        )

@@ -12,6 +12,7 @@ class Chip(NamedTuple):
     chunk_size: int
     gather_slots: int  # gathers run on the TPCs, of which Gaudi 3 has more
     graph: bool = True  # whether the op runs in a compiled or lazy graph
+    ungated: tuple[str, ...] = ()  # the op's overloads that take `is_gated`
     chunks: tuple[tuple[int, int], ...] = ()  # the user's own chunk sizes, by the most tokens for each
     fp8: torch.dtype = torch.float8_e4m3fn
 
@@ -45,6 +46,17 @@ def chip_name() -> str:
     if name not in CHIPS:
         raise ValueError(f"the chip is {name}; the hpu backend runs on {' and '.join(CHIPS)}, so use 'torch'")
     return name
+
+
+@torch.compiler.assume_constant_result
+def ungated_overloads() -> tuple[str, ...]:
+    op = torch.ops.hpu.mixture_of_experts
+    return tuple(name for name in op.overloads() if "is_gated" in str(getattr(op, name)._schema))
+
+
+def this_chip(graph: bool) -> Chip:
+    name, fp8_max, chunk_size, gather_slots = CHIPS[chip_name()][:4]
+    return Chip(name, fp8_max, chunk_size, gather_slots, graph, ungated_overloads())
 
 
 @torch.compiler.assume_constant_result

@@ -1,5 +1,6 @@
 """Calls to Intel's `mixture_of_experts` op."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,22 +12,38 @@ from .table import routing_table
 
 # The op's GELU is the tanh form in graphs and erf outside them; the gap is below 16-bit rounding.
 OP_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu"}
+# The overloads that take gate and up apart. Given one matrix for both, ReLU gives relu(g) * g: squared ReLU.
+UNFUSED = {
+    "fused_weights": "default",
+    "fp8_fused_weights": "fp8",
+    "fp8_fused_weights_dynamic": "fp8_dynamic",
+    "fp8_fused_weights_blockwise": "fp8_blockwise",
+}
+STATIC = ("fp8_fused_weights", "bias_fp8_fused_weights", "fp8")
+Call = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # x, weights and ids
 
 
-def fused_kind(activation: Activation, biased: bool, weight_on_input: bool) -> str | None:
-    """Which family of overloads computes exactly this: "plain", "bias", or neither."""
-    if weight_on_input or not activation.gated:
-        return None
+def fused_kind(activation: Activation, biased: bool) -> str | None:
+    """Which family of overloads computes exactly this: "plain", "bias", "ungated", or none."""
+    if not activation.gated:
+        return None if biased else "ungated"
     if activation.name == "swigluoai":
         return "bias" if activation.interleaved and activation.up_offset == 1.0 else None
     plain = activation.name in OP_ACTIVATIONS and activation.limit is None
     return "plain" if plain and not activation.interleaved and not biased else None
 
 
-def overload_for(work: Work, graph: bool) -> str | None:
-    shape, activation = work.shape, work.activation
-    kind = fused_kind(activation, work.expert_bias, work.weight_on_input)
-    if kind is None or (shape.dtype == "fp32" and activation.name.startswith("gelu")):
+def overload_for(work: Work, chip: Chip) -> str | None:
+    kind = fused_kind(work.activation, work.expert_bias)
+    form = kind and _fused_overload(work, kind, chip.graph)
+    if form is None or kind != "ungated" or form in chip.ungated:
+        return form
+    return UNFUSED[form] if work.activation.name == "relu2" else None
+
+
+def _fused_overload(work: Work, kind: str, graph: bool) -> str | None:
+    shape = work.shape
+    if shape.up.format.shuffled or (shape.dtype == "fp32" and work.activation.name.startswith("gelu")):
         return None
     if shape.up_format == shape.down_format == shape.dtype:
         return "bias_fused_weights" if kind == "bias" else "fused_weights"
@@ -40,6 +57,13 @@ def overload_for(work: Work, graph: bool) -> str | None:
     if blocks:
         return "fp8_fused_weights_blockwise"
     return "fp8_fused_weights" if static else "fp8_fused_weights_dynamic"
+
+
+def weighing_inputs(call: Call, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """The op weighs only outputs. So give each slot a row of its own, weighed already."""
+    rows = (x[:, None] * weights[:, :, None]).to(x.dtype).flatten(0, 1)
+    out = call(rows, torch.ones_like(weights).reshape(-1, 1), ids.reshape(-1, 1))
+    return out if ids.shape[1] == 1 else out.unflatten(0, ids.shape).sum(1)
 
 
 def run_op(
@@ -75,9 +99,16 @@ def run_op(
             arguments[name] = (x.new_zeros(matrix.shape[:2]) if bias is None else bias.to(x.dtype)).unbind()
         arguments.update(alpha=activation.alpha, limit=activation.limit)
     else:
-        arguments["activation"] = OP_ACTIVATIONS[activation.name]
+        arguments["activation"] = OP_ACTIVATIONS.get(activation.name, activation.name)
     if work.shape.fp8_encoding:
         arguments.update(_fp8_arguments(x, up, down, form, chip))
+    if "fused" not in form:
+        for name in ("w", "d_scale_w"):
+            if f"{name}12" in arguments:
+                arguments[f"{name}1"] = arguments[f"{name}2"] = arguments.pop(f"{name}12")
+        arguments["activation"] = "relu"
+    elif not activation.gated:
+        arguments["is_gated"] = False
     return getattr(torch.ops.hpu.mixture_of_experts, form)(**arguments)
 
 
@@ -92,10 +123,10 @@ def _fp8_arguments(x: torch.Tensor, up: Weight, down: Weight, form: str, chip: C
             block_size=first.block[0],
         )
     arguments: dict[str, Any] = dict(d_scale_w12=first.given.unbind(), d_scale_w3=second.given.unbind())
-    if form.endswith("dynamic") or up.static_scale is None or down.static_scale is None:
+    if form not in STATIC or up.static_scale is None or down.static_scale is None:
         scale = x.abs().amax(1, keepdim=True).float().clamp(min=1e-20) / chip.fp8_max
     else:
-        scale = up.static_scale.reshape(())
-        arguments["d_scale_intermediate_hidden_states"] = [down.static_scale.reshape(())] * len(down.data)
+        scale, each_experts = up.static_scale.reshape(()), down.static_scale.flatten().expand(len(down.data))
+        arguments["d_scale_intermediate_hidden_states"] = each_experts.unbind()
     quantised = torch.ops.hpu.cast_to_fp8_v2(x, 1.0 / scale, False, False, chip.fp8)[0]
     return dict(arguments, hidden_states=quantised, d_scale_hidden_states=scale)

@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from ...spec import Experts, Routing, Work
+from ...spec import Experts, Routing, SharedSlots, Work
 from ..base import Backend, Device, Kernel, Router, Run
 from . import cpu
-from .router import route_torch
+from .router import fill_slots, route_torch
 from .static import run_static
 
 
@@ -18,8 +18,8 @@ class TorchBackend(Backend):
         on_cpu = self.is_opaque(experts.matrices[0].data.device)
         return functools.partial(cpu.run_on_cpu if on_cpu else run_static, experts)
 
-    def prepare_router(self, routing: Routing) -> Router:
-        return functools.partial(route_torch, routing, stable=True)
+    def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
+        return functools.partial(fill_slots, functools.partial(route_torch, routing, stable=True), shared)
 
     def is_opaque(self, place: torch.device) -> bool:
         return place.type == "cpu"

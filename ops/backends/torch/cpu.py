@@ -30,13 +30,19 @@ class Run(NamedTuple):
 
 @torch.no_grad()
 def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    if x.dtype == torch.float16:
+        # One expert's output may pass fp16's range, where its weighted share does not.
+        return run_on_cpu(experts, x.float(), weights, ids).half()
     (up, down), local = experts.matrices, experts.local(ids)
     slots = defaultdict(list)
     for slot, expert in enumerate(local.flatten().tolist()):
         slots[expert].append(slot)
     slots.pop(-1, None)
     # bmm would copy any other table.
-    mergeable = all(each.format.is_dense and each.data.is_contiguous() for each in (up, down))
+    mergeable = all(
+        each.format.is_dense and each.data.is_contiguous() and each.data.dtype == x.dtype
+        for each in (up, down)
+    )
     runs = _runs(slots, mergeable)
 
     order: list[int] = []
@@ -44,7 +50,7 @@ def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
     for first, count, height in runs:
         for expert in range(first, first + count):
             order += slots[expert] + [padding] * (height - len(slots[expert]))
-    ordered, start = torch.tensor(order, dtype=torch.int64), 0
+    ordered, start = torch.tensor(order, dtype=torch.int64, device=x.device), 0
     results = x.new_empty(len(order) + 1, x.shape[1])
     results[-1] = 0  # for the slots that have no expert here
 
@@ -59,7 +65,8 @@ def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
         _project(rows, down, experts.down_bias, batch, results[start : start + height])
         start += height
 
-    row_of_slot = torch.full((padding + 1,), len(order)).scatter_(0, ordered, torch.arange(len(order)))
+    row_of_slot = ordered.new_full((padding + 1,), len(order))
+    row_of_slot.scatter_(0, ordered, torch.arange(len(order), device=x.device))
     # One pass gathers, weighs and sums in fp32.
     shares = None if experts.weight_on_input else weights.to(x.dtype).masked_fill(local < 0, 0)
     return F.embedding_bag(row_of_slot[:-1].view(ids.shape), results, mode="sum", per_sample_weights=shares)

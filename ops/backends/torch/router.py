@@ -1,9 +1,12 @@
 """Routing in static-shape torch operations, for any device."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 
-from ...spec import Routing
+from ...spec import Routing, SharedSlots
+from ..base import Choice
 
 
 def score(logits: torch.Tensor, scoring: str) -> torch.Tensor:
@@ -35,6 +38,34 @@ def route_torch(
         total = weights.sum(1, keepdim=True)
         weights = weights / torch.where(total > 0, total, 1.0)
     return weights * routing.scale, ids.int()
+
+
+def shared_choice(shared: SharedSlots, logits: torch.Tensor) -> Choice:
+    tokens, first = logits.shape[0], logits.shape[1] - shared.logits
+    ids = torch.arange(first, first + shared.experts, dtype=torch.int32, device=logits.device)
+    mine = torch.arange(tokens, device=logits.device)[:, None] % shared.ranks == shared.rank
+    if shared.weight is None:
+        return logits[:, first:].float().sigmoid(), torch.where(mine, ids, -1)
+    return logits.new_full((tokens, shared.experts), shared.weight, dtype=torch.float32), torch.where(
+        mine, ids, -1
+    )
+
+
+def fill_slots(
+    choose: Callable[[torch.Tensor, torch.Tensor | None], Choice],
+    shared: SharedSlots | None,
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    padding: torch.Tensor | None,
+) -> Choice:
+    if shared is None:
+        weights, ids = choose(logits, bias)
+    else:
+        routed = choose(logits[:, : logits.shape[1] - shared.logits], bias)
+        weights, ids = (
+            torch.cat(pair, 1) for pair in zip(routed, shared_choice(shared, logits), strict=True)
+        )
+    return weights, ids if padding is None else ids.masked_fill(padding[:, None], -1)
 
 
 def _best(keys: torch.Tensor, count: int, stable: bool) -> torch.Tensor:

@@ -1,7 +1,10 @@
 """The `torch` backend on an accelerator: static shapes, and nothing read back to the host."""
 
+from collections.abc import Callable
+
 import torch
 
+from ...formats import Weight
 from ...formats.base import Index
 from ...spec import Experts
 from .activation import activate
@@ -10,20 +13,31 @@ from .activation import activate
 STEP_ELEMENTS = 1 << 28
 
 
+Project = Callable[[torch.Tensor, Weight, Index], torch.Tensor]
+
+
+def project(rows: torch.Tensor, weight: Weight, index: Index) -> torch.Tensor:
+    return rows @ weight.decode(index, rows.dtype).mT
+
+
 def run_static(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     # A gathered matrix is read, written and read again.
     form = run_gathered if 3 * ids.numel() <= experts.matrices[1].shape[0] else run_dense
     return form(experts, x, weights, ids)
 
 
-def run_gathered(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def run_gathered(
+    experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, project: Project = project
+) -> torch.Tensor:
     """Gather one expert for each slot, so that the bytes read follow tokens times k."""
     local = experts.local(ids).flatten()
     rows = x[:, None].expand(-1, ids.shape[1], -1).reshape(-1, 1, x.shape[1])
     shares = weights.reshape(-1, 1, 1).float()
     step = max(1, STEP_ELEMENTS // _matrix_elements(experts))
     parts = [
-        _mlp(rows[at : at + step], experts, local[at : at + step].clamp(min=0), shares[at : at + step])
+        _mlp(
+            rows[at : at + step], experts, local[at : at + step].clamp(min=0), shares[at : at + step], project
+        )
         for at in range(0, len(local), step)
     ]
     products = torch.where(local[:, None, None] >= 0, torch.cat(parts), 0.0)
@@ -57,14 +71,15 @@ def _matrix_elements(experts: Experts) -> int:
     return rows * hidden
 
 
-def _mlp(x: torch.Tensor, experts: Experts, index: Index, shares: torch.Tensor) -> torch.Tensor:
+def _mlp(
+    x: torch.Tensor, experts: Experts, index: Index, shares: torch.Tensor, project: Project = project
+) -> torch.Tensor:
     """[experts or 1, rows, H] to weighted fp32 [experts, rows, H]."""
-    rows = (x * shares).to(x.dtype) if experts.weight_on_input else x
-    rows = rows @ experts.matrices[0].decode(index, x.dtype).mT
+    rows = project((x * shares).to(x.dtype) if experts.weight_on_input else x, experts.matrices[0], index)
     if experts.gate_up_bias is not None:
         rows = rows + experts.gate_up_bias[index][:, None]
-    rows = activate(rows.float(), experts.nonlinearity).to(x.dtype)
-    rows = (rows @ experts.matrices[1].decode(index, x.dtype).mT).float()
-    if experts.down_bias is not None:
-        rows = rows + experts.down_bias[index][:, None]
-    return rows if experts.weight_on_input else rows * shares
+    # Weighed before the product is narrowed: in fp16 an expert's output may overflow where its share does not.
+    share = 1.0 if experts.weight_on_input else shares
+    rows = (activate(rows.float(), experts.nonlinearity) * share).to(x.dtype)
+    rows = project(rows, experts.matrices[1], index).float()
+    return rows if experts.down_bias is None else rows + experts.down_bias[index][:, None] * share

@@ -29,6 +29,10 @@ class Profile:
         return self.family == "interpreter"
 
     @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
     def name(self) -> str:
         return "cpu" if self.interpreted else self.arch
 
@@ -55,6 +59,8 @@ PROFILES = {
     )
 }
 AMD_TARGETS = tuple(arch for arch in PROFILES if arch.startswith("gfx"))
+# Smaller cards and APUs with the same instructions, by how their names start.
+RELATIVES = {"gfx110": "gfx1100", "gfx115": "gfx1151", "gfx120": "gfx1201"}
 INTERPRETER = Profile("interpreter", "interpreter", 32, 1 << 40, 1, (16, 16, 16))
 
 
@@ -63,14 +69,16 @@ def profile_from(properties: Any) -> Profile:
     arch = getattr(properties, "gcnArchName", "").partition(":")[0]
     if not arch.startswith("gfx"):
         arch = f"sm_{properties.major}{properties.minor}"
-    known = PROFILES.get(arch) or Profile(arch, "unknown", properties.warp_size, 48 * KIB, 0, (16, 16, 16))
+    known = PROFILES.get(RELATIVES.get(arch[:6], arch)) or Profile(
+        arch, "unknown", properties.warp_size, 48 * KIB, 0, (16, 16, 16)
+    )
     # HIP counts an RDNA card's compute units in pairs.
     paired = arch.startswith(("gfx10", "gfx11", "gfx120"))
     units = properties.multi_processor_count * (2 if paired else 1)
     # A partitioned Instinct card shows only some of its chiplets.
     chiplets = max(1, round(known.chiplets * units / known.compute_units)) if known.chiplets > 1 else 1
     memory = 0 if properties.is_integrated else -(-properties.total_memory // (4 << 30)) * 4
-    return dataclasses.replace(known, compute_units=units, chiplets=chiplets, memory_gib=memory)
+    return dataclasses.replace(known, arch=arch, compute_units=units, chiplets=chiplets, memory_gib=memory)
 
 
 @functools.cache

@@ -13,13 +13,15 @@ from ...spec import Activation, Experts, Shape
 from ..base import Kernel, Tile
 from . import launch
 from .cards import Profile
-from .kernels import decode, prefill
+from .kernels import grouped, vector
 from .kernels.operands import Rows, Slots, Stage
 from .launch import Launch, cdiv, next_power_of_2
-from .tiles import MATRIX_SIDE
+from .tiles import MATRIX_SIDE, VECTOR, vector_steps
 
 # Longer batches run in pieces, which bounds the scratch memory.
 MAX_TOKENS = 16384
+# On AMD, Triton compiles a kernel again for a tensor that is any larger.
+MAX_SCRATCH_BYTES = (1 << 31) - 1
 const = tl.constexpr
 
 
@@ -28,13 +30,8 @@ class BoundExperts:
 
     def __init__(self, experts: Experts, shape: Shape, profile: Profile, kernel: Kernel) -> None:
         assert kernel.tiles is not None
-        self.experts, self.shape, self.profile, self.kernel, self.tiles = (
-            experts,
-            shape,
-            profile,
-            kernel,
-            kernel.tiles,
-        )
+        self.experts, self.shape, self.profile = experts, shape, profile
+        self.kernel, self.tiles = kernel, kernel.tiles
         expert_map = experts.expert_map
         self.slots: Any = (
             *(expert_map, 0 if expert_map is None else expert_map.stride(0)),
@@ -42,14 +39,22 @@ class BoundExperts:
         )
         self.hidden, self.width = const(shape.hidden), const(shape.width)
         # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.
-        target = Target(
-            DTYPES[shape.dtype], profile.fp8 if kernel.rounding or profile.family != "rdna" else None
-        )
+        native_fp8 = profile.fp8 if kernel.rounding or profile.family != "rdna" else None
+        target = Target(DTYPES[shape.dtype], native_fp8, profile.is_amd or profile.interpreted)
         options: list[Any] = [option if option is None else const(option) for option in experts.nonlinearity]
 
         def stage(first: bool, weight: Weight, bias: torch.Tensor | None, tile: Tile) -> Any:
             parts = 2 if first and experts.gated else 1
-            sizes = tile.rows, max(MATRIX_SIDE, tile.columns), tile.columns // parts, tile.depth, parts
+            side = tile.columns if kernel.form == VECTOR else max(MATRIX_SIDE, tile.columns)
+            sizes = (
+                tile.rows,
+                side,
+                tile.columns // parts,
+                tile.depth,
+                parts,
+                tile.splits,
+                tile.warps * profile.wave,
+            )
             constants = map(const, (first, first == experts.weight_on_input, *sizes))
             table = weight.matrix(target), bias, (0, 0) if bias is None else bias.stride()
             return table, (Activation(*options), *constants)
@@ -59,13 +64,20 @@ class BoundExperts:
         self.outputs = self.tiles.up.columns // (2 if experts.gated else 1)
         self.column_tiles = cdiv(shape.width, self.outputs), cdiv(shape.hidden, self.tiles.down.columns)
         self.options = [_options(tile, profile) for tile in self.tiles]
+        if kernel.form == VECTOR:
+            for given, steps in zip(self.options, vector_steps(self.tiles, shape), strict=True):
+                given["steps"] = steps
+        row_bytes = max(shape.width, shape.hidden * self.tiles.down.splits) * DTYPES[shape.dtype].itemsize
+        # The vector form's grid has a row for each slot.
+        most_slots = 65535 if kernel.form == VECTOR else MAX_SCRATCH_BYTES // row_bytes
+        self.most_tokens = min(MAX_TOKENS, max(16, most_slots // shape.top_k // 16 * 16))
 
     def __call__(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(x.shape)
-        if x.shape[0] <= MAX_TOKENS:
+        if x.shape[0] <= self.most_tokens:
             launch.run(self.launches(x, weights, ids, out), x.device)
         else:
-            for piece in zip(*(each.split(MAX_TOKENS) for each in (x, weights, ids, out)), strict=True):
+            for piece in zip(*(each.split(self.most_tokens) for each in (x, weights, ids, out)), strict=True):
                 launch.run(self.launches(*piece), x.device)
         return out
 
@@ -82,67 +94,53 @@ class BoundExperts:
         else:
             source = Rows(x, x.stride(), self.hidden)
             middle = Rows(x.new_empty((tokens * top_k, shape.width)), (shape.width, 1), self.width)
-        partial = Rows(x.new_empty((tokens * top_k, shape.hidden)), (shape.hidden, 1), self.hidden)
         first = Stage._make((source, *self.first[0], middle, *self.first[1]))
-        second = Stage._make((middle, *self.second[0], partial, *self.second[1]))
-        form = self._decode if self.kernel.form == "decode" else self._prefill
-        yield from form(first, second, slots, Rows(out, out.stride(), self.hidden), tokens)
+        result = Rows(out, out.stride(), self.hidden)
+        if self.kernel.form == VECTOR:
+            second = Stage._make((middle, *self.second[0], result, *self.second[1]))
+            (up_tiles, down_tiles), (up_options, down_options) = self.column_tiles, self.options
+            arguments = dict(up_options, stage=first, slots=slots)
+            yield Launch("vector_up", vector.vector_up, (up_tiles, tokens * top_k), arguments)
+            arguments = dict(down_options, stage=second, slots=slots)
+            yield Launch("vector_down", vector.vector_down, (down_tiles, tokens), arguments)
+        else:
+            rows = x.new_empty((tokens * top_k * self.tiles.down.splits, shape.hidden))
+            partial = Rows(rows, (shape.hidden, 1), self.hidden)
+            second = Stage._make((middle, *self.second[0], partial, *self.second[1]))
+            yield from self._grouped((first, second), slots, tokens)
+            yield self._sum(partial, result, slots, tokens)
 
-    def _decode(self, first: Stage, second: Stage, slots: Slots, out: Rows, tokens: int) -> Iterator[Launch]:
-        profile, tile, slot_count = self.profile, self.tiles.down, tokens * self.shape.top_k
-        owners, (up_tiles, down_tiles) = min(slot_count, self.shape.experts), self.column_tiles
-        arrivals = out.data.new_empty((down_tiles,), dtype=torch.int32)
-        block_tokens = max(MATRIX_SIDE, next_power_of_2(tokens))
-        shared = dict(
-            slots=slots,
-            tokens=tokens,
-            arrivals=arrivals,
-            BY_SLOT=owners == slot_count,
-            BLOCK_TOKENS=block_tokens,
-        )
-        arguments = dict(shared, stage=first, DOWN_TILES=down_tiles, **self.options[0])
-        yield Launch("decode_up", decode.decode_up, (up_tiles, owners), arguments)
-
-        values = (1 << 20) if profile.interpreted else 32 * profile.wave * tile.warps
-        sum_tokens = max(1, min(block_tokens, values // (slots.BLOCK_K.value * tile.columns)))
-        drain = profile.arch.startswith("gfx9")
-        arguments = dict(shared, stage=second, out=out, SUM_TOKENS=sum_tokens, DRAIN=drain, **self.options[1])
-        yield Launch("decode_down", decode.decode_down, (down_tiles, owners), arguments)
-
-    def _prefill(self, first: Stage, second: Stage, slots: Slots, out: Rows, tokens: int) -> Iterator[Launch]:
+    def _grouped(self, stages: tuple[Stage, Stage], slots: Slots, tokens: int) -> Iterator[Launch]:
         profile, slot_count, count = self.profile, tokens * self.shape.top_k, self.shape.experts
-        order = torch.empty(slot_count, dtype=torch.int32, device=out.data.device)
-        shared = dict(slots=slots, order=order, starts=order.new_empty(count + 1))
-        yield Launch(
-            "group_slots", prefill.group_slots, (count,), dict(shared, tokens=tokens, BLOCK=4096, num_warps=8)
+        order = slots.ids.new_empty((slot_count,), dtype=torch.int32)
+        # Each expert that is hit wastes less than one row tile.
+        most = {
+            tile.rows: (slot_count + min(count, slot_count) * (tile.rows - 1)) // tile.rows
+            for tile in self.tiles
+        }
+        lists = {rows: order.new_empty((1 + tiles, 3)) for rows, tiles in most.items()}
+        block, warps = (512, 4) if max(most) <= 32 and not profile.interpreted else (4096, 8)
+        sizes = dict(ROWS=tuple(map(const, lists)), BINS=next_power_of_2(max(count + 1, 64)), BLOCK=block)
+        arguments = dict(
+            sizes, slots=slots, tokens=tokens, order=order, lists=(*lists.values(),), num_warps=warps
         )
-        order_of_tiles = dict(BLOCK_EXPERTS=next_power_of_2(count), CHIPLETS=profile.chiplets, GROUP=8)
-        for name, stage, tile, column_tiles, options in zip(
-            ("prefill_up", "prefill_down"),
-            (first, second),
-            self.tiles,
-            self.column_tiles,
-            self.options,
-            strict=True,
-        ):
-            # Each expert that is hit wastes less than one row tile.
-            row_tiles = (slot_count + min(count, slot_count) * (tile.rows - 1)) // tile.rows
-            programs = cdiv(row_tiles * column_tiles, profile.chiplets) * profile.chiplets
-            yield Launch(
-                name,
-                prefill.prefill_gemm,
-                (programs,),
-                dict(stage=stage, **shared, **order_of_tiles, **options),
-            )
+        yield Launch("schedule", grouped.schedule, (count,), arguments)
+        for place, name in enumerate(("grouped_up", "grouped_down")):
+            tile, chiplets = self.tiles[place], profile.chiplets
+            programs = cdiv(most[tile.rows] * self.column_tiles[place] * tile.splits, chiplets) * chiplets
+            arguments = dict(self.options[place], stage=stages[place], slots=slots, order=order)
+            arguments.update(row_tiles=lists[tile.rows], CHIPLETS=chiplets, GROUP=8)
+            yield Launch(name, grouped.grouped_gemm, (programs,), arguments)
 
-        block = min(next_power_of_2(out.COLUMNS.value), 1024)
-        block_tokens = max(1, ((1 << 20) if profile.interpreted else 8192) // (block * slots.BLOCK_K.value))
-        block_tokens = min(block_tokens, 128)
-        grid = cdiv(tokens, block_tokens), cdiv(out.COLUMNS.value, block)
-        sizes = dict(tokens=tokens, BLOCK_TOKENS=block_tokens, BLOCK=block, num_warps=4)
-        yield Launch(
-            "prefill_sum", prefill.prefill_sum, grid, dict(sizes, partial=second.target, out=out, slots=slots)
+    def _sum(self, partial: Rows, out: Rows, slots: Slots, tokens: int) -> Launch:
+        splits, interpreted = self.tiles.down.splits, self.profile.interpreted
+        block = min(next_power_of_2(self.shape.hidden), 1024)
+        block_tokens = min(
+            128, max(1, ((1 << 20) if interpreted else 8192) // (block * slots.BLOCK_K.value * splits))
         )
+        grid = cdiv(tokens, block_tokens), cdiv(self.shape.hidden, block)
+        sizes = dict(tokens=tokens, SPLITS=splits, BLOCK_TOKENS=block_tokens, BLOCK=block, num_warps=4)
+        return Launch("sum", grouped.sum_slots, grid, dict(sizes, partial=partial, out=out, slots=slots))
 
 
 def quantize_launch(x: torch.Tensor, target: Rows) -> Launch:
@@ -150,7 +148,7 @@ def quantize_launch(x: torch.Tensor, target: Rows) -> Launch:
     block_tokens = max(1, 4096 // block)
     grid = cdiv(len(x), block_tokens), cdiv(x.shape[1], block)
     sizes = dict(tokens=len(x), BLOCK_TOKENS=block_tokens, BLOCK=block, num_warps=4)
-    return Launch("quantize", prefill.quantize, grid, dict(sizes, source=plain_rows(x), target=target))
+    return Launch("quantize", grouped.quantize, grid, dict(sizes, source=plain_rows(x), target=target))
 
 
 def plain_rows(tensor: torch.Tensor) -> Rows:
@@ -166,7 +164,7 @@ def fp8_rows(rows: int, columns: int, consumer: Weight, group: int) -> Rows:
     return plain._replace(scale=scale, scale_stride=scale.stride(0), SCALE_COLUMNS=const(group))
 
 
-def _options(tile: Tile, profile: Profile) -> dict[str, int]:
+def _options(tile: Tile, profile: Profile) -> dict[str, Any]:
     options = dict(num_warps=tile.warps, num_stages=tile.stages)
     if profile.family == "cdna":
         options["matrix_instr_nonkdim"] = profile.matrix[0]

@@ -1,98 +1,74 @@
-"""The fused router's launch, and the custom op that a compiler sees in its place."""
+"""The fused router's launch."""
 
-import functools
 from typing import Any
 
 import torch
 
-from ...spec import Routing
-from ..base import Choice, Router
+from ...spec import Routing, SharedSlots
+from ..base import Choice
 from . import launch
 from .kernels.router import router
 from .launch import Launch, cdiv, next_power_of_2
 
 
-def prepare_router(routing: Routing) -> Router:
-    r = routing
-    return functools.partial(_route, (r.top_k, r.scoring, r.renormalize, r.num_groups, r.top_groups, r.scale))
+class FusedRouter:
+    def __init__(self, routing: Routing, shared: SharedSlots | None = None) -> None:
+        self.routing, self.shared = routing, shared or SharedSlots(0)
+        self._constants: dict[int, dict[str, Any]] = {}
 
+    def __call__(
+        self, logits: torch.Tensor, bias: torch.Tensor | None, padding: torch.Tensor | None
+    ) -> Choice:
+        routed = self.launch(logits, bias, padding)
+        if logits.shape[0]:
+            launch.run([routed], logits.device)
+        return routed.arguments["weights"], routed.arguments["ids"]
 
-def _route(options: tuple[Any, ...], logits: torch.Tensor, bias: torch.Tensor | None) -> Choice:
-    return (_op if torch.compiler.is_compiling() else _run)(logits, bias, *options)
+    def launch(
+        self, logits: torch.Tensor, bias: torch.Tensor | None, padding: torch.Tensor | None = None
+    ) -> Launch:
+        (tokens, columns), strides = logits.shape, logits.stride()
+        constants = self._constants.get(columns) or self._work_out(columns)
+        shape = (tokens, self.routing.top_k + self.shared.experts)
+        ids = logits.new_empty(shape, dtype=torch.int32)
+        # One wave per token keeps every reduction in registers; the interpreter pays per program.
+        block_tokens = 128 if logits.is_cpu and tokens > 1 else 1
+        arguments = dict(
+            constants,
+            logits=logits,
+            bias=bias,
+            # Always a pointer, so that a step with a mask and one without share a kernel.
+            padding=ids.view(torch.bool) if padding is None else padding,
+            padding_stride=0 if padding is None else padding.stride(0),
+            weights=logits.new_empty(shape, dtype=torch.float32),
+            ids=ids,
+            tokens=tokens,
+            token_stride=strides[0],
+            expert_stride=strides[1],
+            bias_stride=0 if bias is None else bias.stride(0),
+            BLOCK_TOKENS=block_tokens,
+        )
+        return Launch("router", router, (cdiv(tokens, block_tokens),), arguments)
 
-
-def _allocate(logits: torch.Tensor, bias: torch.Tensor | None, top_k: int, *options: object) -> Choice:
-    shape = (logits.shape[0], top_k)
-    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
-
-
-def _run(
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    top_k: int,
-    scoring: str,
-    renormalize: bool,
-    num_groups: int,
-    top_groups: int,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    weights, ids = _allocate(logits, bias, top_k)
-    if logits.shape[0]:
-        constants = _constants(logits.shape[1], top_k, scoring, renormalize, num_groups, top_groups, scale)
-        launch.run([_launch(logits, bias, weights, ids, constants, not logits.is_cuda)], logits.device)
-    return weights, ids
-
-
-_op = torch.library.custom_op("vllm_moe::route", _run, mutates_args=())
-_op.register_fake(_allocate)
-
-
-@functools.cache
-def _constants(experts: int, *options: Any) -> dict[str, Any]:
-    routing = Routing(*options)
-    groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
-    return dict(
-        scale=float(routing.scale),
-        SCORING=routing.scoring,
-        RENORMALIZE=routing.renormalize,
-        TOP_K=routing.top_k,
-        GROUPS=groups,
-        GROUP_SIZE=experts // groups,
-        TOP_GROUPS=routing.top_groups,
-        BLOCK_K=next_power_of_2(routing.top_k),
-        BLOCK_GROUPS=next_power_of_2(groups),
-        BLOCK_SIZE=next_power_of_2(experts // groups),
-        num_warps=1,
-    )
-
-
-def _launch(
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-    constants: dict[str, Any],
-    interpreted: bool,
-) -> Launch:
-    tokens, strides = logits.shape[0], logits.stride()
-    # One wave per token keeps every reduction in registers; the interpreter pays per program.
-    block_tokens = 128 if interpreted and tokens > 1 else 1
-    arguments = dict(
-        constants,
-        logits=logits,
-        bias=bias,
-        weights=weights,
-        ids=ids,
-        tokens=tokens,
-        token_stride=strides[0],
-        expert_stride=strides[1],
-        bias_stride=0 if bias is None else bias.stride(0),
-        BLOCK_TOKENS=block_tokens,
-    )
-    return Launch("router", router, (cdiv(tokens, block_tokens),), arguments)
-
-
-def router_launch(logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None) -> Launch:
-    """As on a card."""
-    constants = _constants(logits.shape[1], *vars(routing).values())
-    return _launch(logits, bias, *_allocate(logits, bias, routing.top_k), constants, interpreted=False)
+    def _work_out(self, columns: int) -> dict[str, Any]:
+        routing, shared = self.routing, self.shared
+        groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
+        size = (columns - shared.logits) // groups
+        self._constants[columns] = dict(
+            scale=float(routing.scale),
+            SCORING=routing.scoring,
+            RENORMALIZE=routing.renormalize,
+            TOP_K=routing.top_k,
+            GROUPS=groups,
+            GROUP_SIZE=size,
+            TOP_GROUPS=routing.top_groups,
+            SHARED=shared.experts,
+            SHARED_WEIGHT=shared.weight,
+            RANK=shared.rank,
+            RANKS=shared.ranks,
+            BLOCK_K=next_power_of_2(routing.top_k + shared.experts),
+            BLOCK_GROUPS=next_power_of_2(groups),
+            BLOCK_SIZE=next_power_of_2(size),
+            num_warps=1,
+        )
+        return self._constants[columns]

@@ -17,7 +17,7 @@ from .cards import Profile
 from .defaults import default_tiles
 from .tiles import is_decode, why_unsound
 
-KIND, VERSION = "vllm-moe-plugin tuning", 1
+KIND, VERSION = "vllm-moe-plugin tuning", 2  # version 1 had no splits, no vector tiles and no `total`
 # In doublings, summed over the sizes. Further away, the defaults know more than a tuned entry does.
 MAX_DISTANCE = 2.0
 
@@ -85,12 +85,29 @@ def forget() -> None:
 @functools.cache
 def _usable_entries(profile: Profile) -> list[Entry]:
     try:
-        return read_entries(profile)
+        entries = read_entries(profile)
     except UnusableFile as error:
         logger.warning(
             "moe plugin: %s; using default tiles. Move it away and run `vllm-moe tune` again.", error
         )
         return []
+    faults = {place: why for place, entry in enumerate(entries) if (why := _why_impossible(entry, profile))}
+    if faults:
+        logger.warning(
+            "moe plugin: %s has %d impossible entries (%s); using default tiles for them. Move it away and run "
+            "`vllm-moe tune` again.",
+            tuning_path(profile),
+            len(faults),
+            next(iter(faults.values())),
+        )
+    return [entry for place, entry in enumerate(entries) if place not in faults]
+
+
+def _why_impossible(entry: Entry, profile: Profile) -> str | None:
+    try:
+        return entry.tiles and why_unsound(entry.tiles, entry.shape, entry.tokens, profile)
+    except (KeyError, TypeError, ValueError) as error:  # an unknown format or dtype
+        return repr(error)
 
 
 @functools.lru_cache(maxsize=4096)

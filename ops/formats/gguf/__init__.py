@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...checks import check_choice
+from ...checks import check_choice, check_tensors
 from ..base import FORMATS, Draw, Format, Index, Size, Weight, check_table
 from ..dense import DenseWeight
 from ..device import Matrix, Target, as_matrix
@@ -20,6 +20,7 @@ class GgmlType(NamedTuple):
     block_bytes: int
     decode: Callable[[torch.Tensor], torch.Tensor]
     halves: tuple[int, ...] = (0,)  # where a block keeps its fp16 scales; any other byte may be random
+    weave: int = 1  # see loaders.py
 
 
 PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -30,11 +31,11 @@ GGML_TYPES = {
     "Q5_0": GgmlType(32, 22, decoders.q5_0),
     "Q5_1": GgmlType(32, 24, decoders.q5_1, (0, 2)),
     "Q8_0": GgmlType(32, 34, decoders.q8_0),
-    "Q2_K": GgmlType(256, 84, decoders.q2_k, (80, 82)),
-    "Q3_K": GgmlType(256, 110, decoders.q3_k, (108,)),
-    "Q4_K": GgmlType(256, 144, decoders.q4_k, (0, 2)),
-    "Q5_K": GgmlType(256, 176, decoders.q5_k, (0, 2)),
-    "Q6_K": GgmlType(256, 210, decoders.q6_k, (208,)),
+    "Q2_K": GgmlType(256, 84, decoders.q2_k, (80, 82), 2),
+    "Q3_K": GgmlType(256, 110, decoders.q3_k, (108,), 2),
+    "Q4_K": GgmlType(256, 144, decoders.q4_k, (0, 2), 2),
+    "Q5_K": GgmlType(256, 176, decoders.q5_k, (0, 2), 2),
+    "Q6_K": GgmlType(256, 210, decoders.q6_k, (208,), 4),
     "IQ4_NL": GgmlType(32, 18, decoders.iq4_nl),
     "IQ4_XS": GgmlType(256, 136, decoders.iq4_xs),
 }
@@ -48,6 +49,7 @@ class GgufWeight(Weight):
     ggml_type: str
 
     def __post_init__(self) -> None:
+        check_tensors(data=self.data)
         check_choice("the ggml type of GgufWeight data", self.ggml_type, GGML_TYPES)
         name = f"GgufWeight data ({self.ggml_type})"
         check_choice(f"the dtype of {name}", self.data.dtype, (torch.uint8,))
@@ -71,7 +73,15 @@ class GgufWeight(Weight):
     @classmethod
     def formats(cls) -> list[Format]:
         return [
-            Format(name, cls, "ggml", size / values, values, size if values > 1 else 0)
+            Format(
+                name,
+                cls,
+                "ggml",
+                size / values,
+                values,
+                size if values > 1 else 0,
+                piece=32 if values > 1 else 16 // size,
+            )
             for name, (values, size, *_) in GGML_TYPES.items()
         ]
 
@@ -108,7 +118,6 @@ class GgufWeight(Weight):
     def matrix(self, target: Target) -> Matrix:
         if self.ggml_type in PLAIN_TYPES:
             return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
-        values, size, decode, _ = GGML_TYPES[self.ggml_type]
-        return as_matrix(
-            self.data, self.shape[2], loaders.load, getattr(loaders, decode.__name__), values, size
-        )
+        values, size, decode, _, weave = GGML_TYPES[self.ggml_type]
+        options = getattr(loaders, decode.__name__), values, size
+        return as_matrix(self, target, loaders.unpack, *options, run=16 if weave > 1 else 32, weave=weave)

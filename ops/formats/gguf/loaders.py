@@ -1,145 +1,166 @@
-"""In-kernel decoders for ggml's quantised types.
+"""In-kernel decoders for ggml's quantised types. A piece is 32 values.
 
-Every type keeps 16 neighbouring values in 16 neighbouring bytes under one scale, so a tile is read as
-[rows, runs, 16]. A decoder gets `block`, pointers [rows, runs, 1] to each run's block, and `run`, the
-run's place in that block, and returns fp32.
+Each gets `block`, a pointer to its piece's block, and `piece`, the piece's place in it. A K type's piece is
+two runs of 16 that share their bytes, and lie 32 columns apart (64 in Q6_K).
 """
 
 from __future__ import annotations
 
-from ..device import Matrix, jit, tl, to_operand
+from ..device import Matrix, jit, row_of, tl
+from ..words import codes, fields, half, hidden, looked_up, low_byte, merged, short, table_of, words
 from .decoders import IQ4_LEVELS
 
-_IQ4_BYTES = bytes(level + 128 for level in IQ4_LEVELS)
-IQ4_LOW = (tl.constexpr if tl else int)(int.from_bytes(_IQ4_BYTES[:8], "little"))
-IQ4_HIGH = (tl.constexpr if tl else int)(int.from_bytes(_IQ4_BYTES[8:], "little"))
+IQ4 = table_of(bytes(level + 128 for level in IQ4_LEVELS))
 
 
 @jit
-def _half(at: tl.tensor) -> tl.tensor:
-    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
-
-
-@jit
-def _byte(at: tl.tensor) -> tl.tensor:
-    return tl.load(at).to(tl.int32)
-
-
-@jit
-def _run(at: tl.tensor, shift: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return (tl.load(at + tl.arange(0, 16)[None, None, :]).to(tl.int32) >> shift) & ((1 << BITS) - 1)
-
-
-@jit
-def _five_bits(at: tl.tensor, run: tl.tensor) -> tl.tensor:
-    fifths = tl.load((at + run * 2).to(tl.pointer_type(tl.uint16))).to(tl.int32)
-    return _run(at + 4, run * 4, 4) | (((fifths >> tl.arange(0, 16)[None, None, :]) & 1) << 4)
-
-
-@jit
-def _iq4(index: tl.tensor) -> tl.tensor:
-    # The 16 levels sit in two constants, so a lookup costs no memory access.
-    low, high = tl.full((), IQ4_LOW, tl.uint64), tl.full((), IQ4_HIGH, tl.uint64)
-    levels = tl.where(index < 8, low, high) >> ((index & 7) * 8).to(tl.uint64)
-    return (levels.to(tl.int32) & 255).to(tl.float32) - 128.0
-
-
-@jit
-def _with_six_bit_scales(block: tl.tensor, run: tl.tensor, values: tl.tensor) -> tl.tensor:
-    at = block + run // 2 % 4
-    scale, minimum, rest = _byte(at + 4), _byte(at + 8), _byte(at + 12)
-    scale = tl.where(run < 8, scale & 63, (rest & 15) | (scale >> 6 << 4))
-    minimum = tl.where(run < 8, minimum & 63, (rest >> 4) | (minimum >> 6 << 4))
-    return _half(block) * scale * values - _half(block + 2) * minimum
-
-
-@jit
-def _two_bits(at: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _run(at + run // 8 * 32 + run % 2 * 16, run // 2 % 4 * 2, 2)
-
-
-@jit
-def _four_bits(at: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _run(at + run // 4 * 32 + run % 2 * 16, run // 2 % 2 * 4, 4)
-
-
-@jit
-def q4_0(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _half(block) * (_run(block + 2, run * 4, 4) - 8)
-
-
-@jit
-def q4_1(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _half(block) * _run(block + 4, run * 4, 4) + _half(block + 2)
-
-
-@jit
-def q5_0(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _half(block) * (_five_bits(block + 2, run) - 16)
-
-
-@jit
-def q5_1(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _half(block) * _five_bits(block + 4, run) + _half(block + 2)
-
-
-@jit
-def q8_0(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _half(block) * _run(block + 2 + run * 16, 0, 8).to(tl.int8)
-
-
-@jit
-def q2_k(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    pair = _byte(block + run)
-    return _half(block + 80) * (pair & 15) * _two_bits(block + 16, run) - _half(block + 82) * (pair >> 4)
-
-
-@jit
-def q3_k(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    low = (_byte(block + 96 + run % 8) >> (run // 8 * 4)) & 15
-    high = (_byte(block + 104 + run % 4) >> (run // 4 * 2)) & 3
-    values = _two_bits(block + 32, run) | (_run(block + run % 2 * 16, run // 2, 1) << 2)
-    return _half(block + 108) * ((low | (high << 4)) - 32) * (values - 4)
-
-
-@jit
-def q4_k(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _with_six_bit_scales(block, run, _four_bits(block + 16, run))
-
-
-@jit
-def q5_k(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    values = _four_bits(block + 48, run) | (_run(block + 16 + run % 2 * 16, run // 2, 1) << 4)
-    return _with_six_bit_scales(block, run, values)
-
-
-@jit
-def q6_k(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    low = _run(block + run // 8 * 64 + run % 4 * 16, run // 4 % 2 * 4, 4)
-    values = low | (_two_bits(block + 128, run) << 4)
-    return _half(block + 208) * _byte(block + 192 + run).to(tl.int8) * (values - 32)
-
-
-@jit
-def iq4_nl(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    return _half(block) * _iq4(_run(block + 2, run * 4, 4))
-
-
-@jit
-def iq4_xs(block: tl.tensor, run: tl.tensor) -> tl.tensor:
-    group = run // 2
-    low = (_byte(block + 4 + group // 2) >> (group % 2 * 4)) & 15
-    high = (_byte(block + 2 + group // 4) >> (group % 4 * 2)) & 3
-    values = _iq4(_run(block + 8 + group * 16, run % 2 * 4, 4))
-    return _half(block) * ((low | (high << 4)) - 32) * values
-
-
-@jit
-def load(
-    matrix: Matrix, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
+def unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     DECODE: tl.constexpr = matrix.OPTIONS[0]
-    RUNS: tl.constexpr = matrix.OPTIONS[1] // 16
-    run = (start // 16 + tl.arange(0, DEPTH // 16))[None, :, None]
-    values = DECODE(rows[:, None, None] + run // RUNS * matrix.OPTIONS[2], run % RUNS)
-    return tl.reshape(to_operand(values, DTYPE), (rows.shape[0], DEPTH))
+    PIECES: tl.constexpr = matrix.OPTIONS[1] // 32
+    piece = piece.to(tl.uint32)
+    return DECODE(matrix, row_of(matrix, expert, row) + piece // PIECES * matrix.OPTIONS[2], piece % PIECES)
+
+
+@jit
+def _nibbles(matrix: Matrix, at: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
+    packed = words(matrix, at, 4, ALIGNED)
+    return fields(matrix, packed, 0, 15) + fields(matrix, packed, 4, 15)
+
+
+@jit
+def _five_bits(matrix: Matrix, at: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
+    fifths, spread = words(matrix, at, 1, ALIGNED)[0], ()
+    for index in tl.static_range(8):
+        spread += (((fifths >> (4 * index)) & 15) * 0x204081,)  # four bits, one to each byte
+    return merged(_nibbles(matrix, at + 4, ALIGNED), fields(matrix, spread, 0, 1), 4)
+
+
+@jit
+def q4_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    scale = half(short(block))
+    return ((codes(_nibbles(matrix, block + 2, 2)), scale, scale * -8),)
+
+
+@jit
+def q4_1(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    pair = words(matrix, block, 1, 4)[0]
+    return ((codes(_nibbles(matrix, block + 4, 4)), half(pair), half(pair >> 16)),)
+
+
+@jit
+def q5_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    scale = half(short(block))
+    return ((codes(_five_bits(matrix, block + 2, 2)), scale, scale * -16),)
+
+
+@jit
+def q5_1(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    pair = words(matrix, block, 1, 4)[0]
+    return ((codes(_five_bits(matrix, block + 4, 4)), half(pair), half(pair >> 16)),)
+
+
+@jit
+def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    scale, signed, unsigned = (
+        half(short(block)),
+        words(matrix, block + 2, 4, 2) + words(matrix, block + 18, 4, 2),
+        (),
+    )
+    for index in tl.static_range(8):
+        unsigned += (signed[index] ^ hidden(matrix, 0x80808080),)
+    return ((codes(unsigned), scale, scale * -128),)
+
+
+@jit
+def q2_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    packed, pair = (
+        words(matrix, block + 16 + piece // 4 * 32 + piece % 2 * 16, 4, 4),
+        words(matrix, block + 80, 1, 4)[0],
+    )
+    scales, runs = words(matrix, block + piece // 2 * 4, 1, 4)[0] >> (piece % 2 * 8), ()
+    for run in tl.static_range(2):
+        values, own = codes(fields(matrix, packed, piece // 2 % 2 * 4 + run * 2, 3)), scales >> (run * 16)
+        runs += ((values, half(pair) * low_byte(own & 15), -half(pair >> 16) * low_byte((own >> 4) & 15)),)
+    return runs
+
+
+@jit
+def q3_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    low = words(matrix, block + 32 + piece // 4 * 32 + piece % 2 * 16, 4, 2)
+    high, group = words(matrix, block + piece % 2 * 16, 4, 2), piece // 2
+    fours = (words(matrix, block + 96 + group % 2 * 4, 1, 2)[0] >> (group // 2 * 4)) & 0x0F0F0F0F
+    twos = (words(matrix, block + 104, 1, 2)[0] >> (group * 2)) & 0x03030303
+    scales, outer, runs = (fours | (twos << 4)) >> (piece % 2 * 8), half(short(block + 108)), ()
+    for run in tl.static_range(2):
+        values = merged(
+            fields(matrix, low, group % 2 * 4 + run * 2, 3), fields(matrix, high, group * 2 + run, 1), 2
+        )
+        scale = outer * (low_byte(scales >> (run * 16)) - 32)
+        runs += ((codes(values), scale, scale * -4),)
+    return runs
+
+
+@jit
+def _with_six_bit_scales(
+    matrix: Matrix, block: tl.tensor, piece: tl.tensor, first: tl.tuple, second: tl.tuple
+) -> tl.tuple:
+    pair, scales, minimums, rest = words(matrix, block, 4, 16)
+    late, shift = piece >= 4, piece // 2 % 2 * 16
+    scales = tl.where(late, (rest & 0x0F0F0F0F) | ((scales >> 2) & 0x30303030), scales & 0x3F3F3F3F) >> shift
+    rest = ((rest >> 4) & 0x0F0F0F0F) | ((minimums >> 2) & 0x30303030)
+    minimums = tl.where(late, rest, minimums & 0x3F3F3F3F) >> shift
+    scale, minimum = half(pair), -half(pair >> 16)
+    return (
+        (codes(first), scale * low_byte(scales), minimum * low_byte(minimums)),
+        (codes(second), scale * low_byte(scales >> 8), minimum * low_byte(minimums >> 8)),
+    )
+
+
+@jit
+def q4_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    packed = words(matrix, block + 16 + piece * 16, 4, 16)
+    return _with_six_bit_scales(
+        matrix, block, piece, fields(matrix, packed, 0, 15), fields(matrix, packed, 4, 15)
+    )
+
+
+@jit
+def q5_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    low, high = (
+        words(matrix, block + 48 + piece * 16, 4, 16),
+        words(matrix, block + 16 + piece % 2 * 16, 4, 16),
+    )
+    first = merged(fields(matrix, low, 0, 15), fields(matrix, high, piece // 2 * 2, 1), 4)
+    second = merged(fields(matrix, low, 4, 15), fields(matrix, high, piece // 2 * 2 + 1, 1), 4)
+    return _with_six_bit_scales(matrix, block, piece, first, second)
+
+
+@jit
+def q6_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    low = words(matrix, block + piece * 16, 4, 2)
+    high = words(matrix, block + 128 + piece // 4 * 32 + piece % 2 * 16, 4, 2)
+    scales, outer, runs = block + 192 + piece // 4 * 8 + piece % 4, half(short(block + 208)), ()
+    for run in tl.static_range(2):
+        values = merged(fields(matrix, low, run * 4, 15), fields(matrix, high, (piece & 2) + run * 4, 3), 4)
+        scale = outer * tl.load(scales + run * 4).to(tl.int8, bitcast=True).to(tl.float32)
+        runs += ((codes(values), scale, scale * -32),)
+    return runs
+
+
+@jit
+def _iq4(matrix: Matrix, packed: tl.tuple, scale: tl.tensor) -> tl.tuple:
+    return (
+        (codes(looked_up(matrix, packed, 0, IQ4) + looked_up(matrix, packed, 4, IQ4)), scale, scale * -128),
+    )
+
+
+@jit
+def iq4_nl(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    return _iq4(matrix, words(matrix, block + 2, 4, 2), half(short(block)))
+
+
+@jit
+def iq4_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    head, fours = words(matrix, block, 2, 8)
+    own = ((fours >> (piece * 4)) & 15) | (((head >> (16 + piece * 2)) & 3) << 4)
+    return _iq4(matrix, words(matrix, block + 8 + piece * 16, 4, 8), half(head) * (low_byte(own) - 32))

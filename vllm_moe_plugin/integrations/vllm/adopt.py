@@ -1,73 +1,102 @@
 """After loading: describe, plan and guard each MoE layer, agree with the other ranks, and say so."""
 
+import functools
 import hashlib
-from collections import Counter, defaultdict
-from typing import Any
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ... import settings
-from ...ops.checks import Unsupported
+from ...ops.checks import Unservable, Unsupported
 from ...plan.guard import Guard
+from ...plan.layer import Source
 from ...plan.plan import Plan, Span, plan, plan_dispatch, strictest
 from ...plan.record import LayerRecord
-from ...runners import runner_on
+from ...runners import Runner, runner_on
 from ...settings import PluginError, logger
-from .describe import RUNNERS, describe, parallelism_of, weights_of
+from .describe import OFFLOADED, RUNNERS, describe, parallelism_of
 from .fast_path import AdoptedLayer
 from .gate import GateSite
+from .report import report
 from .upstream import Upstream
 
 REPORT = "_moe_plugin_report"  # where a model keeps the lines that were logged for it
 
 
+class Judged(NamedTuple):
+    plan: Plan
+    record: LayerRecord | None = None
+    source: Source | None = None
+
+
 def adopt(model: torch.nn.Module, vllm_config: Any, required: bool = False) -> None:
     """With `required`, raise PluginError unless the plugin ends up active."""
-    runners = [module for module in model.modules() if isinstance(module, MoERunner)]
-    if not runners:
+    adoption(model, vllm_config, required)()
+
+
+def adoption(model: torch.nn.Module, vllm_config: Any, required: bool) -> Callable[[], None]:
+    """`adopt`, for later. The gates are found now: vllm-gaudi hands one even to runners built without."""
+    places = _places(model)
+    sites = {each: GateSite.find(each, places) for each in model.modules() if isinstance(each, MoERunner)}
+    return functools.partial(_adopt, model, sites, vllm_config, required)
+
+
+def _adopt(model: torch.nn.Module, sites: dict[Any, GateSite], vllm_config: Any, required: bool) -> None:
+    if not sites:
         if required:
             _refuse_model_without_runners(vllm_config)
         return
-    for runner in runners:
+    for runner in sites:
         runner._moe_plugin = None
     place = torch.device(vllm_config.device_config.device_type)
     platform = runner_on(place, settings.backend(), getattr(vllm_config.model_config, "enforce_eager", False))
-    backend = platform.choose_backend(settings.backend())
+    backend, start = platform.choose_backend(settings.backend()), time.monotonic()
 
     # Every rank has the same parallelism, so either all of them return here or none does.
-    dispatched = [plan_dispatch(parallelism_of(runner)) for runner in runners]
-    candidates = [runner for runner, left in zip(runners, dispatched, strict=True) if left is None]
-    guard = Guard(
-        platform, vllm_config.scheduler_config.max_num_batched_tokens, platform.can_time(vllm_config)
-    )
-    judged = [_judge(runner, vllm_config, guard, backend) for runner in candidates]
-    plans = _agree([decision for decision, _ in judged], candidates)
+    dispatched = [plan_dispatch(parallelism_of(runner)) for runner in sites]
+    candidates = [runner for runner, left in zip(sites, dispatched, strict=True) if left is None]
+    most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+    guard = Guard(platform, most_tokens, platform.can_time(vllm_config))
+    judged = [_judge(runner, vllm_config, platform, guard, backend) for runner in candidates]
+    plans = _agree(judged, candidates)
+    for decision, (_, record, _) in zip(plans, judged, strict=True):
+        if record:
+            guard.store(record, decision)
+    everything = [*plans, *filter(None, dispatched)]
+    _stop_if_need_be(dict(zip(candidates, plans, strict=True)), everything, required)
 
-    for runner, decision in zip(candidates, plans, strict=True):
+    for runner, decision, (_, record, source) in zip(candidates, plans, judged, strict=True):
+        if type(runner).__name__ not in RUNNERS:
+            continue
+        layer = AdoptedLayer(runner, sites[runner], decision, None, platform.inlines_everything)
+        if decision.backend and record and source:
+            layer.kernels = platform.prepare(record, source, decision.recipe(record, platform.device))
+            layer.kernels.bind()
+            left = [min(span.last, most_tokens) for span in decision.spans if not span.kernels]
+            if left and decision.at(most_tokens).kernels and not platform.inlines_everything:
+                layer.reserve = functools.partial(Upstream(runner, vllm_config, place).reserve, record, left)
+        runner._moe_plugin = layer
+    _mark_compile_cache(model, vllm_config, everything)
+    seconds = time.monotonic() - start if guard.trials else None
+    vars(model)[REPORT] = report(everything, backend, platform.device.name, seconds)
+
+
+def _stop_if_need_be(plans: dict[Any, Plan], everything: list[Plan], required: bool) -> None:
+    for runner, decision in plans.items():
         objection = decision.objection
         if objection and (objection.hopeless or (objection.wrong and (required or settings.is_forced()))):
             raise PluginError(f"moe plugin: {runner.layer_name}: {objection.reason}. {_way_out(objection)}")
-    everything = [*plans, *filter(None, dispatched)]
     if required and not any(span.kernels or span.by_choice for each in everything for span in each.spans):
         raise PluginError(
             f"moe plugin: --plugins moe was given, but no layer can use it: {everything[0].spans[0].reason}. "
             "Drop the flag to serve with vLLM's own kernels."
         )
-
-    places = _places(model)
-    for runner, decision, (_, record) in zip(candidates, plans, judged, strict=True):
-        if type(runner).__name__ in RUNNERS:
-            kernels = None
-            if decision.backend and record:
-                source = weights_of(runner.routed_experts, runner.router)
-                kernels = platform.prepare(record, source, decision.recipe(record, platform.device))
-                kernels.bind()
-            site = GateSite.find(runner, places)
-            runner._moe_plugin = AdoptedLayer(runner, site, decision, kernels, platform.inlines_everything)
-    _mark_compile_cache(vllm_config, everything)
-    vars(model)[REPORT] = _report(everything, backend, platform.device.name)
 
 
 def _refuse_model_without_runners(vllm_config: Any) -> None:
@@ -80,27 +109,23 @@ def _refuse_model_without_runners(vllm_config: Any) -> None:
         )
 
 
-def _judge(runner: Any, vllm_config: Any, guard: Guard, backend: str) -> tuple[Plan, LayerRecord | None]:
+def _judge(runner: Any, vllm_config: Any, platform: Runner, guard: Guard, backend: str) -> Judged:
     """Never raises: a rank that did would leave the others waiting in `_agree`."""
     try:
-        record, place = describe(runner), guard.platform.place
-        decision, source = (
-            plan(record, guard.platform.device, backend),
-            weights_of(runner.routed_experts, runner.router),
-        )
+        record, source = describe(runner, platform.reach)
+        decision = plan(record, platform.device, backend)
         if decision.backend is None:
-            return decision, None
-        if source.experts().matrices[0].data.device.type != place.type:
-            # INC loads on the CPU, and moves each layer as it converts it. What then runs is INC's own op.
-            return decision if place.type == "hpu" else Plan.left(
-                "its weights are offloaded to the CPU"
-            ), record
-        return guard.judge(record, source, decision, Upstream(runner, vllm_config, place)), record
+            return Judged(decision)
+        if source.experts().matrices[0].data.device.type != platform.place.type:
+            return Judged(Plan.left(OFFLOADED))
+        rival = Upstream(runner, vllm_config, platform.place)
+        return Judged(guard.judge(record, source, decision, rival), record, source)
     except Unsupported as error:
-        return Plan.left(str(error), hopeless=not _upstream_has_kernel(runner)), None
+        hopeless = isinstance(error, Unservable) or not _upstream_has_kernel(runner)
+        return Judged(Plan.left(str(error), hopeless=hopeless))
     except Exception as error:
         logger.debug("moe plugin: cannot read %s", runner.layer_name, exc_info=True)
-        return Plan.left(f"the plugin cannot read the layer ({type(error).__name__}: {error})"), None
+        return Judged(Plan.left(f"the plugin cannot read the layer ({type(error).__name__}: {error})"))
 
 
 def _upstream_has_kernel(runner: Any) -> bool:
@@ -111,14 +136,20 @@ def _upstream_has_kernel(runner: Any) -> bool:
     return can_run(runner.routed_experts)
 
 
-def _agree(plans: list[Plan], runners: list[Any]) -> list[Plan]:
+def _agree(judged: list[Judged], runners: list[Any]) -> list[Plan]:
     """One collective, which every rank reaches whatever it has found."""
     if not any(runner.moe_config.tp_size * runner.moe_config.ep_size > 1 for runner in runners):
-        return plans
-    group = get_tp_group()
+        return [each.plan for each in judged]
+    group, mine = get_tp_group(), [Judged(each.plan, each.record) for each in judged]
     gathered: list[Any] = [None] * group.world_size
-    torch.distributed.all_gather_object(gathered, plans, group=group.cpu_group)
-    return [strictest(opinions) for opinions in zip(plans, *gathered, strict=True)]
+    torch.distributed.all_gather_object(gathered, mine, group=group.cpu_group)
+    # Ranks with the same layer share a cached verdict, so they take the kernels of the first of them.
+    return [
+        strictest(
+            [next(each.plan for each in ranks if each.record == own.record), *(each.plan for each in ranks)]
+        )
+        for own, *ranks in zip(mine, *gathered, strict=True)
+    ]
 
 
 def _way_out(objection: Span) -> str:
@@ -139,23 +170,16 @@ def _places(model: torch.nn.Module) -> dict[int, list[tuple[torch.nn.Module, str
     return places
 
 
-def _mark_compile_cache(vllm_config: Any, plans: list[Plan]) -> None:
+def _mark_compile_cache(model: torch.nn.Module, vllm_config: Any, plans: list[Plan]) -> None:
     """vLLM keys its compiled graphs by its config, and another plan traces to another graph."""
-    extra = vllm_config.additional_config
-    if isinstance(extra, dict):
-        outline = [
-            extra.get("moe_plugin_plan"),
-            *([(span.last, span.kernels[:1]) for span in each.spans] for each in plans),
-        ]
-        extra["moe_plugin_plan"] = hashlib.sha256(repr(outline).encode()).hexdigest()[:16]
-
-
-def _report(plans: list[Plan], backend: str, device: str) -> list[str]:
-    taken = sum(decision.backend is not None for decision in plans)
-    lines = [f"moe plugin: {taken}/{len(plans)} layers on {backend} ({device})"]
-    logger.info(lines[0])
-    left = Counter((part, span.reason, span.wrong) for each in plans for part, span in each.objections())
-    for (part, reason, wrong), count in left.items():
-        lines.append(f"moe plugin: {count}/{len(plans)} layers left to vLLM{part and ' at '}{part}: {reason}")
-        (logger.warning if wrong else logger.info)(lines[-1])
-    return lines
+    outline = [[(span.last, span.kernels[:1]) for span in each.spans] for each in plans]
+    # A multimodal model's language model is compiled under a copy of the config.
+    configs = [vllm_config, *(getattr(module, "vllm_config", None) for module in model.modules())]
+    extras = [config.additional_config for config in configs if hasattr(config, "additional_config")]  # type: ignore[union-attr]
+    for extra in {id(each): each for each in extras}.values():
+        if isinstance(extra, dict):
+            marked = repr([extra.get("moe_plugin_plan"), outline])
+            extra["moe_plugin_plan"] = hashlib.sha256(marked.encode()).hexdigest()[:16]
+        else:
+            logger.warning("moe plugin: additional_config is no dict, so compiled graphs are not cached")
+            os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"

@@ -1,17 +1,19 @@
 """Read a vLLM runner into a record. Each list names what is known to work; the rest is upstream's."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
 
 from ...ops.checks import MAX_TOP_K, Unsupported
-from ...ops.spec import Activation, Experts, Routing, Work, check_expert_count, make_activation
+from ...ops.spec import Activation, Experts, Routing, SharedSlots, Work, check_expert_count, make_activation
 from ...plan.record import LayerRecord, Parallelism
 from .weights import LayerWeights
 
 RUNNERS = ("MoERunner", "TransformersMoERunner")
 # These subclasses change only how checkpoints load.
 EXPERT_CLASSES = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
+OFFLOADED = "its weights are offloaded to the CPU"
 CUSTOM_FUNCTION = "the model's own function"
 
 
@@ -20,28 +22,59 @@ def parallelism_of(runner: Any) -> Parallelism:
     return Parallelism(config.dp_size, config.pcp_size, config.is_sequence_parallel)
 
 
-def describe(runner: Any) -> LayerRecord:
-    """Raises Unsupported."""
+def describe(
+    runner: Any, reach: Callable[[LayerWeights], Any] = lambda weights: weights
+) -> tuple[LayerRecord, Any]:
+    """The layer's record, and the source of its weights. Raises Unsupported."""
     _check_features(runner)
-    layer, config = runner.routed_experts, runner.moe_config
-    experts = experts_of(layer)
+    config = runner.moe_config
+    source = reach(weights_of(runner.routed_experts, runner.router))
+    experts = _checked(source)
     routing, foreign_router = _routing_of(runner.router, config.num_experts)
-    if config.experts_per_token > MAX_TOP_K:
-        raise Unsupported(f"top_k is {config.experts_per_token}, and the limit is {MAX_TOP_K}")
-    work = Work.of(experts, config.experts_per_token, config.in_dtype)
-    biased = routing is not None and getattr(runner.router, "e_score_correction_bias", None) is not None
-    options = work.expert_bias, work.weight_on_input, work.static_scales
-    return LayerRecord(work.shape, work.activation, routing, foreign_router, biased, *options)
+    shared = _shared_slots(runner, routing, experts)
+    top_k = config.experts_per_token + (shared.experts if shared else 0)
+    if top_k > MAX_TOP_K:
+        raise Unsupported(f"top_k is {top_k}, and the limit is {MAX_TOP_K}")
+    work = Work.of(experts, top_k, config.in_dtype)
+    biased = routing is not None and source.selection_bias() is not None
+    options = work.expert_bias, work.weight_on_input, work.static_scales, shared, source.converted
+    return LayerRecord(work.shape, work.activation, routing, foreign_router, biased, *options), source
+
+
+def _shared_slots(runner: Any, routing: Routing | None, experts: Experts) -> SharedSlots | None:
+    router, config = runner.router, runner.moe_config
+    count = runner.routed_experts.expert_map_manager.num_fused_shared_experts
+    if not (count or runner._fse_fuse_gate):
+        return None
+    appended = routing is not None and 0 < getattr(router, "num_fused_shared_experts", 0) == count
+    gated = type(router).__name__ == "AiterSharedRoutedFusedMoERouter"
+    if (
+        not appended
+        or experts.id_count != config.num_experts + count
+        or (runner._fse_fuse_gate and not gated)
+    ):
+        raise Unsupported(
+            "shared experts are fused into the routed table in a way that the plugin does not know"
+        )
+    weight = None if runner._fse_fuse_gate else float(getattr(router, "shared_expert_weight", 1.0))
+    return SharedSlots(count, weight, config.ep_rank, config.ep_size)
 
 
 def weights_of(layer: Any, router: Any = None) -> LayerWeights:
-    return LayerWeights(layer, activation_of(layer), router)
+    try:
+        return LayerWeights(layer, activation_of(layer), router)
+    except ValueError as error:
+        raise Unsupported(str(error)) from error
 
 
 def experts_of(layer: Any) -> Experts:
     """Raises Unsupported."""
+    return _checked(weights_of(layer))
+
+
+def _checked(source: Any) -> Experts:
     try:
-        experts = weights_of(layer).experts()
+        experts = source.experts()
     except ValueError as error:
         raise Unsupported(str(error)) from error
     up, down = experts.matrices
@@ -59,8 +92,7 @@ def _check_features(runner: Any) -> None:
         "LoRA is on": config.is_lora_enabled,
         "EPLB is on": config.moe_parallel_config.enable_eplb,
         "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
-        "shared experts are fused into the routed table": runner._fse_fuse_gate
-        or layer.expert_map_manager.num_fused_shared_experts,
+        OFFLOADED: any(getattr(each, "_vllm_is_uva_offloaded", False) for each in layer.parameters()),
         "the model emulates quantised activations": getattr(config, "qat_activation_key", None) is not None,
         "the model sums the experts itself": getattr(config, "use_deferred_moe_finalize", False),
         "vLLM's kernel also reduces across ranks": runner._fused_output_is_reduced,
@@ -97,7 +129,12 @@ def _routing_of(router: Any, experts: int) -> tuple[Routing | None, str]:
     name = type(router).__name__
     if name == "CustomRoutingRouter":
         return None, CUSTOM_FUNCTION
-    if name not in ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"):
+    if name not in (
+        "FusedTopKRouter",
+        "FusedTopKBiasRouter",
+        "GroupedTopKRouter",
+        "AiterSharedRoutedFusedMoERouter",
+    ):
         return None, f"vLLM's {name}"
     if (
         getattr(router, "_hash_indices_table", None) is not None

@@ -1,15 +1,29 @@
 """An adopted layer: gate, route, experts. vLLM's own `forward` does everything before and after."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm import envs, forward_context
 
+from ...ops.backends import routers
 from ...ops.backends.base import Choice
 from ...plan.layer import PreparedLayer
 from ...plan.plan import Plan
+from . import shared_experts
 from .gate import GateSite
 
 Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+def _padding_rows(tokens: int) -> torch.Tensor | None:
+    if not (forward_context.is_forward_context_available() and envs.VLLM_MOE_SKIP_PADDING):
+        return None
+    rows = forward_context.get_forward_context().is_padding
+    return None if rows is None or len(rows) < tokens else rows[:tokens]
+
+
+routers.padding_rows = _padding_rows
 
 
 class AdoptedLayer:
@@ -21,6 +35,9 @@ class AdoptedLayer:
         self.runner, self.gate, self.plan, self.kernels = runner, gate, plan, kernels
         self.whole, self.always_inlined = plan.objection is None, always_inlined
         self.upstream_entry = vars(runner)["_forward_entry"]
+        self.overlaps = shared_experts.can_overlap(runner)
+        # Called once, in vLLM's profile run. See `Upstream.reserve`.
+        self.reserve: Callable[[], None] | None = None
 
     def serves(self, hidden_states: torch.Tensor) -> bool:
         if self.kernels is None:
@@ -30,9 +47,9 @@ class AdoptedLayer:
     def inlines(self, hidden_states: torch.Tensor) -> bool:
         """Whether to run here and now. Otherwise vLLM's opaque op decides, each time it is called."""
         if self.kernels is not None and not self.always_inlined and torch.compiler.is_compiling():
-            # Foreign code may not trace, and a branch on the token count would be frozen.
+            # Foreign code and a second stream do not trace, and a branch on the token count would be frozen.
             ours_alone = self.kernels.record.routing is not None and self.runner.router.capture_fn is None
-            return ours_alone and self.whole
+            return ours_alone and self.whole and not self.overlaps
         return self.serves(hidden_states)
 
     def enter(
@@ -57,21 +74,39 @@ class AdoptedLayer:
         input_ids: torch.Tensor | None = None,
     ) -> Output:
         """`router_logits` is None when the gate must run."""
+        if self.reserve is not None:
+            reserve, self.reserve = self.reserve, None
+            reserve()
+        if self.runner._shared_experts is None:
+            return self._routed(hidden_states, router_logits, input_ids)
+        return shared_experts.beside(
+            self.runner._shared_experts,
+            shared_experts_input,
+            lambda: self._routed(hidden_states, router_logits, input_ids),
+        )
+
+    def _routed(
+        self, hidden_states: torch.Tensor, router_logits: torch.Tensor | None, input_ids: torch.Tensor | None
+    ) -> torch.Tensor:
         assert self.kernels is not None
         logits = self.gate.run(hidden_states) if router_logits is None else router_logits
+        if hidden_states.dim() == logits.dim() == 2:
+            return self.kernels.run_experts(
+                hidden_states, *self._route(self.kernels, hidden_states, logits, input_ids)
+            )
         x = hidden_states.flatten(0, -2)
         weights, ids = self._route(self.kernels, x, logits.flatten(0, -2), input_ids)
-        routed = self.kernels.run_experts(x, weights, ids).reshape(hidden_states.shape)
-        shared = self.runner._shared_experts
-        return routed if shared is None else (shared._layer(shared_experts_input), routed)
+        return self.kernels.run_experts(x, weights, ids).reshape(hidden_states.shape)
 
     def _route(
         self, kernels: PreparedLayer, x: torch.Tensor, logits: torch.Tensor, input_ids: torch.Tensor | None
     ) -> Choice:
         router = self.runner.router
         if kernels.record.routing is None:
-            return router.select_experts(hidden_states=x, router_logits=logits, input_ids=input_ids)
-        if logits.shape[1] != router.global_num_experts:
+            weights, ids = router.select_experts(hidden_states=x, router_logits=logits, input_ids=input_ids)
+            return weights.float().contiguous(), ids.int().contiguous()  # as the guard tried the kernels
+        shared = kernels.record.shared
+        if logits.shape[1] != router.global_num_experts + (shared.logits if shared else 0):
             raise ValueError(
                 f"{self.runner.layer_name} got router logits of width {logits.shape[1]}, for "
                 f"{router.global_num_experts} experts; pass the gate's output, or give the runner its gate"

@@ -59,6 +59,11 @@ class GateSite:
                 f"{self.runner.layer_name} has lost its gate: the runner's was cleared or replaced, and its "
                 "block holds no working one. Set the converted gate on the block or the runner."
             )
+        if self.runner._fse_fuse_gate:  # the shared experts' logits follow the routed ones'
+            joined = self.runner._combined_gate_weight
+            if joined is None:  # older releases join the two on their first call
+                joined = torch.cat([gate.weight, self.runner.shared_expert_gate.weight])
+            return torch.nn.functional.linear(hidden_states, joined)
         logits = gate(hidden_states)
         return logits[0] if isinstance(logits, tuple) else logits
 

@@ -8,8 +8,11 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker import workspace
 
+from ...plan.guard import Forward
+from ...plan.record import LayerRecord
 from ...plan.trial import Batch
 from ...settings import logger
+from . import shared_experts
 
 
 class Upstream:
@@ -38,6 +41,30 @@ class Upstream:
             logger.debug("moe plugin: vLLM's kernels fail too", exc_info=True)
             return False
         return True
+
+    def whole_layer(self, routed: Forward) -> Forward:
+        """With the shared experts, which a kernel that leaves the card half idle can hide."""
+        shared = self.runner._shared_experts
+        width = shared and shared_experts.input_width(shared)
+        if not width:
+            return routed
+        return lambda batch: shared_experts.beside(
+            shared,
+            batch.x if batch.x.shape[1] == width else batch.x.new_ones(len(batch.x), width),
+            lambda: routed(batch),
+        )
+
+    def reserve(self, record: LayerRecord, token_counts: list[int]) -> None:
+        """Grow vLLM's workspace before it is locked. Its profile run would have, had the plugin not served it."""
+        layer, shape = self.runner.routed_experts, record.shape
+        if layer.quant_method.is_monolithic:
+            return  # such a kernel takes nothing from the workspace
+        layer._ensure_moe_quant_config_init()
+        for tokens in token_counts:
+            x = torch.zeros(tokens, shape.hidden, dtype=self.runner.moe_config.in_dtype, device=self.place)
+            ids = torch.arange(shape.top_k, device=self.place).repeat(tokens, 1)
+            ids = ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
+            layer.forward_modular(x=x, topk_weights=torch.ones_like(ids, dtype=torch.float32), topk_ids=ids)
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...ops.checks import Unsupported
-from ...ops.formats import Fp8Weight, GgufWeight
+from ...ops.formats import Fp8Weight, GgufWeight, ShuffledFp8Weight, ShuffledWeight
+from ...ops.formats.fp8 import Fp8WeightByExpert
 from ...ops.formats.gguf import GGML_TYPES
 from ...ops.spec import Activation, Experts
 
@@ -23,32 +24,45 @@ METHODS = {
 
 class Storage(NamedTuple):
     kind: str  # dense, fp8 or gguf
+    shuffled: bool = False
     scale_name: str = ""
     block: tuple[int, int] | None = None
 
 
-def find_storage(method: Any) -> Storage:
+def find_storage(layer: Any) -> Storage:
+    method = layer.quant_method
     name = type(method).__name__
     if name not in METHODS:
         raise Unsupported(f"the plugin has no decoder for the weights of {name}")
-    kind, choice = METHODS[name]
+    (kind, choice), kernel = METHODS[name], "TRITON"
     if choice and not getattr(method, "runs_on_host", False):
-        kernel = getattr(getattr(method, choice), "name", None)
-        if kernel != "TRITON":
-            raise Unsupported(
-                f"{kernel} has taken the weights; the plugin reads those of --moe-backend triton"
-            )
+        kernel = getattr(getattr(method, choice), "name", "No kernel")
+    shuffled = kernel == "AITER" and _has_aiters_plain_layout(layer)
+    if kernel != "TRITON" and not shuffled:
+        raise Unsupported(f"{kernel} has taken the weights; the plugin reads those of --moe-backend triton")
     if kind != "fp8":
-        return Storage(kind)
+        return Storage(kind, shuffled)
     # Under TP, vLLM may refine the checkpoint's blocks.
     block = getattr(method, "scale_block_size", None) or getattr(method, "moe_block_shape", None)
     block = block or method.weight_block_size
-    return Storage(kind, getattr(method, "weight_scale_name", "weight_scale"), block and (block[0], block[1]))
+    # vllm-gaudi renames the scales of compressed-tensors blocks.
+    scale_name = (
+        "weight_scale_inv" if getattr(layer, "w2_weight_scale_inv", None) is not None else "weight_scale"
+    )
+    return Storage(kind, shuffled, scale_name, block and (block[0], block[1]))
+
+
+def _has_aiters_plain_layout(layer: Any) -> bool:
+    """Its kernels for gpt-oss's activation want the rows in other orders."""
+    return getattr(layer.w2_weight, "is_shuffled", False) and not layer.activation.value.startswith(
+        "swigluoai"
+    )
 
 
 class LayerWeights:
     def __init__(self, module: Any, activation: Activation, router: Any = None) -> None:
-        self.module, self.router, self.storage = module, router, find_storage(module.quant_method)
+        self.module, self.router, self.storage = module, router, find_storage(module)
+        self.activation, self.converted = activation, ""
         self.options = activation.keywords() | {"weight_on_input": module.apply_router_weight_on_input}
         self._names = [
             name for name in (*vars(module), *module._parameters, *module._buffers) if _is_read(name)
@@ -61,11 +75,12 @@ class LayerWeights:
             if isinstance(found := getattr(self.module, name, None), torch.Tensor)
         ]
 
-    def experts(self) -> Experts:
+    def experts(self, w13: Any = None, w2: Any = None) -> Experts:
+        """With any matrix that the platform keeps elsewhere."""
         layer = self.module
         return Experts(
-            _read_matrix(layer, "w13", self.storage),
-            _read_matrix(layer, "w2", self.storage),
+            w13 if w13 is not None else _read_matrix(layer, "w13", self.storage),
+            w2 if w2 is not None else _read_matrix(layer, "w2", self.storage),
             gate_up_bias=getattr(layer, "w13_bias", None),
             down_bias=getattr(layer, "w2_bias", None),
             expert_map=layer._expert_map,  # `expert_map` may be AITER's mask
@@ -87,11 +102,11 @@ def _read_matrix(layer: Any, prefix: str, storage: Storage) -> Any:
     if data.numel() == 0:
         raise RuntimeError(
             f"{layer.layer_name}.{name} is an empty placeholder: a quantiser or a sharded loader has moved "
-            "its values, and no converted op can run this layer. Leave the layer out of the conversion, "
-            "or load its weights."
+            "its values since the plugin adopted the layer. Load them again, or convert the model through "
+            "vllm-gaudi's QUANT_CONFIG, which happens before adoption."
         )
     if storage.kind == "dense":
-        return data
+        return ShuffledWeight(data) if storage.shuffled else data
     if storage.kind == "gguf":
         return _read_gguf(data, getattr(layer, f"{name}_type").weight_type)
 
@@ -101,11 +116,14 @@ def _read_matrix(layer: Any, prefix: str, storage: Storage) -> Any:
         scale = scale[:, :, 0]
     elif scale.dim() == 2 and scale.shape[1] in (1, 2):
         scale = scale.repeat_interleave(rows // scale.shape[1], 1)  # a scale for gate and one for up
+    # vllm-gaudi may have turned blocks into channels, so the scale decides.
+    block = storage.block if scale.dim() == 3 else None
     input_scale = getattr(layer, f"{prefix}_input_scale", None)
     if input_scale is not None and input_scale.numel() > 1:
+        if prefix == "w2" and hasattr(layer, "moe_op"):
+            return Fp8WeightByExpert(data, scale, block, None, input_scale)
         input_scale = input_scale.max()
-    # vllm-gaudi may have turned blocks into channels, so the scale decides.
-    return Fp8Weight(data, scale, storage.block if scale.dim() == 3 else None, input_scale)
+    return (ShuffledFp8Weight if storage.shuffled else Fp8Weight)(data, scale, block, input_scale)
 
 
 def _read_gguf(data: torch.Tensor, type_id: int) -> GgufWeight:

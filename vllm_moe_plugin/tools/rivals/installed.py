@@ -43,24 +43,48 @@ def _vllm_router(experts: Experts, routing: Routing, bias: torch.Tensor | None) 
 
 
 def _vllm(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forward:
+    """`TritonExperts`, which is what serves; `fused_experts` is another path."""
+    from vllm.model_executor.layers.fused_moe import config, modular_kernel, prepare_finalize
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
-    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.v1.worker import workspace
 
     (up, down), choose = experts.matrices, _vllm_router(experts, routing, bias)
     if up.format.family == "ggml":
         return _gguf_plugin(up, down, choose)
-    options: dict[str, Any] = dict(global_num_experts=experts.id_count, expert_map=experts.expert_map)
-    options["activation"] = MoEActivation.SILU if experts.gated else MoEActivation.SILU_NO_MUL
+    if up.format.shuffled or not (up.format.is_dense or up.format.is_fp8):
+        raise NotImplementedError(f"vLLM's Triton kernel does not read {up.format.name}")
+    activation = MoEActivation.SILU if experts.gated else MoEActivation.SILU_NO_MUL
+    scheme = config.FUSED_MOE_UNQUANTIZED_CONFIG
     if (first := up.fp8_scales) and (second := down.fp8_scales):
-        options["quant_config"] = fp8_w8a8_moe_quant_config(
+        scheme = config.fp8_w8a8_moe_quant_config(
             first.grid,
             second.grid,
             per_act_token_quant=first.block is None,
             per_out_ch_quant=first.block is None,
             block_shape=first.block and list(first.block),
         )
-    return lambda x, logits: fused_experts(x, up.data, down.data, *choose(x, logits), **options)
+    count, hidden, width = down.shape
+    layer = config.FusedMoEConfig(
+        num_experts=experts.id_count,
+        experts_per_token=routing.top_k,
+        hidden_dim=hidden,
+        intermediate_size=width,
+        num_local_experts=count,
+        num_logical_experts=experts.id_count,
+        activation=activation,
+        device=up.data.device,
+        routing_method=config.RoutingMethodType.Unspecified,
+        moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
+        in_dtype=up.data.dtype if up.format.is_dense else torch.bfloat16,
+    )
+    if not workspace.is_workspace_manager_initialized():
+        workspace.init_workspace_manager(up.data.device)
+    kernel = modular_kernel.FusedMoEKernel(
+        prepare_finalize.MoEPrepareAndFinalizeNoDPEPModular(), TritonExperts(layer, scheme)
+    )
+    options = activation, experts.id_count, experts.expert_map, False
+    return lambda x, logits: kernel.apply(x, up.data, down.data, *choose(x, logits), *options)
 
 
 def _gguf_plugin(up: Weight, down: Weight, choose: Router) -> Forward:
@@ -84,9 +108,16 @@ def _aiter(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> For
     if (first := up.fp8_scales) and (second := down.fp8_scales) and first.block in (None, (128, 128)):
         kind = QuantType.per_1x128 if first.block else QuantType.per_Token
         options = dict(quant_type=kind, w1_scale=first.grid, w2_scale=second.grid)
-    elif not up.format.is_dense or not experts.gated or experts.expert_map is not None:
-        raise NotImplementedError(f"AITER is not timed on this {up.format.name} layer")
-    tables = [shuffle_weight(weight.data, layout=(16, 16)) for weight in (up, down)]
+    elif up.format.family != "dense":
+        raise NotImplementedError(f"AITER is not timed on {up.format.name}")
+    if not experts.gated or experts.expert_map is not None:
+        raise NotImplementedError("AITER is timed only on gated experts, on one rank")
+    tables = [
+        each.data if each.format.shuffled else shuffle_weight(each.data.contiguous(), layout=(16, 16))
+        for each in (up, down)
+    ]
+    for table in tables:
+        table.is_shuffled = True  # type: ignore[attr-defined]  # AITER chooses its kernel by this
     return lambda x, logits: fused_moe(x, *tables, *choose(x, logits), **options)
 
 

@@ -125,7 +125,13 @@ def silu_and_mul(projected: tl.tensor, target: Rows, BLOCK: tl.constexpr) -> Non
 
 def baseline(vllm: Any, experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forward:
     """A contender. vLLM's `_moe_C` library must be loaded: it routes, aligns and sums."""
-    if experts.matrices[0].format.family == "ggml" or experts.expert_map is not None or not experts.gated:
+    format = experts.matrices[0].format
+    if (
+        format.family not in ("dense", "fp8")
+        or format.shuffled
+        or experts.expert_map is not None
+        or not experts.gated
+    ):
         raise NotImplementedError("from source, vLLM runs only gated dense or FP8 experts on one rank")
     if (routing.scoring, routing.num_groups > 1) not in (("softmax", False), ("sigmoid", True)):
         raise NotImplementedError("from source, vLLM routes only by softmax or grouped sigmoid")

@@ -1,10 +1,10 @@
 """The expert kernels.
 
-A slot is one (token, choice) pair, numbered token * k + choice. The first GEMM writes one activated
-row for each slot, the second one weighted row, and a token's rows are summed in choice order, so results
-repeat bit for bit. Rows of idle slots are never written and never read.
+A slot is one (token, choice) pair, numbered token * k + choice. The first GEMM writes one activated row for
+each slot. Sums have a fixed order and no program waits for another, so results repeat bit for bit. Rows of
+idle slots are never written and never used.
 
-gemm      one tile of either GEMM, for any weight format
-decode    finds an expert's slots by scanning the ids, and sums inside the second GEMM
-prefill   groups slots by expert first, and sums in a launch of its own
+vector    while tokens rarely share an expert: a program takes one slot, or sums one token's slots itself
+grouped   slots are scheduled by expert once, multiplied in matrix tiles, and summed in a launch of their own
+gemm      one matrix tile, and what both forms do with a product
 """

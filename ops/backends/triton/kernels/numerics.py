@@ -3,15 +3,13 @@
 import triton
 import triton.language as tl
 
+from ....formats.device import INTERPRETED
 from ....spec import Activation
-
-# Triton's interpreter multiplies bf16 wrongly and truncates when it narrows to it.
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
+    if INTERPRETED:  # it multiplies bf16 wrongly
         a, b = a.to(tl.float32), b.to(tl.float32)
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="ieee")
@@ -21,7 +19,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and tl.bfloat16 == DTYPE:
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # it would truncate
         bits = values.to(tl.uint32, bitcast=True)
         bits = tl.where(values == values, bits + 0x7FFF + ((bits >> 16) & 1), bits | 0x400000)
         return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -1,4 +1,4 @@
-"""What the kernels are handed, and the two accessors that every kernel shares."""
+"""What the kernels are handed, and the accessors that they share."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ....formats.device import Matrix
 from ....spec import Activation
-from .numerics import clamp, narrow
+from .numerics import clamp
 
 
 class Slots(NamedTuple):
@@ -53,6 +53,8 @@ class Stage(NamedTuple):
     OUTPUTS: tl.constexpr  # columns of `target` that a tile yields
     DEPTH: tl.constexpr
     PARTS: tl.constexpr  # weight rows for each output: 2 when gated
+    SPLITS: tl.constexpr  # programs that share a tile's depth
+    LANES: tl.constexpr
 
 
 @triton.jit
@@ -79,16 +81,6 @@ def to_fp8(values: tl.tensor, target: Rows, row: tl.tensor, group: tl.tensor, li
 
 
 @triton.jit
-def sum_slots(
-    partial: Rows, out: Rows, slots: Slots, token: tl.tensor, column: tl.tensor, tokens: tl.tensor
-) -> None:
-    token = token.to(tl.int64)
-    choice = tl.arange(0, slots.BLOCK_K)[None, :]
-    live = local_expert(slots, token[:, None], choice, tokens) >= 0
-    rows = partial.data + (token[:, None] * slots.TOP_K + choice) * partial.strides[0]
-    inside = column < out.COLUMNS
-    mask = live[:, :, None] & inside[None, None, :]
-    values = tl.load(rows[:, :, None] + column[None, None, :], mask, 0.0, cache_modifier=".cg")
-    total = narrow(tl.sum(values.to(tl.float32), 1), out.data.dtype.element_ty)
-    at = out.data + token[:, None] * out.strides[0] + column[None, :]
-    tl.store(at, total, (token < tokens)[:, None] & inside[None, :])
+def share_of(slots: Slots, token: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    at = slots.weights + token.to(tl.int64) * slots.weight_strides[0] + choice * slots.weight_strides[1]
+    return tl.load(at).to(tl.float32)

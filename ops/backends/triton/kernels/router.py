@@ -54,10 +54,12 @@ def _drop_groups(groups: tl.tensor, TOP_GROUPS: tl.constexpr, BY_BEST_TWO: tl.co
     return tl.where(kept[:, :, None], groups, -float("inf"))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "padding_stride"], do_not_specialize_on_alignment=["padding"])
 def router(
     logits: tl.tensor,
     bias: tl.tensor,
+    padding: tl.tensor,
+    padding_stride: int,
     weights: tl.tensor,
     ids: tl.tensor,
     tokens: int,
@@ -71,6 +73,10 @@ def router(
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    SHARED: tl.constexpr,
+    SHARED_WEIGHT: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
@@ -105,7 +111,20 @@ def router(
     if RENORMALIZE:
         total = tl.sum(shares, 1, keep_dims=True)
         shares = shares / tl.where(total > 0.0, total, 1.0)
+    shares *= scale
 
-    live = (token < tokens) & (slot < TOP_K)
-    tl.store(weights + token * TOP_K + slot, shares * scale, live)
-    tl.store(ids + token * TOP_K + slot, chosen, live)
+    SLOTS: tl.constexpr = TOP_K + SHARED
+    if SHARED > 0:
+        place = GROUPS * GROUP_SIZE + slot - TOP_K
+        chosen = tl.where(slot < TOP_K, chosen, tl.where(token % RANKS == RANK, place, -1))
+        if SHARED_WEIGHT is None:
+            gates = tl.load(row + place.to(tl.int64) * expert_stride, (slot >= TOP_K) & (slot < SLOTS), 0.0)
+            shares = tl.where(slot < TOP_K, shares, 1.0 / (1.0 + tl.exp(-gates.to(tl.float32))))
+        else:
+            shares = tl.where(slot < TOP_K, shares, SHARED_WEIGHT)
+    # A stride of 0 stands for no mask.
+    idle = tl.load(padding + token * padding_stride, (token < tokens) & (padding_stride != 0), 0)
+
+    live = (token < tokens) & (slot < SLOTS)
+    tl.store(weights + token * SLOTS + slot, shares, live)
+    tl.store(ids + token * SLOTS + slot, tl.where(idle != 0, -1, chosen), live)

@@ -1,0 +1,60 @@
+"""A router bound to its options, and the custom op that a compiler sees in its place."""
+
+import ast
+import functools
+from collections.abc import Callable
+
+import torch
+
+from ..checks import constant
+from ..spec import Routing, SharedSlots
+from .base import Backend, Choice
+from .prepared import BACKENDS
+
+# From a token count to the rows that only pad this step's batch, if any do. The framework sets it.
+padding_rows: Callable[[int], torch.Tensor | None] = lambda tokens: None  # noqa: E731
+
+
+class BoundRouter:
+    """With `skips_padding`, padding rows choose no expert. The mask is read when the call runs."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        routing: Routing,
+        shared: SharedSlots | None = None,
+        skips_padding: bool = False,
+    ) -> None:
+        r = routing
+        given = r.top_k, r.scoring, r.renormalize, r.num_groups, r.top_groups, r.scale
+        fields = tuple([constant(each) for each in given])
+        self._options = f"{backend.name!r}, {fields}, {shared and tuple(shared)}, {skips_padding}"
+        self._skips_padding, self._opaque = skips_padding, skips_padding or backend.has_opaque_router
+        if not (self._opaque and torch.compiler.is_compiling()):
+            self._run = backend.prepare_router(routing, shared)
+        self.slots = fields[0] + (shared.experts if shared else 0)
+
+    def __call__(self, logits: torch.Tensor, bias: torch.Tensor | None) -> Choice:
+        if self._opaque and torch.compiler.is_compiling():
+            return _op(logits, bias, self.slots, self._options)
+        return self._run(logits, bias, padding_rows(logits.shape[0]) if self._skips_padding else None)
+
+
+@functools.cache
+def _bound(options: str) -> BoundRouter:
+    backend, fields, shared, skips_padding = ast.literal_eval(options)
+    return BoundRouter(BACKENDS[backend], Routing(*fields), shared and SharedSlots(*shared), skips_padding)
+
+
+@torch.library.custom_op("vllm_moe::route", mutates_args=())
+def _op(
+    logits: torch.Tensor, bias: torch.Tensor | None, slots: int, options: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    weights, ids = _bound(options)(logits, bias)
+    return weights.contiguous(), ids.contiguous()
+
+
+@_op.register_fake
+def _(logits: torch.Tensor, bias: torch.Tensor | None, slots: int, options: str) -> Choice:
+    shape = (logits.shape[0], slots)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)

@@ -1,0 +1,111 @@
+"""Unpack four codes at a time: one mask isolates a field in each byte of a 32-bit word."""
+
+from __future__ import annotations
+
+from .device import INTERPRETED, Matrix, apart, constant, jit, tl
+
+EACH_BYTE = constant(0x01010101)
+
+
+@jit
+def words(matrix: Matrix, at: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
+    """COUNT words, at most 4, from each lane's address, which is a multiple of ALIGNED bytes."""
+    if COUNT > 1 and (matrix.AMD or ALIGNED >= 4 * COUNT):
+        each = at.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, COUNT)[None, :]
+        if matrix.AMD:
+            each = tl.multiple_of(each, (16, 16))  # untrue, but only then does Triton load them at once
+        return apart(tl.load(each))
+    else:
+        found = ()
+        for index in tl.static_range(COUNT):
+            if matrix.AMD or ALIGNED >= 4:
+                found += (tl.load(at.to(tl.pointer_type(tl.uint32)) + index),)
+            elif ALIGNED == 2:
+                found += (short(at + 4 * index) | (short(at + 4 * index + 2) << 16),)
+            else:
+                low = byte(at + 4 * index) | (byte(at + 4 * index + 1) << 8)
+                found += (low | (byte(at + 4 * index + 2) << 16) | (byte(at + 4 * index + 3) << 24),)
+        return found
+
+
+@jit
+def short(at: tl.tensor) -> tl.tensor:
+    return tl.load(at.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+
+
+@jit
+def byte(at: tl.tensor) -> tl.tensor:
+    return tl.load(at.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
+
+
+@jit
+def half(word: tl.tensor) -> tl.tensor:
+    """The fp16 in a word's low half."""
+    return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@jit
+def low_byte(word: tl.tensor) -> tl.tensor:
+    return (word & 255).to(tl.float32)
+
+
+@jit
+def hidden(matrix: Matrix, WORD: tl.constexpr) -> tl.tensor:
+    return tl.cast(matrix.zero, tl.uint32) | tl.full((), WORD, tl.uint32)
+
+
+@jit
+def fields(matrix: Matrix, packed: tl.tuple, shift: tl.tensor, MASK: tl.constexpr) -> tl.tuple:
+    """Each byte of each word, shifted down and masked."""
+    found = ()
+    for index in tl.static_range(len(packed)):
+        found += ((packed[index] >> shift) & hidden(matrix, MASK * EACH_BYTE),)
+    return found
+
+
+@jit
+def merged(low: tl.tuple, high: tl.tuple, SHIFT: tl.constexpr) -> tl.tuple:
+    found = ()
+    for index in tl.static_range(len(low)):
+        found += (low[index] | (high[index] << SHIFT),)
+    return found
+
+
+@jit
+def codes(packed: tl.tuple) -> tl.tuple:
+    """Every byte as a number, in order. AMD converts any byte of a word in one instruction."""
+    found = ()
+    for index in tl.static_range(4 * len(packed)):
+        found += (low_byte(packed[index // 4] >> (index % 4 * 8)),)
+    return found
+
+
+@jit
+def _permute(matrix: Matrix, high: tl.tensor, low: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    """For each byte of `choices`, which is under 8, that byte of the two words."""
+    if matrix.AMD and not INTERPRETED:
+        return tl.inline_asm_elementwise(
+            "v_perm_b32 $0, $1, $2, $3", "=v,v,v,v", [high, low, choices], tl.uint32, is_pure=True, pack=1
+        )
+    else:
+        both, found = (high.to(tl.uint64) << 32) | low.to(tl.uint64), tl.zeros_like(choices)
+        for place in tl.static_range(0, 32, 8):
+            found |= ((both >> (((choices >> place) & 7) * 8).to(tl.uint64)).to(tl.uint32) & 255) << place
+        return found
+
+
+@jit
+def looked_up(matrix: Matrix, packed: tl.tuple, SHIFT: tl.constexpr, TABLE: tl.constexpr) -> tl.tuple:
+    """For the nibble at SHIFT in each byte, its entry in TABLE: 16 bytes in four words, so no memory is read."""
+    found = ()
+    for index in tl.static_range(len(packed)):
+        nibbles = packed[index] >> SHIFT
+        choices = nibbles & 0x07070707
+        low = _permute(matrix, hidden(matrix, TABLE[1]), hidden(matrix, TABLE[0]), choices)
+        high = _permute(matrix, hidden(matrix, TABLE[3]), hidden(matrix, TABLE[2]), choices)
+        found += (_permute(matrix, high, low, ((nibbles >> 1) & 0x04040404) | 0x03020100),)
+    return found
+
+
+def table_of(entries: bytes) -> tl.constexpr:
+    return constant(tuple(int.from_bytes(entries[at : at + 4], "little") for at in range(0, 16, 4)))

@@ -1,0 +1,144 @@
+"""What a compiled kernel's assembly tells. These are properties of the machine code, not speeds."""
+
+import inspect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..formats import KINDS, Weight
+
+# Compute units, boost clock in GHz, and TB/s. A unit issues 64 vector lanes a clock.
+CARDS = {
+    "gfx90a": (110, 1.7, 1.6),
+    "gfx942": (304, 2.1, 5.3),
+    "gfx950": (256, 2.4, 8.0),
+    "gfx1100": (96, 2.5, 0.96),
+    "gfx1151": (40, 2.9, 0.256),
+    "gfx1201": (64, 2.9, 0.64),
+}
+LOAD = re.compile(r"(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)")
+LOAD_BITS = {
+    **{f"b{bits}": bits for bits in (16, 32, 64, 96, 128)},
+    **{f"dwordx{words}": 32 * words for words in (2, 3, 4)},
+    **dict.fromkeys(("ushort", "sshort", "short", "u16", "i16"), 16),
+    "dword": 32,
+}
+MATRIX = re.compile(r"v_(?:mfma|wmma)\w+")
+# Write-backs and invalidations of a cache that other workgroups share.
+FENCE = re.compile(r"buffer_(wbl2|invl2|wbinvl1|gl1_inv|inv\s+(sc0 )?sc1)|global_(wb|inv)\s.*SCOPE_(DEV|SYS)")
+
+IsWeightLoad = Callable[[Path, int], bool]  # by the file and line that a load comes from
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """None where the code does not tell, as NVIDIA's PTX does not, or where the kernel reads no weights."""
+
+    shared_bytes: int
+    registers: int | None = None
+    spills: int | None = None
+    occupancy: int | None = None
+    instructions: int | None = None
+    matrix_instruction: str = ""
+    weight_load_bits: int | None = None
+    issue_share: float | None = (
+        None  # the weight loop's vector instructions, over what its bytes leave time for
+    )
+    instructions_before_weights: int | None = None
+    fences: int | None = None
+    programs: int | None = None
+    read_ratio_even: float | None = None  # weight bytes read over bytes needed
+    read_ratio_skewed: float | None = None
+
+
+class Instruction(NamedTuple):
+    text: str
+    loop: str  # the header of its innermost loop, if it is in one
+    weight_bits: int  # if it loads weights
+
+
+def lane_budget(arch: str) -> float:
+    """Vector lane-operations that the card can issue while one byte arrives."""
+    units, ghz, terabytes = CARDS[arch]
+    return units * 64 * ghz / (terabytes * 1000)
+
+
+def in_a_format(path: Path, line: int) -> bool:
+    return Path(inspect.getfile(Weight)).parent.name in path.parts[-3:-1] or any(
+        path.name == Path(inspect.getfile(kind)).name != "__init__.py" for kind in KINDS.values()
+    )
+
+
+def read_instructions(assembly: str, is_weight_load: IsWeightLoad) -> list[Instruction]:
+    """Line tables tell whose a load is, and the compiler's comments tell the loops."""
+    files = {
+        n: Path(*re.findall(r'"([^"]*)"', rest)) for n, rest in re.findall(r"\.file\s+(\d+) (.*)", assembly)
+    }
+    found, block, loop, source = [], "", "", (Path(), 0)
+    for line in assembly.splitlines():
+        if label := re.match(r"\.L(BB\w+):|; %bb", line):
+            block, loop = label[1], ""
+        if header := re.search(r"in Loop: Header=(\w+)|This (?:Inner )?Loop Header", line):
+            loop = header[1] or block
+        elif place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
+            source = files[place[1]], int(place[2])
+        elif re.match(r"\t[a-z]+_\w+", line):
+            load = LOAD.match(line.strip())
+            bits = LOAD_BITS.get(load[1], 8) if load and is_weight_load(*source) else 0
+            found.append(Instruction(line.strip(), loop, bits))
+    return found
+
+
+def weight_loop(instructions: list[Instruction]) -> list[Instruction]:
+    """The loop that loads the most weights. With none, the code is one step, or several unrolled."""
+    loops = defaultdict(list)
+    for each in instructions:
+        loops[each.loop].append(each)
+    streaming = [body for header, body in loops.items() if header and any(each.weight_bits for each in body)]
+    return max(streaming, key=lambda body: sum(each.weight_bits for each in body), default=instructions)
+
+
+def issue_share(
+    instructions: list[Instruction], arch: str, lanes: int, step_bytes: float, steps: int
+) -> float:
+    """`step_bytes` is the weight bytes that one program needs from each of its `steps` steps."""
+    body = weight_loop(instructions)
+    vector = sum(each.text.startswith("v_") and not MATRIX.match(each.text) for each in body)
+    return vector * lanes / (step_bytes * (steps if body is instructions else 1)) / lane_budget(arch)
+
+
+def statistics(
+    kernel: Any, step_bytes: float = 0, steps: int = 1, is_weight_load: IsWeightLoad = in_a_format
+) -> Statistics:
+    if "amdgcn" not in kernel.asm:
+        matrix = re.search(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])
+        return Statistics(kernel.metadata.shared, matrix_instruction=matrix[0] if matrix else "")
+    assembly, target = kernel.asm["amdgcn"], kernel.metadata.target
+    instructions = read_instructions(assembly, is_weight_load)
+
+    def number(label: str) -> int:
+        return int(re.findall(rf"{label}:\s+(\d+)", assembly)[0])
+
+    matrices = Counter(MATRIX.findall(assembly))
+    carried = Counter(bits for each in instructions for bits in [each.weight_bits] * each.weight_bits)
+    lanes, streams = kernel.metadata.num_warps * target.warp_size, step_bytes and target.arch in CARDS
+    return Statistics(
+        shared_bytes=kernel.metadata.shared,
+        registers=number(r"\.vgpr_count"),
+        spills=max(number(r"\.vgpr_spill_count"), -(-number("; ScratchSize") // 4)),
+        occupancy=number("; Occupancy"),
+        instructions=len(instructions),
+        matrix_instruction=max(matrices, key=matrices.__getitem__, default=""),
+        # Of the loads that bring in most of the weights' bytes.
+        weight_load_bits=max(carried, key=carried.__getitem__, default=0),
+        issue_share=round(issue_share(instructions, target.arch, lanes, step_bytes, steps), 3)
+        if streams
+        else None,
+        instructions_before_weights=next(
+            (at for at, each in enumerate(instructions) if each.weight_bits), None
+        ),
+        fences=sum(bool(FENCE.match(each.text)) for each in instructions),
+    )
