@@ -33,15 +33,24 @@ def all_checks(models: Sequence[str], formats: Sequence[str], fp8: torch.dtype |
     for model in models:
         for format in formats:
             name, layer = f"{model} {format}", (in_format(MODELS[model][0], format, fp8), MODELS[model][1])
-            yield name, layer, lambda it: checks.matches_reference(it, (1, 4, 33, 64, 512, 4096))
+            yield name, layer, lambda it: checks.matches_reference(it, (1, 4, 33, 64, 70, 512, 4096))
+            yield (
+                f"{name}, candidates",
+                layer,
+                lambda it: checks.every_candidate_is_right(it, (1, 4, 16, 512)),
+            )
             yield f"{name}, graph replay", layer, lambda it: checks.replays_with_new_routes(it, 8)
     many, block_fp8 = MODELS["deepseek-v3-tp8"], in_format(Shape(160, 5120, 384, 8), "fp8_block128", fp8)
     yield "launch count", many, lambda it: checks.launches_few_kernels(it, (1, 4, 64, 512))
     yield "graph replay at prefill", many, lambda it: checks.replays_with_new_routes(it, 512, 32)
-    yield "repeatability", many, lambda it: checks.repeats_bit_for_bit(it, (8, 64, 512))
+    yield "repeatability", many, lambda it: checks.repeats_bit_for_bit(it, (1, 8, 64, 512))
+    yield "graph replay at one token", many, lambda it: checks.replays_with_new_routes(it, 1)
     for name, shape, check, tokens in (
         ("long prefill", Shape(8, 7168, 16, 8), checks.matches_reference, [37_500]),
         ("weights past 2^31 elements", Shape(80, 7168, 2048, 2), checks.reaches_the_last_expert, [1, 512]),
+        # Its column tiles do not divide between chiplets, nor its rows into steps.
+        ("hidden size 2,880", Shape(32, 2880, 2880, 4), checks.matches_reference, [1, 4, 16, 64, 512]),
+        ("hidden size 2,880, repeated", Shape(32, 2880, 2880, 4), checks.repeats_bit_for_bit, [1, 16, 64]),
         ("grid limit", in_format(Shape(8, 32, 32, 8), "Q4_0"), checks.matches_reference, [8192]),
         ("every untuned token count", block_fp8, checks.stays_inside_its_output, range(1, 513)),
     ):

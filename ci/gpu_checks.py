@@ -1,22 +1,24 @@
 """What only a GPU can show. A check raises AssertionError, and takes sizes so that a CPU can rehearse it."""
 
+import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.triton import launch, tuning
+from vllm_moe_plugin.ops.backends.triton import TritonBackend, launch, tuning
 from vllm_moe_plugin.ops.backends.triton.cards import profile_of
 from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
-from vllm_moe_plugin.ops.backends.triton.tiles import kernel_with, multiplies_in_fp8
+from vllm_moe_plugin.ops.backends.triton.tiles import VECTOR, form_of, kernel_with, multiplies_in_fp8
 from vllm_moe_plugin.ops.checks import DTYPES
-from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.spec import Shape, Work
 from vllm_moe_plugin.ops.testing import tune
 from vllm_moe_plugin.ops.testing.bench import Workload
 from vllm_moe_plugin.ops.testing.compare import (
@@ -67,12 +69,38 @@ def matches_reference(layer: Layer, token_counts: Sequence[int]) -> None:
         layer.verify(layer(*batch), *batch)
 
 
+@contextlib.contextmanager
+def poisoned_scratch() -> Iterator[None]:
+    """Otherwise a kernel that reads too early may find the right answer, left by the call before."""
+    empty = torch.Tensor.new_empty
+
+    def poisoned(*args: Any, **options: Any) -> torch.Tensor:
+        tensor = empty(*args, **options)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else -(1 << 30))
+
+    with mock.patch.object(torch.Tensor, "new_empty", poisoned):
+        yield
+
+
 def repeats_bit_for_bit(layer: Layer, token_counts: Sequence[int], runs: int = 20) -> None:
+    for tokens in token_counts:
+        batches = layer.batch(tokens), layer.batch(tokens)
+        with poisoned_scratch():
+            firsts = [layer(*batch) for batch in batches]
+            for batch, first in list(zip(batches, firsts, strict=True)) * (runs - 1):
+                assert torch.equal(layer(*batch), first), f"at {tokens} tokens"
+        error = row_error(layer(*(each[:1] for each in batches[0])), firsts[0][:1])
+        assert error <= layer.limit(tokens), f"a token alone is {error:.3g} from itself among {tokens}"
+
+
+def every_candidate_is_right(layer: Layer, token_counts: Sequence[int]) -> None:
+    """All that the guard may choose between, not only the default."""
+    card, shape = profile_of(layer.device), layer.shape
     for x, logits in map(layer.batch, token_counts):
-        first = layer(x, logits)
-        assert all(torch.equal(layer(x, logits), first) for _ in range(runs - 1)), f"at {len(x)} tokens"
-        error = row_error(layer(x[:1], logits[:1]), first[:1])
-        assert error <= layer.limit(len(x)), f"a token alone is {error:.3g} from itself among {len(x)}"
+        for kernel in TritonBackend().candidates(Work.of(layer.experts, shape.top_k, x.dtype), card, len(x)):
+            with poisoned_scratch():
+                out = BoundExperts(layer.experts, shape, card, kernel)(x, *layer.choose(logits))
+            layer.verify(out, x, logits)
 
 
 def replays_with_new_routes(layer: Layer, tokens: int, replays: int = 512) -> None:
@@ -117,7 +145,8 @@ def launches_few_kernels(layer: Layer, token_counts: Sequence[int]) -> None:
             layer(*batch)
             torch.cuda.synchronize()
         names = [event.name for event in run.events() or () if event.device_type.name == "CUDA"]
-        assert 0 < len(names) <= (3 if is_decode(len(batch[0])) else 5), f"{len(batch[0])} tokens: {names}"
+        form = form_of(default_tiles(layer.shape, len(batch[0]), profile_of(layer.device)))
+        assert 0 < len(names) <= (3 if form == VECTOR else 5), f"{len(batch[0])} tokens: {names}"
 
 
 def tunes_and_resumes(layer: Layer, seconds: float) -> None:

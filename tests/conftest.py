@@ -60,4 +60,4 @@ def unpatched():
     patches.undo(patches.GROUPS)
     yield
     patches.undo(patches.GROUPS)
-    patches.apply(patches.GROUPS)
+    patches.apply(group for group in patches.GROUPS if group != "gaudi")

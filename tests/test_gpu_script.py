@@ -29,6 +29,7 @@ CHECKS = [
         ("replays", TINY, lambda it: gpu_checks.replays_with_new_routes(it, 2, 2)),
         marks=pytest.mark.fault(row=21),
     ),
+    ("candidates", TINY, lambda it: gpu_checks.every_candidate_is_right(it, (1, 3))),
     ("fence", TINY, lambda it: gpu_checks.stays_inside_its_output(it, (2, 66))),
     ("last expert", TINY, lambda it: gpu_checks.reaches_the_last_expert(it, [1])),
 ]
@@ -45,8 +46,9 @@ def test_a_check_passes_and_can_fail(check, monkeypatch):
 
     def with_noise(launches, device):
         run(launches := list(launches), device)
-        if "out" in launches[-1].arguments:
-            launches[-1].arguments["out"].data.normal_()
+        if launches[-1].name != "router":
+            last = launches[-1].arguments
+            (last.get("out") or last["stage"].target).data.normal_()
 
     monkeypatch.setattr(launch, "run", with_noise)
     assert "AssertionError" in gpu.run_checks([check], CPU)[check[0]]

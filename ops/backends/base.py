@@ -45,6 +45,7 @@ class Kernel(NamedTuple):
 class Backend:
     name: str
     has_opaque_router = False
+    weighs_before_rounding = False  # with the weight on the input, and activations in FP8
 
     def describe(self, place: torch.device) -> Device:
         """The hardware behind `place`, if this back end's choices depend on it."""

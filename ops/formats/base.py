@@ -117,7 +117,7 @@ class Weight:
 
     @property
     def static_scale(self) -> torch.Tensor | None:
-        """For this matrix's input, on the paths that round it to FP8. One, or on Gaudi one for each expert."""
+        """For this matrix's input, where that is rounded to FP8. One, or on Gaudi one for each expert."""
         return None
 
     @property

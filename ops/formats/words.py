@@ -96,7 +96,7 @@ def _permute(matrix: Matrix, high: tl.tensor, low: tl.tensor, choices: tl.tensor
 
 @jit
 def looked_up(matrix: Matrix, packed: tl.tuple, SHIFT: tl.constexpr, TABLE: tl.constexpr) -> tl.tuple:
-    """For the nibble at SHIFT in each byte, its entry in TABLE: 16 bytes in four words, so no memory is read."""
+    """For the nibble at SHIFT in each byte, its entry in TABLE: 16 bytes, held in four registers."""
     found = ()
     for index in tl.static_range(len(packed)):
         nibbles = packed[index] >> SHIFT

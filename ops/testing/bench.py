@@ -72,11 +72,9 @@ class Workload:
         self.shape, self.routing, self.device, self.sampler = shape, routing, device, Sampler(device)
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 2 * ROTATED_BYTES
         count = max(1, min(self._turns(1), 16, int(room / (shape.expert_bytes * shape.experts))))
-        first = self.sampler.experts(shape)
-        self.copies = [_as_served(first)]
-        del first
+        self.copies = [_as_served(self.sampler.experts(shape))]
         self.copies += [_as_served(_cloned(self.copies[0])) for _ in range(count - 1)]
-        self.bias = 0.1 * self.sampler.normal(first.id_count) if routing.scoring == "sigmoid" else None
+        self.bias = 0.1 * self.sampler.normal(shape.id_count) if routing.scoring == "sigmoid" else None
 
     def _turns(self, tokens: int) -> int:
         return math.ceil(ROTATED_BYTES / (self.shape.expert_bytes * self.shape.experts_hit(tokens)))

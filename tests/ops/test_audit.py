@@ -1,21 +1,23 @@
 """Offline compiles, in a child process. ci/full audits every target, shape and format."""
 
 import dataclasses
-import importlib.util
-import re
-from pathlib import Path
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 
 from tests.samples import ACTIVATIONS
 from vllm_moe_plugin.ops.backends.base import Tile, Tiles
-from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.cards import AMD_TARGETS, PROFILES
 from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.testing.assembly import statistics
 from vllm_moe_plugin.ops.testing.audit import Case, audit_case, compiling_pool
+from vllm_moe_plugin.ops.testing.limits import LEAST_OCCUPANCY
 from vllm_moe_plugin.ops.testing.offline import compile_for, meta_launches
 from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
-from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side
+from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side, package_folder
 
 pytestmark = pytest.mark.xdist_group("audit")
 
@@ -32,7 +34,7 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
 
 
 @pytest.mark.fault(row=17)
-@pytest.mark.parametrize("tokens", [1, 4096])
+@pytest.mark.parametrize("tokens", [1, 16, 4096])
 @pytest.mark.parametrize(
     ("arch", "format", "model", "instruction"),
     [
@@ -42,13 +44,16 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
         ("gfx950", "fp8_block128", "qwen3-30b-a3b", "v_mfma"),
         ("gfx1151", "Q6_K", "qwen3-30b-a3b", "v_wmma"),
         ("gfx1201", "fp8", "olmoe", "v_wmma"),
+        ("gfx942", "aiter_fp8_block128", "deepseek-v3-tp8", "v_mfma"),
+        ("gfx950", "aiter_bf16", "olmoe", "v_mfma"),
         ("sm_90", "bf16", "olmoe", "mma"),
     ],
 )
 def test_the_chosen_tiles_compile_within_the_cards_limits(in_child, arch, format, model, instruction, tokens):
     findings = in_child(audit_case, case(arch, format, tokens, model))
     assert [finding.breaches for finding in findings if finding.breaches] == []
-    assert [instruction in each.statistics.matrix_instruction for each in findings if each.tile] == [True] * 2
+    found = [instruction in each.statistics.matrix_instruction for each in findings if each.tile]
+    assert found == [tokens > 1] * 2
 
 
 @pytest.mark.parametrize(
@@ -57,7 +62,7 @@ def test_the_chosen_tiles_compile_within_the_cards_limits(in_child, arch, format
 )
 def test_a_bad_tile_is_a_breach(in_child, tile, breach):
     findings = in_child(audit_case, case("gfx942", "bf16", 1, tiles=Tiles(tile, tile)))
-    assert breach in " ".join(findings[1].breaches)
+    assert breach in " ".join(findings[2].breaches)
 
 
 def assembly(arch, tokens, options):
@@ -70,33 +75,71 @@ def assembly(arch, tokens, options):
 
 @pytest.mark.parametrize("options", ACTIVATIONS[1:], ids=str)
 def test_every_activation_compiles_on_a_ragged_shape(in_child, options):
-    assert "v_mfma" in in_child(assembly, "gfx942", 4, options)["decode_up"]
+    assert "v_mfma" in in_child(assembly, "gfx942", 4, options)["grouped_up"]
+    assert "v_mfma" not in in_child(assembly, "gfx942", 1, options)["vector_up"]
 
 
-@pytest.mark.parametrize(("arch", "wait"), [("gfx942", r"vmcnt\(0\)"), ("gfx1100", "s_waitcnt_vscnt")])
-def test_stores_have_landed_before_a_program_reports_them(in_child, arch, wait):
-    """The interpreter runs programs in turn, so it could never show this race."""
-    before_atomic = re.split(r"\t\w+_atomic_add", in_child(assembly, arch, 4, {})["decode_down"])[0]
-    after_last_store = re.split(r"\t(?:global|buffer)_store", before_atomic)[-1]
-    assert re.search(rf"{wait}.*\ts_barrier", after_last_store, re.S)
+@triton.jit
+def counting(counter):
+    tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu")
+
+
+def fences_of_an_atomic(arch):
+    compile_for(PROFILES[arch])
+    return statistics(counting.warmup(torch.empty(1, dtype=torch.int32, device="meta"), grid=(1,))).fences
+
+
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_a_real_fence_is_seen(in_child, arch):
+    assert in_child(fences_of_an_atomic, arch) > 0
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "tiles", "breach"),
+    [
+        ("Q4_K", 1, Tiles(*[Tile(16, 64, 128, 4, 2)] * 2), "an issue share of"),
+        ("bf16", 8, Tiles(*[Tile(1, 4, 512, 1, 1)] * 2), "under even routing"),
+        ("Q4_K", 1, Tiles(*[Tile(1, 16, 2048, 1, 1)] * 2), "an occupancy of"),
+    ],
+)
+def test_a_costly_form_is_a_breach(in_child, format, tokens, tiles, breach):
+    findings = in_child(audit_case, case("gfx942", format, tokens, tiles=tiles))
+    assert breach in " ".join(next(each for each in findings if each.tile).breaches)
+
+
+@pytest.mark.parametrize(
+    "arch", ["gfx950", *(pytest.param(a, marks=pytest.mark.slow) for a in AMD_TARGETS if a != "gfx950")]
+)
+def test_the_least_occupancy_is_half_of_vllms(in_child, arch):
+    both = [
+        in_child(compile_side_by_side, package_folder("vllm"), case(arch, name, 4))
+        for name in ("bf16", "fp8_block128")
+    ]
+    assert 2 * LEAST_OCCUPANCY[arch] >= max(each.vllm.occupancy for each in both) > 0
+
+
+@pytest.mark.parametrize("format", ["bf16", "Q4_K"])
+def test_upstreams_kernels_get_the_same_figures(in_child, format):
+    theirs = in_child(compile_side_by_side, package_folder("vllm"), case("gfx942", format, 1)).vllm
+    assert None not in dataclasses.astuple(theirs) and theirs.issue_share > 0
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", pytest.param("gfx1100", marks=pytest.mark.slow)])
 def test_fp8_decode_is_a_quarter_of_vllms_instructions_without_fp8_hardware(in_child, arch):
-    package = Path(importlib.util.find_spec("vllm").origin).parent
+    package = package_folder("vllm")
     both = in_child(compile_side_by_side, package, case(arch, "fp8_block128", 4))
     assert 0 < 4 * both.plugin_at_vllm_tile.instructions <= both.vllm.instructions
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])
 def test_fp8_hardware_never_makes_decode_longer_than_widening_by_hand(in_child, arch):
-    own = case(arch, "fp8", 4)
+    own = case(arch, "fp8", 1)
     by_hand = dataclasses.replace(own, profile=dataclasses.replace(own.profile, fp8=None))
     used, avoided = (in_child(audit_case, each)[1].statistics.instructions for each in (own, by_hand))
     assert used <= avoided
 
 
 def test_what_ptx_does_not_tell_is_not_reported_as_zero(in_child):
-    gemm = in_child(audit_case, case("sm_90", "bf16", 4))[1]
+    gemm = in_child(audit_case, case("sm_90", "bf16", 16))[2]
     assert gemm.statistics.shared_bytes > 0 and not gemm.breaches
     assert (gemm.statistics.registers, gemm.statistics.spills) == (None, None)

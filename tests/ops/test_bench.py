@@ -44,3 +44,13 @@ def test_times_are_per_call_and_alternate(monkeypatch):
     contenders = [[lambda: order.append(1)] * 2, [lambda: order.append(3)]]
     assert timing.time_side_by_side(contenders, CPU, samples=2) == [(1e6,) * 3, (3e6,) * 3]
     assert order[-6:] == [1, 1, 3, 3, 1, 1]
+
+
+def test_a_rival_that_fails_to_set_up_is_reported_in_its_row(monkeypatch):
+    def cannot_shuffle(*_):
+        raise AssertionError("width 48")
+
+    monkeypatch.setattr(bench, "ROTATED_BYTES", 1000)
+    work = bench.Workload(Shape(4, 32, 48, 2), Routing(2), torch.device("cpu"))
+    rows = next(bench.bench("m", work, {bench.PLUGIN: bench.plugin("torch"), "AITER": cannot_shuffle}, [1]))
+    assert [each.problem for each in rows] == ["", "fails: AssertionError: width 48"]

@@ -190,3 +190,18 @@ def test_another_chip_is_refused(stand_in):
     arguments = sample(1)
     with pytest.raises(ValueError, match=r"the chip is gaudi; .* gaudi2 and gaudi3"):
         run_experts(*arguments, "hpu")
+
+
+@both_modes
+@pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_block32"])
+@pytest.mark.parametrize(
+    "options", [dict(activation="relu2", gated=False), dict(weight_on_input=True)], ids=str
+)
+def test_ungated_experts_and_weights_on_the_input_reach_the_op(gaudi, compiled, format, options):
+    check(gaudi, compiled, *sample(9, 8, 64, 64, format=format, **options), fp8_activations=format == "fp8")
+    assert gaudi.calls or gaudi.device == "hpu"
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_block64"])
+def test_gathered_fp8_is_as_exact_as_bf16_on_ragged_edges(gaudi, format):
+    check(gaudi, False, *sample(2, 16, 200, 150, format=format, biased=True))

@@ -10,10 +10,12 @@ from triton.runtime.interpreter import InterpreterBuilder
 from tests.samples import sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Routing, route, run_experts
+from vllm_moe_plugin.ops.backends.base import Kernel, Tile, Tiles
 from vllm_moe_plugin.ops.backends.triton import cards, launches
 from vllm_moe_plugin.ops.backends.triton import launch as launcher
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.backends.triton.tiles import form_of
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.ops.testing.offline import meta_launches
 from vllm_moe_plugin.ops.testing.samples import MODELS, Sampler, in_format
@@ -57,8 +59,8 @@ def test_launches_after_the_gate(arch, format, tokens, monkeypatch):
     with Work(monkeypatch) as work:
         run_experts(x, experts, *route(logits, routing, bias, "triton"), "triton")
     quantises = ["quantize"] * (arch == "gfx942" and "fp8" in format)
-    prefill = [*quantises, "group_slots", "prefill_up", "prefill_down", "prefill_sum"]
-    assert work.launches == ["router", *(["decode_up", "decode_down"] if tokens <= 64 else prefill)]
+    grouped = [*quantises * (tokens > 64), "schedule", "grouped_up", "grouped_down", "sum"]
+    assert work.launches == ["router", *(["vector_up", "vector_down"] if tokens <= 4 else grouped)]
 
 
 def scratch_bytes(shape, tokens, monkeypatch):
@@ -94,10 +96,26 @@ def test_scratch_is_bounded_for_long_prefills(monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 4, 16, 64])
 def test_decode_gives_every_compute_unit_work(arch, model, tokens):
     profile, (shape, routing) = PROFILES[arch], MODELS[model]
-    # Only one owner of each chosen expert works.
-    working = len(route(torch.randn(tokens, shape.experts), routing)[1].unique())
-    for launch in meta_launches(shape, tokens, default_tiles(shape, tokens, profile), profile):
-        assert launch.grid[1] >= working and launch.grid[0] * working >= profile.compute_units
+    hit = len(route(torch.randn(tokens, shape.experts), routing)[1].unique())
+    tiles = default_tiles(shape, tokens, profile)
+    if form_of(tiles) == "vector":
+        working = [math.prod(each.grid) for each in meta_launches(shape, tokens, tiles, profile)]
+    else:
+        working = [
+            hit * gemm.outputs // tile.columns * tile.splits
+            for gemm, tile in zip((shape.up, shape.down), tiles, strict=True)
+        ]
+    assert min(working) >= profile.compute_units
+
+
+def test_a_hot_expert_spreads_over_programs():
+    x, experts, weights, _ = sample(40, 8, 64, 32, 1)
+    shape, tiles = Shape.of(experts, 1, x.dtype), Tiles(*[Tile(16, 64, 32, 4, 1)] * 2)
+    bound = launches.BoundExperts(experts, shape, PROFILES["gfx1151"], Kernel("triton", "grouped", tiles))
+    schedule = next(bound.launches(x, weights, torch.tensor([[5]] * 39 + [[2]]), x))
+    launcher.run([schedule], x.device)
+    (listed,) = schedule.arguments["lists"]
+    assert listed[0, 0] == 4 and listed[1:5].tolist() == [[2, 0, 1], [5, 1, 40], [5, 17, 40], [5, 33, 40]]
 
 
 @pytest.mark.parametrize("tokens", [2, 12])

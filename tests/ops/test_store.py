@@ -29,6 +29,8 @@ def test_a_version_1_file_opens_whole():
     tuning_path(CARD).parent.mkdir(parents=True)
     shutil.copy(Path(__file__).parents[1] / "stored/tuning-v1.json", tuning_path(CARD))
     assert read_entries(CARD) == [ENTRY]
+    save_entry(CARD, added := Entry(SHAPE, 1))
+    assert read_entries(CARD) == [ENTRY, added]
 
 
 def test_serving_takes_the_nearest_entry_of_its_kind():
@@ -49,17 +51,21 @@ def test_serving_takes_the_nearest_entry_of_its_kind():
 
 @pytest.mark.fault(row=17)
 @pytest.mark.parametrize("tile", [Tile(128, 256, 128, 8, 4), Tile(16, 48, 64, 4, 2), Tile(16, "x", 64, 4, 2)])
-def test_an_unsound_stored_tile_is_never_launched(tile):
+def test_an_unsound_stored_tile_is_never_launched(tile, log):
     save_entry(CARD, replace(ENTRY, tiles=TUNED._replace(up=tile)))
-    assert tiles_for(SHAPE, 16, CARD)[1] == "default"
+    assert {tiles_for(SHAPE, tokens, CARD)[1] for tokens in (8, 16)} == {"default"}
+    (warning,) = log
+    assert str(tuning_path(CARD)) in warning and "1 impossible entries (up tile" in warning
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda stored: json.dumps(stored)[:90], "cannot be read"),
+        (lambda stored: "[" * 100_000, "nested too deeply"),
+        (lambda stored: json.dumps(stored) + " " * (64 << 20), "limit of 64 MiB"),
         (lambda stored: json.dumps({"1": {"BLOCK_SIZE_M": 16}}), "is not a vllm-moe-plugin tuning file"),
-        (lambda stored: json.dumps(stored | {"version": 2}), "format version 2"),
+        (lambda stored: json.dumps(stored | {"version": 3}), "format version 3"),
         (lambda stored: json.dumps(stored | {"device": "gfx1100-96cu-24g"}), "tuned on gfx1100"),
         (lambda stored: json.dumps(stored | {"entries": [{"tokens": 1}]}), "damaged entry"),
         (lambda stored: json.dumps(stored).replace('"tokens": 16', '"tokens": 0'), "damaged entry"),

@@ -27,7 +27,7 @@ def test_any_shape_gets_a_sound_tile(profile):
     pick = random.Random(0)
     for _ in range(1500):
         format, experts = pick.choice(list(FORMATS)), pick.choice([1, 8, 60, 256, 1024])
-        unit = 256 if "_K" in format or "XS" in format else 32 if "Q" in format else pick.choice([1, 32, 128])
+        unit = FORMATS[format].block_values if FORMATS[format].is_packed else pick.choice([1, 32, 128])
         sizes = unit * pick.randint(1, 60), unit * pick.randint(1, 60), pick.randint(1, min(experts, 32))
         shape = Shape(experts, *sizes, pick.choice(["bf16", "fp16", "fp32"]), gated=pick.random() < 0.8)
         shape, tokens = in_format(shape, format, profile.fp8), int(2 ** pick.uniform(0, 14))
@@ -71,3 +71,16 @@ def test_instinct_and_radeon_get_their_own_tiles():
     for tokens in (1, 4096):
         assert len({default_tiles(shape, tokens, PROFILES[arch]) for arch in ("gfx942", "gfx1100")}) == 2
     assert PROFILES["gfx942"].fp8 == torch.float8_e4m3fnuz
+
+
+@pytest.mark.parametrize(
+    ("arch", "relative"), [("gfx1101", "gfx1100"), ("gfx1150", "gfx1151"), ("gfx1200", "gfx1201")]
+)
+def test_smaller_radeons_are_like_their_relatives(arch, relative):
+    found, known = card(arch, 16, 16, wave=32), PROFILES[relative]
+    assert (found.arch, found.family, found.shared_bytes, found.fp8) == (
+        arch,
+        "rdna",
+        known.shared_bytes,
+        known.fp8,
+    )

@@ -4,14 +4,14 @@ import math
 import pytest
 import torch
 
-from tests.stand_ins.card import without_assembly
 from vllm_moe_plugin.ops import Routing
 from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.triton import TritonBackend
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles, vector_tiles
 from vllm_moe_plugin.ops.backends.triton.tiles import why_unsound
 from vllm_moe_plugin.ops.backends.triton.tuning import read_entries, tiles_for
-from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.spec import Shape, Work
 from vllm_moe_plugin.ops.testing import bench
 from vllm_moe_plugin.ops.testing import tune as tuner
 
@@ -82,7 +82,7 @@ def test_the_real_race_checks_the_result_first(monkeypatch):
     monkeypatch.setattr(bench, "ROTATED_BYTES", 1)
     monkeypatch.setattr(bench.Workload, "_turns", lambda *_: 1)
     work = bench.Workload(Shape(2, 32, 32, 1), Routing(1), torch.device("cpu"))
-    race, tiles = tuner.racing(work, without_assembly("gfx1151")), Tiles(*[Tile(16, 64, 32, 2, 1)] * 2)
+    race, tiles = tuner.racing(work, CARD), Tiles(*[Tile(16, 64, 32, 2, 1)] * 2)
     monkeypatch.setattr(tuner, "default_tiles", lambda *_: tiles)
     assert len(race(1, tiles)) == 2
     right = tuner.BoundExperts.__call__
@@ -94,3 +94,11 @@ def test_the_real_screen_refuses_a_tile_that_spills():
     spilling = Tiles(*[Tile(16, 256, 32, 1, 1)] * 2)
     with tuner.screening(SHAPE, CARD) as screen:
         assert list(screen(16, [DEFAULT, spilling])) == [True, False]
+
+
+def test_the_search_crosses_to_the_other_form():
+    vector = vector_tiles(SHAPE, 8, CARD)
+    best = vector._replace(up=vector.up._replace(columns=2 * vector.up.columns))
+    *_, last = Card(best).tune(tokens=(8,))
+    assert default_tiles(SHAPE, 8, CARD).up.rows > 1 and last.tiles == best
+    assert TritonBackend().candidates(Work(SHAPE, None), CARD, 8)[0][1:4] == ("vector", best, "tuned")

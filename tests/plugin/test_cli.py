@@ -13,30 +13,13 @@ from vllm_moe_plugin.ops.backends.torch import cpu
 from vllm_moe_plugin.ops.backends.triton import cards
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tuning import tuning_path
-from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing import bench, samples
-from vllm_moe_plugin.tools import audit, main, tune
+from vllm_moe_plugin.ops.testing import bench
+from vllm_moe_plugin.tools import audit, tune
 from vllm_moe_plugin.tools.config import EXPERT_COUNTS, read_config
 from vllm_moe_plugin.tools.explain import record_json
 
 # DeepSeek R1's sizes, routing and quantisation.
 R1 = Path(__file__).parents[1] / "stored/deepseek-r1.json"
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    monkeypatch.setitem(samples.MODELS, "tiny", (Shape(8, 64, 32, 2), samples.Routing(2)))
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == status
-        out, err = capsys.readouterr()
-        if status == 2:
-            (line,) = err.strip().splitlines()
-            return line
-        return json.loads(out) if "--json" in arguments else out
-
-    return run
 
 
 def test_explain_r1_on_an_mi300x(cli):

@@ -6,10 +6,13 @@ import pytest
 import torch
 from vllm.platforms import current_platform
 
-from tests.real_vllm import Block, on_plugin, step
+from tests.families import build
+from tests.quantised import save_fp8
+from tests.real_vllm import Block, load, on_plugin, step
 from tests.samples import assert_close
 from tests.stand_ins import vllm_gaudi
 from vllm_moe_plugin import entry, patches
+from vllm_moe_plugin.integrations.vllm.adopt import adopt
 from vllm_moe_plugin.ops import Routing
 
 pytestmark = pytest.mark.seam
@@ -77,5 +80,33 @@ def test_incs_converted_op_is_looked_up_on_each_call(config, gaudi, compiled, fi
 def test_an_option_that_incs_op_would_drop_is_an_error(config):
     block = Block(config, swiglu_limit=3.0).adopted()
     block.layer.moe_op = vllm_gaudi.ConvertedOp(block.layer)
-    with pytest.raises(RuntimeError, match=r"w13_weight is an empty placeholder.*out of the conversion"):
+    with pytest.raises(RuntimeError, match=r"w13_weight is an empty placeholder.*QUANT_CONFIG"):
         block(block.tokens(9))
+
+
+def fp8_layer(tmp_path, layout):
+    twin = save_fp8(
+        build("olmoe", hidden_size=128, intermediate_size=128, num_experts=3).bfloat16(), tmp_path, layout
+    )
+    model, config = load(tmp_path, dtype="bfloat16")
+    return model.model.layers[0].mlp, config, twin.model.layers[0].mlp
+
+
+def test_block_scales_are_found_under_vllm_gaudis_name(tmp_path):
+    block, config, twin = fp8_layer(tmp_path, "compressed block")
+    parameters = block.experts.routed_experts._parameters
+    for name in ("w13_weight_scale", "w2_weight_scale"):
+        parameters[f"{name}_inv"] = parameters.pop(name)
+    adopt(block, config, required=True)
+    x = torch.randn(1, 9, 128).bfloat16()
+    assert_close(block(x), twin(x))
+
+
+def test_each_expert_keeps_its_own_static_scale(tmp_path, gaudi, monkeypatch):
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
+    block, config, _ = fp8_layer(tmp_path, "static tensor")
+    layer, scales = block.experts.routed_experts, torch.tensor([0.01, 0.02, 0.04])
+    layer.moe_op, layer.w2_input_scale.data = vllm_gaudi.VllmMixtureOfExpertsOp(layer), scales
+    adopt(block, config, required=True)
+    block(torch.randn(9, 128).bfloat16())
+    assert torch.equal(torch.stack(gaudi.calls[-1][1].d_scale_intermediate_hidden_states), scales)

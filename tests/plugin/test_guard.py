@@ -169,7 +169,14 @@ def test_ranks_settle_on_the_strictest_plan():
 
 
 @pytest.mark.parametrize(
-    "damage", [b"", b"\xff{", b"[]", b'{"format": "vllm-moe-plugin verdicts", "version": 1, "verdicts": [1]}']
+    "damage",
+    [
+        b"",
+        b"\xff{",
+        b"[]",
+        pytest.param(b"[" * 100_000, id="deep"),
+        b'{"format": "vllm-moe-plugin verdicts", "version": 1, "verdicts": [1]}',
+    ],
 )
 def test_a_damaged_cache_is_rebuilt(cache, damage, log):
     cache.mkdir()

@@ -6,6 +6,7 @@ It imports nothing from the plugin. Like the real op, it is one implementation i
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import types
 from dataclasses import dataclass, field
@@ -29,7 +30,17 @@ OVERLOADS = {
     "fp8_fused_weights_blockwise": f"{IN}, {WS}, int block_size, {TAIL}, *, {CH}",
     "bias_fused_weights": f"{IN}, {BIAS}, *, {OAI}",
     "bias_fp8_fused_weights": f"{IN}, {BIAS}, {XS}, {MS}, {WS}, *, {OAI}",
+    "fp8_measurement_fused_weights": f"{IN}, {TAIL}, bool measurement_mode",
 }
+for fused, name in {
+    "fused_weights": "default",
+    "fp8_fused_weights": "fp8",
+    "fp8_fused_weights_dynamic": "fp8_dynamic",
+    "fp8_fused_weights_blockwise": "fp8_blockwise",
+}.items():
+    OVERLOADS[name] = re.sub(r"(Tensor\[\] \w*w)12", r"\g<1>1, \g<1>2", OVERLOADS[fused])
+# Newer builds have this. Here one overload does, so that layers meet both kinds.
+OVERLOADS["fp8_fused_weights_blockwise"] += ", bool is_gated=True"
 
 
 @dataclass
@@ -38,14 +49,14 @@ class Gaudi:
     name: str = "GAUDI3"
     running_graph: bool = False
     calls: list = field(default_factory=list)  # the stand-in's (overload, arguments)
+    in_graph: list = field(default_factory=list)  # for each call
 
     @property
     def fp8_max(self):
         return 240.0 if self.name == "GAUDI2" else 448.0
 
     def compile(self, function):
-        backend = "hpu_backend" if self.device == "hpu" else self._backend
-        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+        return torch.compile(function, backend="hpu_backend", fullgraph=True, dynamic=False)
 
     def _backend(self, graph, inputs):
         def run(*arguments):
@@ -85,24 +96,47 @@ def _define_ops():
         return
     _library = torch.library.Library("hpu", "FRAGMENT")
     for overload, parameters in OVERLOADS.items():
-        name = f"mixture_of_experts.{overload}"
-        _library.define(f"{name}({parameters}) -> Tensor")
+        name = f"mixture_of_experts.{overload}".removesuffix(".default")
+        _library.define(
+            f"{name}({parameters}) -> {'(Tensor, Tensor)' if 'measurement' in name else 'Tensor'}"
+        )
         _library.impl(name, lambda *args, o=overload, **kwargs: _moe(o, args, kwargs), "CPU")
         _library.impl(name, lambda x, *_, o=overload, **__: torch.empty_like(x, dtype=_out(o, x)), "Meta")
     _library.define(
         "cast_to_fp8_v2(Tensor input, Tensor? scale=None, bool stochastic_rounding=False, "
         "bool is_amax=False, ScalarType dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)"
     )
+    _library.define(
+        "fp8_gemm_v2(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
+        "Tensor? A_scale_inv=None, Tensor? B_scale_inv=None, Tensor? bias=None, bool accumulate=False, "
+        "int[]? B_scale_shape=None) -> Tensor"
+    )
     for key in ("CPU", "Meta"):
-        _library.impl("cast_to_fp8_v2", lambda x, scale, *_: (_to_fp8(x * scale), x.new_empty(0)), key)
+        _library.impl("cast_to_fp8_v2", _cast, key)
+        _library.impl("fp8_gemm_v2", _fp8_gemm, key)
+    torch._dynamo.register_backend(lambda graph, inputs: chip._backend(graph, inputs), "hpu_backend")
+
+
+def _cast(x, scale=None, *_):
+    return _to_fp8(x if scale is None else x * scale), x.new_empty(0)
+
+
+def _fp8_gemm(a, transpose_a, b, transpose_b, addend, out_dtype):
+    _require(a.dtype == b.dtype == FP8 and addend is None, "fp8_gemm_v2 multiplies two FP8 tensors")
+    _require(out_dtype in (torch.float32, torch.bfloat16), "fp8_gemm_v2 gives fp32 or bf16")
+    return ((a.mT if transpose_a else a).float() @ (b.mT if transpose_b else b).float()).to(out_dtype)
 
 
 def _to_fp8(values):
     return values.float().clamp(-chip.fp8_max, chip.fp8_max).to(FP8)
 
 
+def _takes_fp8(overload):
+    return "fp8" in overload and "measurement" not in overload
+
+
 def _out(overload, x):
-    return torch.bfloat16 if "fp8" in overload else x.dtype
+    return torch.bfloat16 if _takes_fp8(overload) else x.dtype
 
 
 def _require(condition, rule):
@@ -115,19 +149,20 @@ def _moe(overload, args, kwargs):
     given = {each.name: each.default_value for each in schema}
     a = types.SimpleNamespace(**(given | dict(zip(given, args, strict=False)) | kwargs))
     chip.calls.append((overload, a))
+    chip.in_graph.append(in_graph := chip.running_graph or os.environ.get("PT_HPU_LAZY_MODE") == "1")
     _check(overload, a)
-    in_graph = chip.running_graph or os.environ.get("PT_HPU_LAZY_MODE") == "1"
     table, shares = a.expert_routing_table, a.router_weights.float()
     if in_graph:
         by_expert = [(shares * (table == e)).sum(1) for e in range(a.experts_min, a.experts_max + 1)]
     else:
-        _require(table.max() < len(a.w12), "eager ids index the list, whatever the range")
-        by_expert = shares.new_zeros(len(table), len(a.w12)).scatter(1, table, shares).T
+        _require(table.max() < len(a.w3), "eager ids index the list, whatever the range")
+        by_expert = shares.new_zeros(len(table), len(a.w3)).scatter(1, table, shares).T
     x = a.hidden_states.float()
     if hasattr(a, "d_scale_hidden_states"):
         x = x * a.d_scale_hidden_states.reshape(-1, 1)
     out = sum(share[:, None] * _expert(overload, a, x, e, in_graph) for e, share in enumerate(by_expert))
-    return out.to(_out(overload, a.hidden_states))
+    out = out.to(_out(overload, a.hidden_states))
+    return (out, torch.ones(len(a.w3))) if "measurement" in overload else out
 
 
 def _check(overload, a):
@@ -137,15 +172,16 @@ def _check(overload, a):
     _require(table.dtype == torch.int64, "ids are int64")
     _require(table.min() >= 0, "negative ids are unspecified")
     _require(a.router_weights.dtype == _out(overload, x), "router weights have the activation dtype")
-    _require(getattr(a, "activation", "silu") in ("silu", "gelu", "relu"), "unknown activation")
-    _require(a.total_experts > 0 or not a.chunk_size, "chunk_size needs total_experts")
+    known = ("silu", "gelu", "relu", *["relu2"] * hasattr(a, "is_gated"))
+    _require(getattr(a, "activation", "silu") in known, "unknown activation")
+    _require(not getattr(a, "chunk_size", 0) or a.total_experts > 0, "chunk_size needs total_experts")
     lists = [value for value in vars(a).values() if isinstance(value, list)]
     _require({len(each) for each in lists} == {a.experts_max - a.experts_min + 1}, "a tensor for each expert")
-    for weight in (*a.w12, *a.w3):
+    for weight in [each for name in ("w12", "w1", "w2", "w3") for each in getattr(a, name, ())]:
         _require(weight.dim() == 2, "weights are matrices")
-        _require(weight.dtype == (FP8 if "fp8" in overload else x.dtype), "wrong weight dtype")
+        _require(weight.dtype == (FP8 if _takes_fp8(overload) else x.dtype), "wrong weight dtype")
         _require(weight.dtype != FP8 or weight.float().abs().max() <= chip.fp8_max, "FP8 beyond the range")
-    if "fp8" in overload:
+    if _takes_fp8(overload):
         _require(x.dtype == (torch.bfloat16 if "blockwise" in overload else FP8), "wrong activation dtype")
 
 
@@ -163,15 +199,17 @@ def _matrix(a, name, e):
 
 
 def _expert(overload, a, x, e, in_graph):
-    projected = x @ _matrix(a, "w12", e)
+    projected = torch.cat([x @ _matrix(a, name, e) for name in ("w12", "w1", "w2") if hasattr(a, name)], 1)
     if overload.startswith("bias"):
         projected = projected + a.w12_bias[e]
         gate, up = projected[:, ::2].clamp(max=a.limit), projected[:, 1::2].clamp(-a.limit, a.limit)
         middle = (up + 1) * gate * torch.sigmoid(a.alpha * gate)
     else:
-        gate, up = projected.chunk(2, 1)
+        gate, up = projected.chunk(2, 1) if getattr(a, "is_gated", True) else (projected, 1)
         options = {"approximate": "tanh"} if a.activation == "gelu" and in_graph else {}
-        middle = getattr(F, a.activation)(gate, **options) * up
+        middle = (
+            gate.relu() ** 2 if a.activation == "relu2" else getattr(F, a.activation)(gate, **options)
+        ) * up
     if hasattr(a, "d_scale_intermediate_hidden_states"):
         scale = a.d_scale_intermediate_hidden_states[e]
         middle = _to_fp8(middle / scale).float() * scale if in_graph else _to_fp8(middle * scale).float()

@@ -1,4 +1,7 @@
-"""What the plugin meets of Gaudi's platform plugin, which cannot be imported without the chip's software."""
+"""What the plugin meets of Gaudi's platform plugin, which cannot be imported without the chip's software.
+
+The names are vllm-gaudi's, because INC finds modules by class name and reads their attributes.
+"""
 
 import sys
 import types
@@ -7,6 +10,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 MOE_MODULE = "vllm_gaudi.ops.hpu_fused_moe"
+RUNNER_MODULE = "vllm_gaudi.v1.worker.hpu_model_runner"
 
 
 def install(monkeypatch):
@@ -27,29 +31,89 @@ def install(monkeypatch):
 
     package.register_ops = register_ops
     monkeypatch.setitem(sys.modules, "vllm_gaudi", package)
+    monkeypatch.setitem(sys.modules, RUNNER_MODULE, types.SimpleNamespace(HPUModelRunner=HPUModelRunner))
     return package
 
 
+class MoeMatmul(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+
+class VllmMixtureOfExpertsOp(torch.nn.Module):
+    """A layer's `moe_op`. At first its lists are views of the layer's tables."""
+
+    bias = None
+
+    def __init__(self, layer, first=0):
+        super().__init__()
+        self.w13_list = torch.nn.ModuleList(map(MoeMatmul, layer.w13_weight.data))
+        self.w2_list = torch.nn.ModuleList(map(MoeMatmul, layer.w2_weight.data))
+        self.num_experts = len(self.w2_list)
+        self.experts_min, self.experts_max = first, first + self.num_experts - 1
+
+    def forward(self, x, table, weights, permuted_weights=True, activation="silu"):
+        lists = [[each.weight for each in matrices] for matrices in (self.w13_list, self.w2_list)]
+        options = permuted_weights, activation, self.experts_min, self.experts_max
+        return torch.ops.hpu.mixture_of_experts.fused_weights(x, table, weights, *lists, *options)
+
+
+def _layers(model):
+    return [module.routed_experts for module in model.modules() if isinstance(module, MoERunner)]
+
+
+def detach(model):
+    for layer in _layers(model):
+        for table, matrices in (
+            (layer.w13_weight, layer.moe_op.w13_list),
+            (layer.w2_weight, layer.moe_op.w2_list),
+        ):
+            for matrix, expert in zip(matrices, table.data, strict=True):
+                matrix.weight = expert.clone()
+            table.data = table.new_empty(0)
+
+
+def sync_gates(model):
+    """Every runner gets its block's gate, even one that was built without."""
+    for block in model.modules():
+        if hasattr(block, "gate") and isinstance(getattr(block, "experts", None), MoERunner):
+            object.__setattr__(block.experts, "gate", block.gate)
+
+
+class HPUModelRunner:
+    """The order of vllm-gaudi's `load_model`. Its moves to the card have nothing to do on a CPU."""
+
+    def load_model(self, loader, config, convert=None, prepare=None):
+        self.model = loader.load_model(config, config.model_config)
+        if prepare or convert:
+            for runner in filter(lambda each: isinstance(each, MoERunner), list(self.model.modules())):
+                runner._modules.pop("gate", None)  # so that INC meets each gate once, under its block
+                object.__setattr__(runner, "gate", None)
+        if prepare:
+            prepare(self.model)
+        elif convert:
+            detach(self.model)
+            convert(self.model)
+        if prepare or convert:
+            sync_gates(self.model)
+        self._maybe_compile(self.model)
+        return self.model
+
+    def _maybe_compile(self, *args, **kwargs):
+        pass
+
+
 class ConvertedOp(torch.nn.Module):
-    """A layer's `moe_op` after INC, which converts that class only on a Gaudi. It takes the weights away."""
+    """An op that takes the weights away after the plugin has adopted the layer."""
 
     orig_mod = None
 
     def __init__(self, layer, first=0):
         super().__init__()
-        self.w12, self.w3 = layer.w13_weight.data.unbind(), layer.w2_weight.data.unbind()
-        self.experts_min, self.experts_max = first, first + len(self.w3) - 1
+        self.plain = VllmMixtureOfExpertsOp(layer, first)
+        self.experts_min, self.experts_max = self.plain.experts_min, self.plain.experts_max
         layer.w13_weight.data = layer.w2_weight.data = torch.empty(0)
 
-    def forward(self, x, table, weights, permuted_weights, activation):
-        return torch.ops.hpu.mixture_of_experts.fused_weights(
-            x,
-            table,
-            weights,
-            self.w12,
-            self.w3,
-            permuted_weights,
-            activation,
-            self.experts_min,
-            self.experts_max,
-        )
+    def forward(self, *args, **kwargs):
+        return self.plain(*args, **kwargs)

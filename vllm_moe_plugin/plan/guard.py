@@ -1,4 +1,4 @@
-"""Prove a plan on this device before it serves. For each range of token counts, the fastest right kernel wins."""
+"""Prove a plan on this device before it serves. In each range, the fastest right kernel wins."""
 
 import contextlib
 import functools
@@ -21,7 +21,6 @@ from .record import LayerRecord
 from .trial import Batch, NoReference, Trial
 
 SLOWER = 1.05  # timing noise must not flip a plan
-MOST_CANDIDATES = 3
 Forward = Callable[[Batch], Any]
 
 
@@ -89,7 +88,7 @@ class _Heat:
 
     def run(self, timed: bool) -> Span:
         right, faults = [], []
-        for kernel in self.span.kernels[:MOST_CANDIDATES]:
+        for kernel in self.span.kernels:
             trial = Trial(self.platform, self.record, self.source, kernel)
             if fault := self._fault(trial):
                 faults.append(fault)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..ops.backends.base import ANY_COUNT, Choice, Kernel
+from ..ops.backends.hpu.op import weighing_inputs
 from ..ops.backends.prepared import BACKENDS, Recipe
 from ..ops.backends.reference import run_reference
 from ..ops.backends.routers import BoundRouter
@@ -23,6 +24,8 @@ from ..ops.testing.samples import Sampler
 from .layer import Source
 from .platform import Platform
 from .record import LayerRecord
+
+SEED = 0x5EED  # not a usual one, or the tokens might be rows of a random model's weights
 
 
 class Batch(NamedTuple):
@@ -63,7 +66,7 @@ class Trial:
         distinct = record.work.distinct and experts.matrices[1].shape[0] == shape.experts
         work = Work.of(experts, shape.top_k, DTYPES[shape.dtype], distinct)
         recipe = Recipe(work, platform.device, ((ANY_COUNT, kernel),)).registered()
-        self.layer, self.sampler = platform.prepare(record, source, recipe), Sampler(platform.place)
+        self.layer, self.sampler = platform.prepare(record, source, recipe), Sampler(platform.place, SEED)
         self.run = platform.as_served(self._run)
 
     def batch(self, tokens: int) -> Batch:
@@ -137,6 +140,11 @@ class Trial:
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, static: bool
     ) -> torch.Tensor:
         fp8_max = self.platform.device.fp8_max if static else None
-        return run_reference(
-            x.to(self.platform.reference_place), self.source.experts(), weights, ids, fp8_max
-        )
+        place, experts = self.platform.reference_place, self.source.experts()
+
+        def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            return run_reference(x, experts, weights, ids, fp8_max)
+
+        if static and experts.weight_on_input and BACKENDS[self.kernel.backend].weighs_before_rounding:
+            return weighing_inputs(run, x.to(place), weights.to(place), ids.to(place))
+        return run(x.to(place), weights, ids)

@@ -71,7 +71,8 @@ class GaudiRunner(Runner):
         options: dict[str, Any] = dict(backend="hpu_backend", dynamic=False)
         if utilities := sys.modules.get("vllm_gaudi.utils"):
             options = utilities.HPUCompileConfig().get_compile_args()
-        return torch.compile(function, **options | {"fullgraph": whole})
+        options["fullgraph"] = whole
+        return torch.compile(function, **options)
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:

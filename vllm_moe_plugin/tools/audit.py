@@ -1,25 +1,23 @@
 import argparse
 import dataclasses
 import functools
-import importlib.util
-from pathlib import Path
 
 from ..ops import Routing
 from ..ops.backends.triton.cards import AMD_TARGETS, PROFILES
 from ..ops.checks import check_choice
 from ..ops.formats import FORMATS
+from ..ops.testing.assembly import Statistics
 from ..ops.testing.audit import Case, Finding, audit, compiling_pool
-from ..ops.testing.offline import Statistics
 from ..ops.testing.samples import MODELS
 from ..runners import runner_named
 from ..versions import versions
 from .layers import Model
 from .output import print_json, print_table, progress, tile_text
-from .rivals.beside_vllm import compile_side_by_side
+from .rivals.beside_vllm import compile_side_by_side, package_folder
 
 TOKENS = (1, 64, 512, 4096)
-# With no arguments, the usual quantised formats get one shape at one decode and one prefill size.
-SAMPLE_MODEL, SAMPLE_TOKENS = "qwen3-30b-a3b", (4, 4096)
+# With no arguments, the usual quantised formats get one shape at one size for each form, and one of prefill.
+SAMPLE_MODEL, SAMPLE_TOKENS = "qwen3-30b-a3b", (1, 16, 4096)
 SAMPLE_FORMATS = ("fp8", "fp8_block128", "Q4_K", "Q6_K", "Q8_0")  # all would pass ten minutes on slow cores
 TITLE = "Compile statistics, not speeds. Tiles are rows x columns x depth, warps, stages."
 CASE = ("target", "model", "format", "tokens", "kernel", "tile")
@@ -31,6 +29,12 @@ FIGURES = (
     "instructions",
     "matrix instruction",
     "load bits",
+    "issue share",
+    "before weights",
+    "fences",
+    "programs",
+    "reads, even",
+    "reads, skewed",
 )
 
 
@@ -93,23 +97,28 @@ def _row(finding: Finding) -> list[object]:
 
 
 def _beside_vllm(cases: list[Case], as_json: bool) -> int:
-    spec = importlib.util.find_spec("vllm")
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(name="vllm")
     for case in cases:
-        if not (case.shape.up.format.is_dense or case.shape.up.format.is_fp8):
-            raise ValueError(f"vLLM has no kernel for {case.shape.up_format}; use a dense or FP8 --format")
-    compare = functools.partial(compile_side_by_side, Path(spec.origin).parent)
+        format = case.shape.up.format
+        if (
+            not (format.is_dense or format.is_fp8 or (format.family == "ggml" and format.is_packed))
+            or format.shuffled
+        ):
+            raise ValueError(
+                f"vLLM has no Triton kernel for {format.name}; use a dense, FP8 or ggml --format"
+            )
+    compare = functools.partial(compile_side_by_side, package_folder("vllm"))
     rows: list[tuple[list[object], Statistics]] = []
     with compiling_pool() as pool, progress() as bar:
         for case, both in zip(
             cases, bar.track(pool.map(compare, cases), len(cases), description="Compiling"), strict=True
         ):
             names = case.profile.arch, case.model, case.shape.up_format, case.tokens
-            rows.append(([*names, "vLLM", tile_text(both.vllm_tile)], both.vllm))
-            rows.append(
-                ([*names, "plugin at vLLM's tile", tile_text(both.vllm_tile)], both.plugin_at_vllm_tile)
-            )
+            rival = "vLLM" if both.plugin_at_vllm_tile else "GGUF plugin"
+            rows.append(([*names, rival, tile_text(both.vllm_tile)], both.vllm))
+            if both.plugin_at_vllm_tile:
+                rows.append(
+                    ([*names, "plugin at vLLM's tile", tile_text(both.vllm_tile)], both.plugin_at_vllm_tile)
+                )
             rows.append(([*names, "plugin", tile_text(both.plugin_tile)], both.plugin))
     if as_json:
         kernels = [
@@ -119,7 +128,7 @@ def _beside_vllm(cases: list[Case], as_json: bool) -> int:
     else:
         print_table(
             TITLE,
-            (*CASE, *FIGURES[:-1]),
-            ([*names, *dataclasses.astuple(found)[:-1]] for names, found in rows),
+            (*CASE, *FIGURES),
+            ([*names, *dataclasses.astuple(found)] for names, found in rows),
         )
     return 0

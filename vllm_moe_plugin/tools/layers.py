@@ -98,8 +98,8 @@ def _refined(shape: Shape) -> Shape:
     refined = math.gcd(block, shape.width)
     if refined not in BLOCK_SIZES:
         raise Unsupported(
-            f"an expert width of {shape.width} leaves FP8 blocks of {refined}, which vLLM refuses. Serve with EP, "
-            "or with --moe-backend triton, which pads to whole blocks; the plugin takes either"
+            f"an expert width of {shape.width} leaves FP8 blocks of {refined}, which vLLM refuses. Serve "
+            "with EP, or with --moe-backend triton, which pads them; the plugin takes either"
         )
     return replace(shape, up_format=fp8_name(refined), down_format=fp8_name(refined))
 

@@ -19,7 +19,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     for row in rows:
         table.add_row(*("" if cell is None else str(cell) for cell in row))
     print(title)
-    Console(width=240, markup=False, emoji=False, highlight=False).print(table)
+    Console(width=320, markup=False, emoji=False, highlight=False).print(table)
 
 
 def progress() -> Progress:

@@ -18,6 +18,7 @@ GATHERED, DENSE, CONVERTED = "gathered experts", "dense torch form", "op as INC 
 
 class HpuBackend(Backend):
     name = "hpu"
+    weighs_before_rounding = True
 
     def describe(self, place: torch.device) -> Chip:
         return this_chip(in_graph())

@@ -11,6 +11,7 @@ from .defaults import default_tiles, other_tiles
 from .tiles import is_decode, kernel_with
 from .tuning import tiles_for
 
+MOST_CANDIDATES = 3  # the guard compiles and times each
 EDGES = (1, 2, 4, 8, 16, 32, DECODE_TOKENS, 128, 256, 512, 1024, 2048, 4096, ANY_COUNT)
 
 
@@ -39,7 +40,7 @@ class TritonBackend(Backend):
         kernels = [kernel_with(tiles, shape, tokens, device, source) for tiles, source in sources.items()]
         return [
             each._replace(rounding="static") if each.rounding and work.static_scales else each
-            for each in kernels
+            for each in kernels[:MOST_CANDIDATES]
         ]
 
     def prepare(self, experts: Experts, work: Work, device: Profile, kernel: Kernel) -> Run:

@@ -63,6 +63,8 @@ def _vector_tile(gemm: Gemm, experts: int, slots: int, parts: int, profile: Prof
         return Tile(1, columns, across * piece, columns * across // profile.wave, 1)
     # Four rows share the work of widening the activations. A cache line of AITER's holds eight rows.
     each, groups = 4, 2 * parts if gemm.format.shuffled else 1
+    if profile.arch == "gfx950" and gemm.format.name in ("Q3_K", *("Q4_K", "Q5_K") * (experts == 1)):
+        each = 2  # four rows' scales take a few registers too many for four waves
     widths = [1 << n for n in range(9) if pieces >= 0.9 * math.ceil(pieces / (1 << n)) * (1 << n)]
     across = max(width for width in widths if width <= profile.wave)
     for wider in widths[widths.index(across) + 1 :]:
@@ -156,7 +158,7 @@ def _prefill_tile(gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Ti
         and programs >= 2 * profile.compute_units
     ):
         columns = 256
-    depth = 128 if fp8 and roomy else 64 if roomy or fp8 or rows <= 32 else 32
+    depth = 128 if fp8 and roomy else 64 if roomy or fp8 or rows <= 32 or gemm.format.is_packed else 32
     large = 128 * 128 if roomy else 64 * 64 if shape.dtype == "fp32" else 64 * 128
     warps = 8 if rows * columns >= large else 4
     return Tile(rows, columns, depth, warps, _stages(gemm, profile))
@@ -167,10 +169,10 @@ def _stages(gemm: Gemm, profile: Profile) -> int:
 
 
 def _with_wide_loads(tile: Tile, gemm: Gemm, shape: Shape, tokens: int, profile: Profile) -> Tile:
-    """Give each lane 16 bytes of weights to load in one piece."""
-    if gemm.format.is_packed or profile.interpreted:
+    """Give each lane a whole piece of weights to load."""
+    if profile.interpreted:
         return tile
-    pieces = int(max(tile.columns, MATRIX_SIDE) * tile.depth * gemm.format.value_bytes) // 16
+    pieces = max(tile.columns, MATRIX_SIDE) * tile.depth // gemm.format.piece
     tile = tile._replace(warps=max(1, min(tile.warps, pieces // profile.wave)))
     deep = multiplies_in_fp8(shape, tokens, profile) and tile.depth >= 128
     if profile.arch == "gfx950" and gemm.format.value_bytes == 1 and not deep:

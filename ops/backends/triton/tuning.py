@@ -94,8 +94,8 @@ def _usable_entries(profile: Profile) -> list[Entry]:
     faults = {place: why for place, entry in enumerate(entries) if (why := _why_impossible(entry, profile))}
     if faults:
         logger.warning(
-            "moe plugin: %s has %d impossible entries (%s); using default tiles for them. Move it away and run "
-            "`vllm-moe tune` again.",
+            "moe plugin: %s has %d impossible entries (%s); using default tiles for them. Move it away "
+            "and run `vllm-moe tune` again.",
             tuning_path(profile),
             len(faults),
             next(iter(faults.values())),

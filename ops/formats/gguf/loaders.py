@@ -73,15 +73,15 @@ def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 @jit
 def q2_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    packed, pair = (
-        words(matrix, block + 16 + piece // 4 * 32 + piece % 2 * 16, 4, 4),
-        words(matrix, block + 80, 1, 4)[0],
+    packed = words(matrix, block + 16 + piece // 4 * 32 + piece % 2 * 16, 4, 4)
+    pair, shift = words(matrix, block + 80, 1, 4)[0], piece // 2 % 2 * 4
+    own = words(matrix, block + piece // 2 * 4, 1, 4)[0] >> (piece % 2 * 8)
+    scales, minimums = codes(fields(matrix, (own,), 0, 15)), codes(fields(matrix, (own,), 4, 15))
+    scale, minimum = half(pair), -half(pair >> 16)
+    return (
+        (codes(fields(matrix, packed, shift, 3)), scale * scales[0], minimum * minimums[0]),
+        (codes(fields(matrix, packed, shift, 12)), scale * 0.25 * scales[2], minimum * minimums[2]),
     )
-    scales, runs = words(matrix, block + piece // 2 * 4, 1, 4)[0] >> (piece % 2 * 8), ()
-    for run in tl.static_range(2):
-        values, own = codes(fields(matrix, packed, piece // 2 % 2 * 4 + run * 2, 3)), scales >> (run * 16)
-        runs += ((values, half(pair) * low_byte(own & 15), -half(pair >> 16) * low_byte((own >> 4) & 15)),)
-    return runs
 
 
 @jit
@@ -102,7 +102,12 @@ def q3_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 @jit
 def _with_six_bit_scales(
-    matrix: Matrix, block: tl.tensor, piece: tl.tensor, first: tl.tuple, second: tl.tuple
+    matrix: Matrix,
+    block: tl.tensor,
+    piece: tl.tensor,
+    first: tl.tuple,
+    second: tl.tuple,
+    SECOND_GAIN: tl.constexpr,
 ) -> tl.tuple:
     pair, scales, minimums, rest = words(matrix, block, 4, 16)
     late, shift = piece >= 4, piece // 2 % 2 * 16
@@ -112,15 +117,17 @@ def _with_six_bit_scales(
     scale, minimum = half(pair), -half(pair >> 16)
     return (
         (codes(first), scale * low_byte(scales), minimum * low_byte(minimums)),
-        (codes(second), scale * low_byte(scales >> 8), minimum * low_byte(minimums >> 8)),
+        (codes(second), scale * SECOND_GAIN * low_byte(scales >> 8), minimum * low_byte(minimums >> 8)),
     )
 
 
 @jit
 def q4_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    packed = words(matrix, block + 16 + piece * 16, 4, 16)
+    packed = words(
+        matrix, block + 16 + piece * 16, 4, 16
+    )  # the high nibbles stay in place, 16 times too large
     return _with_six_bit_scales(
-        matrix, block, piece, fields(matrix, packed, 0, 15), fields(matrix, packed, 4, 15)
+        matrix, block, piece, fields(matrix, packed, 0, 15), fields(matrix, packed, 0, 240), 1 / 16
     )
 
 
@@ -132,7 +139,7 @@ def q5_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
     )
     first = merged(fields(matrix, low, 0, 15), fields(matrix, high, piece // 2 * 2, 1), 4)
     second = merged(fields(matrix, low, 4, 15), fields(matrix, high, piece // 2 * 2 + 1, 1), 4)
-    return _with_six_bit_scales(matrix, block, piece, first, second)
+    return _with_six_bit_scales(matrix, block, piece, first, second, 1.0)
 
 
 @jit

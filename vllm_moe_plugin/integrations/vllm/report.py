@@ -24,7 +24,7 @@ def report(plans: list[Plan], backend: str, device: str, seconds: float | None) 
 
 def _won(plan: Plan) -> str:
     return "; ".join(
-        f"{range_name(first, span.last) or 'any batch'} {span.our_us[0]:.0f} µs against {span.upstream_us:.0f}"
+        f"{range_name(first, span.last) or 'all'} {span.our_us[0]:.0f} µs against {span.upstream_us:.0f}"
         + (f" ({span.kernels[0].form})" if span.kernels[0].form else "")
         for first, span in plan.ranges()
         if span.kernels and span.upstream_us

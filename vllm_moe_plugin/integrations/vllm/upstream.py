@@ -55,7 +55,7 @@ class Upstream:
         )
 
     def reserve(self, record: LayerRecord, token_counts: list[int]) -> None:
-        """Grow vLLM's workspace before it is locked. Its profile run would have, had the plugin not served it."""
+        """Grow vLLM's workspace before it is locked. The profile run is ours, so it does not."""
         layer, shape = self.runner.routed_experts, record.shape
         if layer.quant_method.is_monolithic:
             return  # such a kernel takes nothing from the workspace

@@ -117,7 +117,7 @@ def _aiter(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> For
         for each in (up, down)
     ]
     for table in tables:
-        table.is_shuffled = True  # type: ignore[attr-defined]  # AITER chooses its kernel by this
+        vars(table)["is_shuffled"] = True  # AITER chooses its kernel by this
     return lambda x, logits: fused_moe(x, *tables, *choose(x, logits), **options)
 
 

@@ -174,11 +174,16 @@ def route(
     return shares, ids
 
 
+def sorts(slots: int, experts: int) -> bool:
+    """Otherwise vLLM gives each slot a block."""
+    return 4 * slots > experts
+
+
 def _align(
     ids: torch.Tensor, experts: int, rows: int
 ) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
     slots = ids.numel()
-    if 4 * slots <= experts:  # vLLM then gives each slot a block, with no sorting
+    if not sorts(slots, experts):
         return None, ids.view(-1), ids.new_full((1,), slots * rows)
     return sorted_blocks(ids, experts, rows)
 

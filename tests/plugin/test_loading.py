@@ -1,0 +1,84 @@
+"""What surrounds adoption: other models of the same server, vLLM's caches, and its memory options."""
+
+import copy
+import types
+from unittest import mock
+
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from tests.real_vllm import Block, config_for, on_plugin
+from tests.samples import by_phase
+from vllm_moe_plugin import patches
+from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.testing import timing
+from vllm_moe_plugin.plan import guard
+from vllm_moe_plugin.runners import RocmRunner
+from vllm_moe_plugin.settings import PluginError
+
+pytestmark = pytest.mark.seam
+
+
+def test_a_language_models_own_config_is_marked_with_the_plan(monkeypatch):
+    hashes = []
+    for verdict in (by_phase("torch"), by_phase(None, "slower")):
+        monkeypatch.setattr(guard.Guard, "judge", lambda *_, verdict=verdict: verdict)
+        block = Block(config := config_for())
+        block.gate.vllm_config = inner = config.with_hf_config(config.model_config.hf_config)
+        block.adopted()
+        hashes.append(inner.compute_hash())
+    assert hashes[0] != hashes[1]
+
+
+class DenseLoader(BaseModelLoader):
+    download_model = load_weights = None
+
+    def load_model(self, vllm_config, model_config):
+        return torch.nn.Linear(2, 2)
+
+
+@pytest.mark.parametrize("role", ["draft", "target", "its own draft"])
+def test_the_flag_asks_only_that_the_target_has_moe_layers(config, role):
+    own, other = config.model_config, copy.copy(config.model_config)
+    config.additional_config = {"plugins": ["moe"]}
+    config.speculative_config = types.SimpleNamespace(
+        draft_model_config=other if role == "target" else own,
+        target_model_config=other if role == "draft" else own,
+    )
+    with set_current_vllm_config(config):
+        if role == "draft":
+            assert DenseLoader(config.load_config).load_model(config, own).in_features == 2
+        else:
+            with pytest.raises(PluginError, match="none of vLLM's MoE layers"):
+                DenseLoader(config.load_config).load_model(config, own)
+
+
+def test_weights_that_only_seem_to_be_on_the_card_are_left(config, log):
+    block = Block(config)
+    block.layer.w13_weight._vllm_is_uva_offloaded = True
+    assert on_plugin(block.adopted()) == [False] and "offloaded to the CPU" in log[1]
+
+
+@pytest.mark.parametrize("option", ["", "enable_sleep_mode", "enable_cumem_allocator"])
+def test_nothing_is_timed_inside_a_memory_pool(option):
+    config = types.SimpleNamespace(model_config=types.SimpleNamespace(**{option: True}))
+    assert RocmRunner(PROFILES["gfx942"], torch.device("cuda")).can_time(config) == (not option)
+
+
+def test_a_failed_capture_restores_the_stream(monkeypatch):
+    current = ["serving"]
+    graph = mock.MagicMock()
+    graph().__enter__.side_effect = lambda: current.append("capturing")
+    graph().__exit__.side_effect = RuntimeError("capture_end")  # torch's then skips leaving the stream
+    streams = dict(current_stream=lambda: current[-1], set_stream=current.append)
+    with mock.patch.multiple(torch.cuda, graph=graph, CUDAGraph=mock.Mock, synchronize=mock.Mock, **streams):  # noqa: SIM117
+        with pytest.raises(RuntimeError, match="capture_end"):
+            timing.capture([lambda: None], torch.device("cuda"))
+    assert current[-2:] == ["capturing", "serving"]
+
+
+def test_a_build_without_tags_is_judged_by_its_seams(unpatched, monkeypatch):
+    monkeypatch.setattr(patches.metadata, "version", lambda _: "0.1.dev1+gabcdef0.rocm700")
+    assert patches.apply(["runner"]) is None and all(each.applied for each in patches.GROUPS["runner"])

@@ -1,0 +1,155 @@
+"""Layers that pass through vLLM's own selection, loading and processing on ROCm, with CPU tensors."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from vllm._aiter_ops import rocm_aiter_ops
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe import expert_map_manager
+from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.quantization import get_quantization_config
+
+from tests.quantised import FP8_LAYOUTS, to_fp8
+from tests.real_vllm import config_for, step
+from tests.stand_ins.card import rounding_as_hardware
+from vllm_moe_plugin.integrations.vllm import adopt, upstream
+from vllm_moe_plugin.ops.backends.triton.cards import profile_from
+from vllm_moe_plugin.ops.testing.timing import Timing
+from vllm_moe_plugin.plan import guard
+from vllm_moe_plugin.runners import HostRunner, RocmRunner
+
+PLAIN = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+class Card(RocmRunner):
+    """The card's formats and rounding, with the interpreter's few large tiles."""
+
+    trial_sizes = HostRunner.trial_sizes
+
+    def __init__(self, timed):
+        profile = profile_from(torch.cuda.get_device_properties())
+        super().__init__(
+            dataclasses.replace(profile, family="interpreter", shared_bytes=1 << 40), torch.device("cpu")
+        )
+        self.can_time = lambda _: timed
+
+
+def use_aiter(on, fused=False):
+    os.environ.update(
+        VLLM_ROCM_USE_AITER=str(int(on)), VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=str(int(fused))
+    )
+    rocm_aiter_ops.refresh_env_variables()
+
+
+def mlp(x, gate, up, down):
+    return (F.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
+
+
+class Layer(torch.nn.Module):
+    """`stored` has each expert's gate, up and down as the checkpoint means them."""
+
+    def __init__(
+        self, layout, experts=4, width=128, hidden=256, fused=0, parallel=None, engine=None, **options
+    ):
+        super().__init__()
+        self.config, self.hidden = config_for(dtype=PLAIN.get(layout, "bfloat16"), **engine or {}), hidden
+        self.config.device_config.device, self.config.device_config.device_type = torch.device("cpu"), "cpu"
+        self.dtype, self.layout, self.count = self.config.model_config.dtype, layout, experts
+        options.update(dict(n_shared_experts=fused, fuse_shared_experts=True) if fused else {})
+        one_rank = factory.make_parallel_config
+        with (
+            set_current_vllm_config(self.config),
+            torch.no_grad(),
+            mock.patch.object(expert_map_manager, "init_aiter_topK_meta_data"),  # a buffer on the card
+            mock.patch.object(
+                factory,
+                "make_parallel_config",
+                lambda **given: dataclasses.replace(one_rank(**given), **parallel or {}),
+            ),
+        ):
+            options.update(
+                params_dtype=self.dtype, quant_config=self._scheme(), prefix="model.layers.0.mlp.experts"
+            )
+            self.experts = factory.FusedMoEFactory(experts, 2, hidden, width, **options)
+            self.layer = self.experts.routed_experts
+            torch.manual_seed(7)
+            self.stored = [self._load(expert, width) for expert in range(experts + fused)]
+            self.layer.quant_method.process_weights_after_loading(self.layer)
+
+    def _scheme(self):
+        scheme = FP8_LAYOUTS.get(self.layout, [None])[0]
+        return scheme and get_quantization_config(scheme["quant_method"]).from_config(dict(scheme))
+
+    def _load(self, expert, width):
+        def give(shard, name, tensor):
+            name = f"{'w2' if shard == 'w2' else 'w13'}_{name}"
+            parameter = getattr(self.layer, name)
+            parameter.weight_loader(parameter, tensor, name, shard, expert)
+
+        matrices = []
+        for shard, size in (
+            ("w1", (width, self.hidden)),
+            ("w3", (width, self.hidden)),
+            ("w2", (self.hidden, width)),
+        ):
+            values = (torch.randn(size) * size[1] ** -0.5).to(self.dtype)
+            if self.layout in PLAIN:
+                give(shard, "weight", values)
+            else:
+                _, scale_name, block = FP8_LAYOUTS[self.layout]
+                if not any(block):
+                    values[0, 0] = 0.5  # vLLM rounds gate and up again unless their scales are equal
+                data, scale, values = to_fp8(values, *block)
+                give(shard, "weight", data)
+                give(shard, scale_name, scale if any(block) else scale.reshape(()))
+                if self.layout.startswith("static"):
+                    give(shard, "input_scale", torch.tensor(1 / 32))
+            matrices.append(values.float())
+        return matrices
+
+    @property
+    def kernel(self):
+        method = self.layer.quant_method
+        return (getattr(method, "fp8_backend", None) or method.unquantized_backend).name
+
+    def adopted(self, ratio=None, required=False):
+        """`ratio` gives our time over upstream's at a token count; with none, nothing can be timed."""
+        self.timed = []
+
+        def side_by_side(contenders, place, samples):
+            for first, *_ in contenders:
+                self.timed.append(first)
+            return [Timing(ratio(len(self.batch.x)), 0, 0)] * (len(contenders) - 1) + [Timing(1, 0, 0)]
+
+        def their_kernel(_, batch):
+            self.batch = batch
+            return self.expected(batch.x, batch.logits).to(self.dtype)
+
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
+            mock.patch.object(adopt, "runner_on", lambda *_: Card(timed=ratio is not None)),
+            mock.patch.object(guard, "time_side_by_side", side_by_side),
+            mock.patch.object(upstream.Upstream, "run", their_kernel),
+            self.stepping(),
+        ):
+            adopt.adopt(self, self.config, required)
+        return self.experts._moe_plugin
+
+    @contextlib.contextmanager
+    def stepping(self):
+        with step(self.config), rounding_as_hardware():
+            yield
+
+    def batch_of(self, tokens):
+        return torch.randn(tokens, self.hidden).to(self.dtype), torch.randn(tokens, self.count)
+
+    def expected(self, x, logits):
+        shares, ids = logits[:, : self.count].softmax(1).topk(2)
+        shares = torch.zeros(len(x), self.count).scatter(1, ids, shares / shares.sum(1, True))
+        return sum(shares[:, [e]] * mlp(x, *self.stored[e]) for e in range(self.count))
