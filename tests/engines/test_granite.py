@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.engines.engine import assert_kernels_ran, generate
 from tests.quantised import to_fp8
-from tests.stand_ins.card import run_on
+from tests.stand_ins.card import rounding_as_hardware
 from vllm_moe_plugin.ops import Experts, Fp8Weight, GgufWeight, Routing, route, run_experts
+from vllm_moe_plugin.ops.backends.triton import cards
 from vllm_moe_plugin.ops.backends.triton.cards import INTERPRETER
 from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
 

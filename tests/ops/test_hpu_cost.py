@@ -1,4 +1,4 @@
-"""Counted on meta tensors at real shapes, before any compiler fuses a thing. `pytest -rP` shows the counts."""
+"""Counted on meta tensors at real shapes, before any fusion. `pytest -rP` shows the counts."""
 
 import pytest
 import torch

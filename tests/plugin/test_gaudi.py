@@ -108,5 +108,5 @@ def test_each_expert_keeps_its_own_static_scale(tmp_path, gaudi, monkeypatch):
     layer, scales = block.experts.routed_experts, torch.tensor([0.01, 0.02, 0.04])
     layer.moe_op, layer.w2_input_scale.data = vllm_gaudi.VllmMixtureOfExpertsOp(layer), scales
     adopt(block, config, required=True)
-    block(torch.randn(9, 128).bfloat16())
+    block(torch.randn(1, 9, 128).bfloat16())
     assert torch.equal(torch.stack(gaudi.calls[-1][1].d_scale_intermediate_hidden_states), scales)

@@ -88,8 +88,8 @@ class HPUModelRunner:
         self.model = loader.load_model(config, config.model_config)
         if prepare or convert:
             for runner in filter(lambda each: isinstance(each, MoERunner), list(self.model.modules())):
-                runner._modules.pop("gate", None)  # so that INC meets each gate once, under its block
-                object.__setattr__(runner, "gate", None)
+                # Unregistered, so that INC meets each gate once, under its block.
+                object.__setattr__(runner, "gate", runner._modules.pop("gate", None))
         if prepare:
             prepare(self.model)
         elif convert:

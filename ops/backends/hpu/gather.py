@@ -1,4 +1,4 @@
-"""Multiply by gathered FP8 experts as they are stored. Widening them would write their bytes ten times over."""
+"""Multiply by gathered FP8 experts as they are stored. Widening would write their bytes ten times over."""
 
 import torch
 import torch.nn.functional as F

@@ -78,7 +78,7 @@ def _mlp(
     rows = project((x * shares).to(x.dtype) if experts.weight_on_input else x, experts.matrices[0], index)
     if experts.gate_up_bias is not None:
         rows = rows + experts.gate_up_bias[index][:, None]
-    # Weighed before the product is narrowed: in fp16 an expert's output may overflow where its share does not.
+    # Weighed before the product is narrowed: in fp16 an output may overflow where its share does not.
     share = 1.0 if experts.weight_on_input else shares
     rows = (activate(rows.float(), experts.nonlinearity) * share).to(x.dtype)
     rows = project(rows, experts.matrices[1], index).float()

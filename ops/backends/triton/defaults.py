@@ -54,7 +54,7 @@ def vector_tiles(shape: Shape, tokens: int, profile: Profile) -> Tiles:
 
 
 def _vector_tile(gemm: Gemm, experts: int, slots: int, parts: int, profile: Profile) -> Tile:
-    """Each of `slots` programs a column tile runs through `experts` experts. Tokens do not change the tile."""
+    """A column tile has `slots` programs for a token, and each runs through `experts` experts."""
     piece = gemm.format.piece
     pieces = experts * math.ceil(gemm.depth / piece)
     if profile.interpreted:
