@@ -122,7 +122,10 @@ def main() -> int:
     parser.add_argument("--only", choices=("check", "time"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
-        "--formats", nargs="+", choices=list(FORMATS), default=["bf16", "fp8_block128", "Q4_K"]
+        "--formats",
+        nargs="+",
+        choices=list(FORMATS),
+        default=["bf16", "fp8_block128", "Q4_K", "int4", "mxfp4"],
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=bench.TOKENS, help="the counts to time")
     parser.add_argument("--vllm", type=Path, help="an unpacked vllm package, to time beside")

@@ -76,7 +76,7 @@ def poisoned_scratch() -> Iterator[None]:
 
     def poisoned(*args: Any, **options: Any) -> torch.Tensor:
         tensor = empty(*args, **options)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else -(1 << 30))
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)
 
     with mock.patch.object(torch.Tensor, "new_empty", poisoned):
         yield

@@ -1,7 +1,7 @@
 """The mathematics of an MoE layer. Needs torch, and Triton for the `triton` backend; never vLLM."""
 
-from .formats import Fp8Weight, GgufWeight
+from .formats import Fp4Weight, Fp8Weight, GgufWeight, IntWeight
 from .front import route, run_experts
 from .spec import Experts, Routing
 
-__all__ = ["Experts", "Fp8Weight", "GgufWeight", "Routing", "route", "run_experts"]
+__all__ = ["Experts", "Fp4Weight", "Fp8Weight", "GgufWeight", "IntWeight", "Routing", "route", "run_experts"]

@@ -6,13 +6,14 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from . import gaudi, gguf, host, runner, startup
+from . import gaudi, gguf, host, runner, startup, weights
 from .record import MovedSeam, Patch
 
 SUPPORTED = ">=0.30,<0.36"
 GROUPS: dict[str, list[Patch]] = {
     "startup": startup.PATCHES,
     "runner": runner.PATCHES,
+    "weights": weights.PATCHES,
     "gaudi": gaudi.PATCHES,
     "gguf": gguf.PATCHES,
     "host": host.PATCHES,
@@ -20,6 +21,7 @@ GROUPS: dict[str, list[Patch]] = {
 WHEN = {
     "startup": "On every platform",
     "runner": "Where the plugin acts",
+    "weights": "Where it acts unasked, or by a named back end",
     "gaudi": "On Gaudi",
     "gguf": "Where it acts beside vllm-gguf-plugin",
     "host": "On the host platform",

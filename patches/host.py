@@ -28,21 +28,6 @@ PATCHES = [
 
 @patch(
     PATCHES,
-    f"{MOE}.routed_experts:RoutedExperts._get_quant_method",
-    ("self",),
-    reason="vLLM picks no expert kernel on an out-of-tree platform",
-    remove_when=NATIVE_CPU,
-)
-def _supply_experts(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def _get_quant_method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _host_moe().on_host(upstream(self, *args, **kwargs))
-
-    return _get_quant_method
-
-
-@patch(
-    PATCHES,
     f"{MOE}.config:FusedMoEConfig.__post_init__",
     ("self",),
     reason="Its last step refuses ungated experts on any platform but three",

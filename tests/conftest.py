@@ -16,6 +16,7 @@ os.environ.update(
 )
 
 import logging
+import sys
 
 import pytest
 import torch
@@ -51,11 +52,13 @@ def gaudi(monkeypatch):
 
 
 @pytest.fixture
-def unpatched():
+def unpatched(monkeypatch):
     from vllm.plugins import load_general_plugins
 
+    from tests.stand_ins import vllm_gaudi
     from vllm_moe_plugin import patches
 
+    monkeypatch.setitem(sys.modules, vllm_gaudi.RUNNER_MODULE, vllm_gaudi)
     load_general_plugins()
     patches.undo(patches.GROUPS)
     yield

@@ -23,7 +23,7 @@ def register() -> None:
     if runner is not None:
         runner.before_patching()
     problem = patches.apply(
-        ["startup", *(["runner"] if active else []), *(runner.patch_groups if runner else ())]
+        ["startup", *(["runner", "weights"] if active else []), *(runner.patch_groups if runner else ())]
     )
     if problem is None:
         # Apart from the rest: that package has its own releases, and most GGUF files need no patch.

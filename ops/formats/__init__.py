@@ -4,22 +4,27 @@ import torch
 
 from ..checks import FLOAT_DTYPES, check_choice
 from .aiter import ShuffledFp8Weight, ShuffledWeight
-from .base import FORMATS, KINDS, Format, Weight, check_table, format_named
+from .base import FORMATS, KINDS, Format, Weight, check_table, format_named, usual_formats
 from .dense import DenseWeight
+from .fp4 import Fp4Weight
 from .fp8 import Fp8Weight
 from .gguf import GgufWeight
+from .integer import IntWeight
 
 __all__ = [
     "FORMATS",
     "KINDS",
     "Format",
+    "Fp4Weight",
     "Fp8Weight",
     "GgufWeight",
+    "IntWeight",
     "ShuffledFp8Weight",
     "ShuffledWeight",
     "Weight",
     "as_weight",
     "format_named",
+    "usual_formats",
 ]
 
 
@@ -29,5 +34,5 @@ def as_weight(value: object, name: str) -> Weight:
         check_choice(f"the dtype of {name}", value.dtype, FLOAT_DTYPES)
         return DenseWeight(value)
     if not isinstance(value, Weight):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor, an Fp8Weight or a GgufWeight")
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor, or a format such as Fp8Weight")
     return value

@@ -29,6 +29,8 @@ class Format:
     block_bytes: int = 0  # no load is wider than this is aligned; 0 where only the row's length matters
     scale_block: int = 0  # a kernel scales the sum of this many columns, so no step is deeper
     piece: int = 16  # values that a lane unpacks at once
+    bits: int = 0  # of a code, where a row holds nothing but codes
+    slow: bool = False  # a last resort for odd shapes, which `--format all` leaves out
     shuffled: bool = False  # its plain twin's values, in AITER's order
 
     @property
@@ -62,6 +64,13 @@ class Fp8Scales(NamedTuple):
     given: torch.Tensor
     grid: torch.Tensor  # a view, [E, row blocks, column blocks]
     block: tuple[int, int] | None
+
+
+class IntParts(NamedTuple):
+    """For a device that decodes integer groups by itself."""
+
+    scale: torch.Tensor
+    zero: torch.Tensor | int  # in the shape of `scale`, or one for all
 
 
 class Draw(Protocol):
@@ -115,6 +124,9 @@ class Weight:
     def fp8_scales(self) -> Fp8Scales | None:
         return None
 
+    def int_parts(self) -> IntParts:
+        raise NotImplementedError
+
     @property
     def static_scale(self) -> torch.Tensor | None:
         """For this matrix's input, where that is rounded to FP8. One, or on Gaudi one for each expert."""
@@ -137,6 +149,10 @@ class Weight:
 def format_named(name: str) -> Format:
     check_choice("format", name, FORMATS)
     return FORMATS[name]
+
+
+def usual_formats() -> list[str]:
+    return [name for name, format in FORMATS.items() if not format.slow]
 
 
 def check_table(name: str, data: torch.Tensor) -> None:

@@ -11,6 +11,7 @@ DEPTH, DTYPE)`, which returns [rows, DEPTH] values from column `start` on.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ class Target(NamedTuple):
     operands: torch.dtype
     native_fp8: torch.dtype | None
     amd: bool  # its loads need no alignment, and it has v_perm_b32
+    native_fp4: bool
 
 
 class Side(NamedTuple):
@@ -89,6 +91,11 @@ def as_matrix(
     return Matrix._make((*head, *layout, 0, *scales))
 
 
+def alignment(data: torch.Tensor) -> int:
+    """The bytes, up to 16, that every row's address is a multiple of."""
+    return math.gcd(16, data.data_ptr(), *data.stride()[:2])
+
+
 def _strides(tensor: torch.Tensor) -> tuple[tl.constexpr, ...]:
     """As constants, strides show the compiler any alignment, not only multiples of 16."""
     return tuple(map(constant, tensor.stride()))
@@ -102,6 +109,12 @@ def to_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return ((bits + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return values.to(DTYPE)
+
+
+@jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """An e8m0 byte's value. The smallest counts as zero."""
+    return (exponent.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
 
 
 @jit

@@ -12,7 +12,7 @@ from .base import FORMATS, Draw, Format, Fp8Scales, Index, Size, Weight, check_t
 from .device import Matrix, Target, apart, as_matrix, element, jit, stored_piece, stored_tile, tl
 from .words import half, words
 
-FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+FN, FNUZ, E8M0 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu
 BLOCK_SIZES = (32, 64, 128)
 
 
@@ -40,7 +40,7 @@ class Fp8Weight(Weight):
         check_optional_tensors(input_scale=self.input_scale)
         check_choice("the dtype of Fp8Weight data", self.data.dtype, (FN, FNUZ))
         check_table("Fp8Weight data", self.data)
-        check_choice("the dtype of Fp8Weight scale", self.scale.dtype, FLOAT_DTYPES)
+        check_choice("the dtype of Fp8Weight scale", self.scale.dtype, (*FLOAT_DTYPES, E8M0))
         check_device(self.data.device, scale=self.scale, input_scale=self.input_scale)
         experts, rows, columns = self.data.shape
         if self.block is None:
@@ -78,9 +78,8 @@ class Fp8Weight(Weight):
         else:
             factor = 0.5
         input_scale = None if self.input_scale is None else self.input_scale * factor
-        return dataclasses.replace(
-            self, data=raw.view(dtype), scale=self.scale * factor, input_scale=input_scale
-        )
+        scale = self.scale.float() if self.scale.dtype == E8M0 else self.scale
+        return dataclasses.replace(self, data=raw.view(dtype), scale=scale * factor, input_scale=input_scale)
 
     @classmethod
     def formats(cls) -> list[Format]:
@@ -124,7 +123,7 @@ class Fp8Weight(Weight):
         lost = 1.0 if native else 128.0 if self.data.dtype == FNUZ else 256.0
         # The sum can make up the power of two, except in fp16, whose subnormals an MI200 would flush.
         early = lost if target.operands == torch.float16 else 1.0
-        strides = self.data.stride()
+        strides, grid = self.data.stride(), self.fp8_scales.grid
         aligned = not any(each % 16 for each in (*strides[:2], self.shape[2], self.data.storage_offset()))
         by_words = self.data.dtype == FN and not native and aligned and strides[2] == 1
         return as_matrix(
@@ -135,7 +134,7 @@ class Fp8Weight(Weight):
             self.data.dtype == FNUZ,
             data=self.data if native else self.data.view(torch.int8),
             load=_load,
-            scale=self.fp8_scales.grid,
+            scale=grid.view(torch.uint8) if grid.dtype == E8M0 else grid,
             scale_block=self.block or (1, 0),
             gain=lost / early,
         )
@@ -177,7 +176,7 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
 
 
 @jit
-def _odd_bytes_as_halves(word: tl.tensor) -> tl.tensor:
+def odd_bytes_as_halves(word: tl.tensor) -> tl.tensor:
     bits = (word & 0x80008000) | ((word >> 1) & 0x3F803F80)
     return bits | ((bits + 0x00800080) & 0x40004000)
 
@@ -187,7 +186,7 @@ def _unpack_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.t
     """`_widened`, for two values at once."""
     packed, values = words(matrix, element(matrix, expert, row, piece * 16), 4, 16), ()
     for index in tl.static_range(4):
-        even, odd = _odd_bytes_as_halves(packed[index] << 8), _odd_bytes_as_halves(packed[index])
+        even, odd = odd_bytes_as_halves(packed[index] << 8), odd_bytes_as_halves(packed[index])
         values += (half(even), half(odd), half(even >> 16), half(odd >> 16))
     if matrix.OPTIONS[0] != 1.0:
         return ((values, matrix.OPTIONS[0]),)

@@ -81,6 +81,14 @@ def codes(packed: tl.tuple) -> tl.tuple:
 
 
 @jit
+def alternating(evens: tl.tuple, odds: tl.tuple) -> tl.tuple:
+    found = ()
+    for index in tl.static_range(len(evens)):
+        found += (evens[index], odds[index])
+    return found
+
+
+@jit
 def _permute(matrix: Matrix, high: tl.tensor, low: tl.tensor, choices: tl.tensor) -> tl.tensor:
     """For each byte of `choices`, which is under 8, that byte of the two words."""
     if matrix.AMD and not INTERPRETED:

@@ -28,6 +28,8 @@ COSTLY = {
 
 
 def issue_share_limit(format: Format, profile: Profile) -> float:
+    if format.bits == 4:
+        return 0.5 if profile.family == "rdna" else 1.3 if profile.arch == "gfx950" else 1.0
     if (format.is_fp8 or format.name in ("Q4_K", "Q8_0")) and profile.arch != "gfx950":
         return 0.6 if profile.family == "rdna" else 1.0
     return COSTLY.get(format.name, {}).get(profile.arch, 2.0) / 2

@@ -47,7 +47,7 @@ def time_side_by_side(
     device: torch.device,
     samples: int = 9,
     sample_seconds: float = 0.005,
-    clock: Callable[[], float] = time.perf_counter,
+    clock: Callable[[], float] = lambda: time.perf_counter(),
 ) -> list[Timing]:
     """Time per call for each contender. Their samples alternate, so that drift favours nobody."""
 

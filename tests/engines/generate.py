@@ -17,13 +17,19 @@ def swap_gates(model):
         layer.mlp.experts.gate = old if place % 2 else None
 
 
-def run(prompts=PROMPTS, new_tokens=NEW_TOKENS, swap=False, all_logprobs=False, **arguments):
+def run(prompts=PROMPTS, new_tokens=NEW_TOKENS, swap=False, all_logprobs=False, scored=False, **arguments):
     from vllm import LLM, SamplingParams
 
     from tests.real_vllm import inspecting_in_process
 
     with inspecting_in_process():
         llm = LLM(max_logprobs=-1, **arguments)
+    if scored:
+        asked = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        replies = llm.generate([{"prompt_token_ids": each} for each in prompts], asked, use_tqdm=False)
+        pairs = [zip(each.prompt_token_ids[1:], each.prompt_logprobs[1:], strict=True) for each in replies]
+        scores = [place[token].logprob for each in pairs for token, place in each]
+        return {"loss": -sum(scores) / len(scores)}
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=-1 if all_logprobs else None)
 
     def outputs():

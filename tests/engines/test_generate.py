@@ -5,22 +5,18 @@ import torch
 
 from tests.engines.engine import assert_kernels_ran, generate
 from tests.families import FAMILIES, NEW_TOKENS, PROMPTS, build, greedy_tokens
+from tests.producers import PRODUCERS, save_gpt_oss, save_packed
 from tests.quantised import save_fp8, save_gguf
 from vllm_moe_plugin.ops.testing.compare import row_error
 
 ACTIVE = "moe plugin: 2/2 layers on triton"
 IN_CI = ("olmoe", "qwen2_moe", "deepseek_v3")
-NO_ATTENTION_ON_HOST = ("gpt_oss",)  # it has sinks; tests/plugin/test_families.py runs its blocks
 LOGIT_TOLERANCE = 0.01
 
 
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(family, marks=() if family in IN_CI else pytest.mark.slow)
-        for family in FAMILIES
-        if family not in NO_ATTENTION_ON_HOST
-    ],
+    [pytest.param(family, marks=() if family in IN_CI else pytest.mark.slow) for family in FAMILIES],
 )
 def test_family(family, tmp_path):
     model = build(family)
@@ -83,3 +79,23 @@ def test_gguf_gives_its_twins_tokens(tmp_path):
     answer, log = generate(tmp_path, dict(model=path))
     assert_kernels_ran(log)
     assert ACTIVE in log and answer["tokens"] == greedy_tokens(twin)
+
+
+def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path):
+    """The second layer of Qwen3 stays in bf16."""
+    qwen = build("qwen3_moe", moe_intermediate_size=64).bfloat16()
+    twins = (
+        save_gpt_oss(tmp_path / "gpt-oss"),
+        save_packed(qwen, tmp_path / "awq", *PRODUCERS["AWQ"][1:], layers=[0]),
+    )
+    *answers, log = generate(
+        tmp_path,
+        *(
+            dict(model=tmp_path / name, dtype=dtype)
+            for name, dtype in (("gpt-oss", "bfloat16"), ("awq", "float16"))
+        ),
+    )
+    assert_kernels_ran(log, steps=2 * NEW_TOKENS)
+    assert log.count(ACTIVE) == 2 and [each["tokens"] for each in answers] == [
+        greedy_tokens(each.float()) for each in twins
+    ]

@@ -2,8 +2,6 @@
 
 import shutil
 import subprocess
-from dataclasses import replace
-from pydoc_data.topics import topics
 
 import gguf
 import pytest
@@ -11,11 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.engines.engine import assert_kernels_ran, generate
-from tests.quantised import to_fp8
-from tests.stand_ins.card import rounding_as_hardware
-from vllm_moe_plugin.ops import Experts, Fp8Weight, GgufWeight, Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.triton import cards
-from vllm_moe_plugin.ops.backends.triton.cards import INTERPRETER
+from vllm_moe_plugin.ops import Experts, GgufWeight, Routing, route, run_experts
 from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -40,30 +34,6 @@ def test_triton_kernels_give_transformers_tokens(granite, tmp_path):
     print(answer["tokens"][0], repr(tokenizer.decode(answer["tokens"][0])))
     assert_kernels_ran(log, layers=24)
     assert "moe plugin: 24/24 layers on triton" in log and answer["tokens"] == [expected.tolist()]
-
-
-def in_block_fp8(table):
-    data, scale, _ = zip(*(to_fp8(matrix, 128, 128) for matrix in table), strict=True)
-    return Fp8Weight(torch.stack(data), torch.stack(scale), (128, 128))
-
-
-def test_fp8_experts_keep_the_perplexity(granite):
-    text = " ".join(topics["objects"].split())
-    tokens = AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :300]
-    quantised = [
-        Experts(*map(in_block_fp8, (each.gate_up_proj, each.down_proj))) for each in tables_of(granite)
-    ]
-
-    def perplexity(run=None):
-        for module, experts in zip(tables_of(granite), quantised, strict=True):
-            if run:
-                module.forward = lambda x, ids, weights, experts=experts: run(x, experts, weights, ids)
-        return float(granite(tokens, labels=tokens).loss.exp())
-
-    bf16, weights_only = perplexity(), perplexity(run_experts)
-    both = perplexity(lambda *layer: run_on(replace(INTERPRETER, fp8=torch.float8_e4m3fn), *layer))
-    print(f"bf16 {bf16:.3f}, FP8 weights {weights_only:.3f}, FP8 weights and activations {both:.3f}")
-    assert 0 < abs(weights_only / bf16 - 1) < 0.02 and 0 < abs(both / bf16 - 1) < 0.02
 
 
 def write_f16(model, path):

@@ -99,7 +99,7 @@ def test_a_real_fence_is_seen(in_child, arch):
     [
         ("Q4_K", 1, Tiles(*[Tile(16, 64, 128, 4, 2)] * 2), "an issue share of"),
         ("bf16", 8, Tiles(*[Tile(1, 4, 512, 1, 1)] * 2), "under even routing"),
-        ("Q4_K", 1, Tiles(*[Tile(1, 16, 2048, 1, 1)] * 2), "an occupancy of"),
+        ("Q4_K", 1, Tiles(*[Tile(16, 256, 128, 2, 1)] * 2), "an occupancy of"),
     ],
 )
 def test_a_costly_form_is_a_breach(in_child, format, tokens, tiles, breach):
@@ -128,7 +128,7 @@ def test_upstreams_kernels_get_the_same_figures(in_child, format):
 def test_fp8_decode_is_a_quarter_of_vllms_instructions_without_fp8_hardware(in_child, arch):
     package = package_folder("vllm")
     both = in_child(compile_side_by_side, package, case(arch, "fp8_block128", 4))
-    assert 0 < 4 * both.plugin_at_vllm_tile.instructions <= both.vllm.instructions
+    assert 0 < 4 * both.plugin.instructions <= both.vllm.instructions
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])

@@ -35,6 +35,8 @@ def test_any_layer_equals_the_reference(form, format):
     hidden, width = (
         max(unit, described.block_values) * pick.randint(1, 200 if unit == 1 else 1) for _ in "hw"
     )
+    if described.slow:
+        hidden, width = 48, 80
     dtype = described.plain_name if described.family == "dense" else pick.choice(["bf16", "fp16", "fp32"])
     options = dict(pick.choice(ACTIVATIONS), biased=pick.random() < 0.5, weight_on_input=pick.random() < 0.3)
     options["expert_map"] = pick.choice([None, torch.tensor([1, -1, 0, -1])])

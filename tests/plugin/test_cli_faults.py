@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import Qwen3MoeConfig
+from transformers import AutoConfig, Qwen3MoeConfig
 
+from tests.producers import PRODUCERS
 from vllm_moe_plugin.ops import Routing
 from vllm_moe_plugin.ops.backends.torch import cpu
 from vllm_moe_plugin.ops.spec import Shape, make_activation
@@ -95,14 +96,50 @@ def test_a_malformed_block(cli, saved, built, block):
 @pytest.mark.parametrize(
     ("changes", "tp", "reason"),
     [
-        (dict(quantization_config=FP8, expert_dtype="fp4"), 1, "expert_dtype is fp4"),
-        (dict(quantization_config=FP8 | dict(store_dtype="mxfp4")), 1, "store_dtype is mxfp4"),
+        (dict(quantization_config=FP8, expert_dtype="fp6"), 1, "experts stored as fp6"),
+        (dict(quantization_config=PRODUCERS["GPTQ"][1] | dict(desc_act=True)), 1, "act-order"),
+        (dict(quantization_config=PRODUCERS["GPTQ"][1] | dict(bits=3)), 1, "3 bits"),
+        (dict(quantization_config=PRODUCERS["CT W4A16 asymmetric"][1]), 2, "groups of 128 do not divide"),
+        (dict(quantization_config=dict(quant_method="hqq")), 1, "no decoder for these hqq"),
         (dict(quantization_config=FP8), 8, "blocks of 16, which vLLM refuses. Serve with EP"),
     ],
 )
-def test_what_serving_would_not_run_as_fp8(cli, saved, built, changes, tp, reason):
+def test_what_serving_would_not_run(cli, saved, built, changes, tp, reason):
     (layer,) = cli("explain", saved(**changes), "--device", "gfx942", "--tp", tp, "--json")["layers"]
     assert layer["path"] == "left to vLLM" and reason in layer["reason"]
+
+
+@pytest.mark.parametrize(
+    ("format", "changes"),
+    [
+        *(
+            pytest.param(format, dict(quantization_config=scheme), id=name)
+            for name, (format, scheme, _) in PRODUCERS.items()
+        ),
+        pytest.param("mxfp4", dict(quantization_config=FP8, expert_dtype="fp4"), id="expert_dtype"),
+        pytest.param("mxfp4", dict(quantization_config=dict(quant_method="mxfp4")), id="gpt-oss"),
+    ],
+)
+def test_explain_plans_each_producer_from_its_config(cli, saved, built, format, changes):
+    (layer,) = cli("explain", saved(**changes), "--device", "gfx942", "--json")["layers"]
+    assert (layer["path"], layer["record"]["shape"]["down_format"]) == ("fast path", format)
+
+
+def test_explain_says_when_activations_stay_wider_and_when_vllm_keeps_a_layout(cli, saved, built):
+    said = cli("explain", saved(quantization_config=PRODUCERS["CT NVFP4"][1]), "--device", "gfx942")
+    assert "the checkpoint rounds them to FP4; the plugin keeps bf16" in said
+    said = cli("explain", saved("int4", quantization_config=PRODUCERS["CT W4A16"][1]), "--device", "gfx1100")
+    assert "RDNA3 kernel; set VLLM_MOE_PLUGIN_BACKEND=triton" in said
+
+
+def test_explain_deepseek_v4(cli, tmp_path):
+    config = AutoConfig.for_model("deepseek_v4", num_hidden_layers=4).to_dict()
+    config |= dict(expert_dtype="fp4", quantization_config=FP8 | dict(scale_fmt="ue8m0"))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = cli("explain", tmp_path, "--device", "gfx942", "--json")["layers"]
+    assert {(each["path"], each["format"]) for each in found} == {
+        ("fast path", "mxfp4 weights, bf16 activations")
+    }
 
 
 def test_ranks_that_do_not_divide_the_heads(cli, saved):

@@ -146,7 +146,7 @@ def stored_by(name):
 
 def taken_by_aiter(block):
     vars(block.layer.quant_method).update(
-        runs_on_host=False, unquantized_backend=enum.Enum("Kernel", "AITER").AITER
+        as_loaded=False, unquantized_backend=enum.Enum("Kernel", "AITER").AITER
     )
 
 
@@ -166,8 +166,8 @@ def with_eplb(block):
         ({}, lambda block: setattr(block.experts.moe_config, "is_lora_enabled", True), "LoRA is on"),
         ({}, with_eplb, "EPLB is on"),
         ({}, taken_by_aiter, "AITER has taken the weights"),
-        ({}, stored_by("Mxfp4MoEMethod"), "no decoder for the weights of Mxfp4MoEMethod"),
-        ({}, stored_by("MoeWNA16Method"), "no decoder for the weights of MoeWNA16Method"),
+        ({}, stored_by("ModelOptMxFp8FusedMoE"), "no decoder for the weights of ModelOptMxFp8FusedMoE"),
+        ({}, stored_by("AutoAWQMoEMethod"), "no decoder for the weights of AutoAWQMoEMethod"),
     ],
 )
 def test_left_to_upstream(config, options, change, reason, log, monkeypatch):

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
@@ -28,7 +29,7 @@ def test_a_language_models_own_config_is_marked_with_the_plan(monkeypatch):
         block = Block(config := config_for())
         block.gate.vllm_config = inner = config.with_hf_config(config.model_config.hf_config)
         block.adopted()
-        hashes.append(inner.compute_hash())
+        hashes.append(aot_compile_hash_factors(inner))
     assert hashes[0] != hashes[1]
 
 

@@ -41,6 +41,11 @@ for fused, name in {
     OVERLOADS[name] = re.sub(r"(Tensor\[\] \w*w)12", r"\g<1>1, \g<1>2", OVERLOADS[fused])
 # Newer builds have this. Here one overload does, so that layers meet both kinds.
 OVERLOADS["fp8_fused_weights_blockwise"] += ", bool is_gated=True"
+# From the bridge's int4 test and vllm-gaudi's MXFP4 calls, which show the order and the keywords.
+ZS, MX = "Tensor[]? zeros_w12, Tensor[]? zeros_w3", "int block_size, bool is_fp4"
+OVERLOADS["int4_fused_weights"] = f"{IN}, {WS}, {ZS}, *, {TAIL}, bool is_signed, {CH}"
+OVERLOADS["mxfp4_fused_weights"] = f"{IN}, {WS}, *, {MX}, {TAIL}, {CH}"
+OVERLOADS["bias_mxfp4_fused_weights"] = f"{IN}, {BIAS}, {WS}, *, {MX}, {OAI}"
 
 
 @dataclass
@@ -150,6 +155,9 @@ def _moe(overload, args, kwargs):
     a = types.SimpleNamespace(**(given | dict(zip(given, args, strict=False)) | kwargs))
     chip.calls.append((overload, a))
     chip.in_graph.append(in_graph := chip.running_graph or os.environ.get("PT_HPU_LAZY_MODE") == "1")
+    if "4_fused" in overload:
+        _require(in_graph, "the int4 and MXFP4 overloads do not run eagerly")
+        a = _expanded(a)
     _check(overload, a)
     table, shares = a.expert_routing_table, a.router_weights.float()
     if in_graph:
@@ -163,6 +171,41 @@ def _moe(overload, args, kwargs):
     out = sum(share[:, None] * _expert(overload, a, x, e, in_graph) for e, share in enumerate(by_expert))
     out = out.to(_out(overload, a.hidden_states))
     return (out, torch.ones(len(a.w3))) if "measurement" in overload else out
+
+
+def _expanded(a):
+    """The same call on bf16 weights."""
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype
+
+    def int4(words, scale, zero):
+        _require(words.dtype == torch.int32, "int4 weights are int32 words")
+        _require(scale.dtype == torch.bfloat16, "int4 scales are bf16")
+        _require(
+            zero is None or (zero.dtype, zero.shape) == (scale.dtype, scale.shape), "zeros are as the scales"
+        )
+        codes = (words[..., None] >> torch.arange(0, 32, 4) & 15).view(*scale.shape, -1)
+        codes = (codes ^ 8) - 8 if a.is_signed else codes
+        return (
+            (codes - (0 if zero is None else zero.float()[..., None])) * scale.float()[..., None]
+        ).flatten(1)
+
+    def mxfp4(data, scale, _):
+        _require(data.dtype == scale.dtype == torch.uint8, "MXFP4 weights and scales are uint8")
+        _require(a.expert_routing_table.dtype == torch.int32 and a.is_fp4, "MXFP4 takes int32 ids")
+        return to_dtype(
+            data, scale.view(torch.float8_e8m0fnu), torch.float4_e2m1fn_x2, a.block_size, torch.float32
+        )
+
+    given = dict(vars(a), expert_routing_table=a.expert_routing_table.long())
+    decode = mxfp4 if given.pop("block_size", None) else int4
+    for name in ("w12", "w3"):
+        parts = (
+            given[name],
+            given.pop(f"d_scale_{name}"),
+            given.pop(f"zeros_{name}", None) or [None] * len(a.w3),
+        )
+        given[name] = [decode(*each).bfloat16() for each in zip(*parts, strict=True)]
+    return types.SimpleNamespace(**given)
 
 
 def _check(overload, a):

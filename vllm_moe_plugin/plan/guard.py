@@ -27,7 +27,7 @@ Forward = Callable[[Batch], Any]
 class Rival(Protocol):
     """Upstream's way to run the same layer."""
 
-    name: str
+    name: str  # empty if the plugin owns the weights
 
     def run(self, batch: Batch) -> torch.Tensor: ...
     def can_run(self, batch: Batch) -> bool: ...
@@ -38,12 +38,12 @@ class Rival(Protocol):
 class Guard:
     def __init__(self, platform: Platform, most_tokens: int, timed: bool) -> None:
         self.platform, self.most_tokens, self.timed = platform, max(most_tokens, DECODE_TOKENS + 1), timed
-        self._judged: dict[LayerRecord, Plan] = {}
+        self._judged: dict[tuple[object, ...], Plan] = {}
         self._unstored: dict[LayerRecord, str] = {}
         self.trials = 0  # of records whose verdict was not cached
 
     def judge(self, record: LayerRecord, source: Source, plan: Plan, rival: Rival) -> Plan:
-        if record not in self._judged:
+        if (case := (record, plan.backend, rival.name)) not in self._judged:
             plan, timed = plan.up_to(self.most_tokens), self.timed and self.platform.has_rival(record, source)
             sizes = [
                 self.platform.trial_sizes(first, span.last, self.most_tokens) for first, span in plan.ranges()
@@ -60,8 +60,8 @@ class Guard:
                     ]
                 verdict, self._unstored[record] = strictest([Plan(tuple(spans))]), key
                 self.trials += 1
-            self._judged[record] = verdict
-        return self._judged[record]
+            self._judged[case] = verdict
+        return self._judged[case]
 
     def store(self, record: LayerRecord, agreed: Plan) -> None:
         """What all ranks have agreed, so that a restart finds the same plan on each."""
@@ -148,10 +148,9 @@ class _Heat:
             [trials[0].batch(tokens) for _ in range(4 if tokens <= DECODE_TOKENS else 1)]
             for tokens in self.sizes
         ]
-        errors = [trials[0].typical_error(theirs(first), first) for first, *_ in rounds]
-        runs: list[Forward] = [trial.run for trial in trials] + [theirs] * (
-            max(errors) <= FP8_ACTIVATION_TOLERANCE
-        )
+        errors = (trials[0].typical_error(theirs(first), first) for first, *_ in rounds)
+        is_rival = bool(self.rival.name) and max(errors) <= FP8_ACTIVATION_TOLERANCE
+        runs: list[Forward] = [trial.run for trial in trials] + [theirs] * is_rival
         if len(runs) == 1:
             return [0.0], None
         timings = [

@@ -35,3 +35,15 @@ class Parallelism:
     data: int = 1
     context: int = 1
     sequence: bool = False
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What a checkpoint's config says of its experts."""
+
+    format: str
+    producer: str = ""
+    activations: str = ""  # what the checkpoint would have them rounded to
+    static_scales: bool = False
+    group: int = 0  # of integers under one scale; 0 is a whole row
+    symmetric: bool = True

@@ -7,6 +7,7 @@ from ..ops.backends.base import Device
 from ..ops.backends.triton import cards
 from ..ops.spec import Shape
 from ..plan.platform import Platform
+from ..plan.record import Scheme
 from ..settings import BACKEND, PluginError
 
 POOL_OPTIONS = ("enable_sleep_mode", "enable_cumem_allocator")
@@ -59,8 +60,8 @@ class Runner(Platform):
         """A layer's weights where this platform keeps them, from where vLLM's loader left them."""
         return weights
 
-    def as_loaded(self, shape: Shape) -> Shape:
-        """What the platform's loader makes of a checkpoint's format."""
+    def as_loaded(self, shape: Shape, scheme: Scheme, tp: int) -> Shape:
+        """What the platform's loader makes of a checkpoint. Raises Unsupported if it would keep the layer."""
         return shape
 
     def spare_bytes(self) -> int | None:

@@ -15,9 +15,10 @@ from ..ops.backends.hpu.chip import CHIPS, Chip, is_lazy, this_chip
 from ..ops.backends.hpu.op import OP_ACTIVATIONS, weighing_inputs
 from ..ops.backends.hpu.table import routing_table
 from ..ops.backends.prepared import Recipe, run_traced
+from ..ops.checks import Unsupported
 from ..ops.spec import Shape, local_rows
 from ..plan.layer import PreparedLayer
-from ..plan.record import LayerRecord
+from ..plan.record import LayerRecord, Scheme
 from .base import Runner
 from .inc import IncWeights, is_measuring, is_patched, op_computes
 
@@ -94,7 +95,11 @@ class GaudiRunner(Runner):
     def can_time(self, vllm_config: Any) -> bool:
         return super().can_time(vllm_config) and not is_lazy()  # lazy mode skips unused results
 
-    def as_loaded(self, shape: Shape) -> Shape:
+    def as_loaded(self, shape: Shape, scheme: Scheme, tp: int) -> Shape:
+        if scheme.producer in ("awq", "gptq", "quark"):
+            raise Unsupported(f"vllm-gaudi does not load {scheme.producer} experts")
+        if scheme.format.startswith("int") and not scheme.activations:
+            raise Unsupported("vllm-gaudi repacks integer experts for a kernel of its own")
         by_channel = os.environ.get("VLLM_HPU_FORCE_CHANNEL_FP8", "1").lower() in ("1", "true")
         return (
             replace(shape, up_format="fp8", down_format="fp8") if shape.fp8_encoding and by_channel else shape

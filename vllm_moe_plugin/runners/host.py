@@ -13,7 +13,7 @@ TRIAL_TOKENS = (1, 24, 72)
 class HostRunner(Runner):
     backends = ("torch", "triton")
     devices = {"cpu": INTERPRETER}  # noqa: RUF012
-    patch_groups = ("host",)
+    patch_groups = ("host", "weights")
 
     @classmethod
     def is_home(cls, platform: Any) -> bool:

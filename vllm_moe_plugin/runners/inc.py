@@ -64,7 +64,7 @@ class IncWeights:
             raise Unservable(f"INC has no measurements of its experts; calibrate again, or {BLOCK_IT}")
         if is_measuring(op) and not loaded.activation.gated:
             raise Unservable(f"INC cannot measure ungated experts; {BLOCK_IT}")
-        if hasattr(op, "w13_list"):
+        if hasattr(op, "w13_list") and loaded.storage.kind in ("dense", "fp8"):
             self._read(op)
 
     def experts(self) -> Experts:

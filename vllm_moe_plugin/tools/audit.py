@@ -5,7 +5,7 @@ import functools
 from ..ops import Routing
 from ..ops.backends.triton.cards import AMD_TARGETS, PROFILES
 from ..ops.checks import check_choice
-from ..ops.formats import FORMATS
+from ..ops.formats import usual_formats
 from ..ops.testing.assembly import Statistics
 from ..ops.testing.audit import Case, Finding, audit, compiling_pool
 from ..ops.testing.samples import MODELS
@@ -18,7 +18,7 @@ from .rivals.beside_vllm import compile_side_by_side, package_folder
 TOKENS = (1, 64, 512, 4096)
 # With no arguments, the usual quantised formats get one shape at one size for each form, and one of prefill.
 SAMPLE_MODEL, SAMPLE_TOKENS = "qwen3-30b-a3b", (1, 16, 4096)
-SAMPLE_FORMATS = ("fp8", "fp8_block128", "Q4_K", "Q6_K", "Q8_0")  # all would pass ten minutes on slow cores
+SAMPLE_FORMATS = ("fp8", "fp8_block128", "Q4_K", "Q6_K", "Q8_0", "int4", "mxfp4", "nvfp4")
 TITLE = "Compile statistics, not speeds. Tiles are rows x columns x depth, warps, stages."
 CASE = ("target", "model", "format", "tokens", "kernel", "tile")
 FIGURES = (
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 def _cases(options: argparse.Namespace) -> list[Case]:
     for target in options.device or ():
         check_choice("--device", target, PROFILES)
-    formats = FORMATS if options.format == ["all"] else options.format or [None]
+    formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
     wanted = [(model, format, options.tokens or TOKENS) for model in models for format in formats]
     if not (options.models or options.format or options.beside_vllm):

@@ -8,7 +8,7 @@ import torch
 from .. import settings
 from ..ops import Routing
 from ..ops.checks import DTYPES
-from ..ops.formats import FORMATS
+from ..ops.formats import usual_formats
 from ..ops.testing.bench import PLUGIN, TOKENS, Ceilings, Result, Workload, bench, measure_ceilings, plugin
 from ..ops.testing.samples import MODELS
 from ..runners import runner_on
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
         check_writable(options.plot)
     runner, tokens = runner_on(place), options.tokens or TOKENS
     backend = runner.choose_backend(options.backend or settings.backend().replace("off", "auto"))
-    formats = FORMATS if options.format == ["all"] else options.format or [None]
+    formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
     layers = [
         (model.name, record) for model in models for each in formats for record in model.records(runner, each)

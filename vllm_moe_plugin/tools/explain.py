@@ -66,11 +66,22 @@ def _explain(
         "experts": f"{shape.experts} on this rank, hidden size {shape.hidden}, width {shape.width}, "
         f"{record.activation.name}",
         "format": f"{shape.up_format}{encoding} weights, {shape.dtype} activations",
+        "activations": _activations_text(layer, decision),
         "by vLLM": ", ".join(extras),
         "cost": BACKENDS[decision.backend].cost(decision.spans[-1].kernels[0], record.work),
         "record": record_json(record),
         "kernels": [kernel_json(decision, tokens) for tokens in token_counts],
     }
+
+
+def _activations_text(layer: Layer, decision: Plan) -> str:
+    wider = [span for span in decision.spans if not span.kernels[0].rounding]
+    if not (layer.rounds_to and layer.record and wider):
+        return ""
+    when = "" if len(wider) == len(decision.spans) else f" up to {wider[-1].last} tokens"
+    return (
+        f"the checkpoint rounds them to {layer.rounds_to}; the plugin keeps {layer.record.shape.dtype}{when}"
+    )
 
 
 def kernel_json(decision: Plan, tokens: int) -> dict[str, Any]:

@@ -4,12 +4,14 @@ Reading a config is vLLM's job, for every family. This runs on the host platform
 accelerator alone. Arguments: the model, the dtype, whether to trust its code, and where to put the answer.
 """
 
+import functools
 import json
 import pickle
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -29,6 +31,26 @@ from .layers import Layer
 DTYPES = {"": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
+def _forgive_attention(kind: type) -> None:
+    """The MoE layers are all that matters, and a model's attention may want a GPU."""
+    if (
+        "__init__" not in vars(kind)
+        or not kind.__name__.endswith("Attention")
+        or ".models." not in kind.__module__
+    ):
+        return
+    build = kind.__init__  # type: ignore[misc]
+
+    @functools.wraps(build)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            build(self, *args, **kwargs)
+        except Exception:
+            torch.nn.Module.__init__(self)
+
+    kind.__init__ = __init__  # type: ignore[misc]
+
+
 def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer] | ValueError:
     config = read_config(model)
     # Its kernels are not here. The parent reads the format from the config.
@@ -42,6 +64,8 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer]
         config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
     (scratch / "config.json").write_text(json.dumps(config))
 
+    torch.nn.Module.__init_subclass__ = classmethod(_forgive_attention)  # type: ignore[assignment, method-assign]
+    vars(torch.cuda).update(Stream=mock.Mock, Event=mock.Mock)
     registry._run_in_subprocess = lambda function: function()  # this process is disposable already
     arguments = EngineArgs(dtype=DTYPES[dtype], skip_tokenizer_init=True, enforce_eager=True, **options)
     vllm_config = arguments.create_engine_config()

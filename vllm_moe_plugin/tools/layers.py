@@ -15,13 +15,15 @@ from pathlib import Path
 
 from ..ops.checks import Unsupported
 from ..ops.formats.fp8 import BLOCK_SIZES, fp8_name
+from ..ops.formats.integer import int_name
 from ..ops.spec import Shape, make_activation
 from ..ops.testing.samples import MODELS, in_format
-from ..plan.record import LayerRecord
+from ..plan.record import LayerRecord, Scheme
 from ..runners import Runner
 from ..settings import BACKEND, HOST, HOST_ENVIRONMENT
-from .config import Quantisation, quantisation_of, read_config
+from .config import read_config
 from .output import progress
+from .schemes import scheme_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Layer:
     reason: str = ""  # why there is no record
     shared_experts: bool = False
     output_scale: float = 1.0
+    rounds_to: str = ""  # the activations, as the checkpoint would have them
 
 
 class Model:
@@ -67,14 +70,34 @@ class Model:
             return layer
         record = replace(layer.record, shape=_split(layer.record.shape, self.options.tp, self.options.ep))
         try:
-            stored = Quantisation(format, False) if format else quantisation_of(self.config)
-            if stored is not None:
-                shape = in_format(record.shape, stored.format, runner.device.fp8)
-                shape = shape if format else _refined(runner.as_loaded(shape))
-                record = replace(record, shape=_with_whole_blocks(shape), static_scales=stored.static_scales)
+            stored = Scheme(format) if format else scheme_of(self.config)
+            if stored is None:
+                return replace(layer, record=record)
+            shape = in_format(record.shape, stored.format, runner.device.fp8)
+            if not format:
+                shape = _refined(_grouped(runner.as_loaded(shape, stored, self.options.tp), stored))
+            record = replace(record, shape=_with_whole_blocks(shape), static_scales=stored.static_scales)
         except Unsupported as error:
             return replace(layer, record=None, reason=str(error))
-        return replace(layer, record=record)
+        return replace(layer, record=record, rounds_to=stored.activations)
+
+
+def _grouped(shape: Shape, scheme: Scheme) -> Shape:
+    """vLLM pads MXFP4 to whole groups, and halves AWQ's, GPTQ's and Quark's until they fit."""
+    if scheme.format == "mxfp4":
+        return replace(shape, width=-(-shape.width // 32) * 32)
+    if shape.up.format.family != "int":
+        return shape
+    group = math.gcd(scheme.group, shape.hidden, shape.width)
+    if group < scheme.group and (group < 32 or scheme.producer == "compressed-tensors"):
+        raise Unsupported(
+            f"groups of {scheme.group} do not divide rows of {shape.hidden} and {shape.width}, which vLLM "
+            "refuses; use a smaller --tp, or --ep"
+        )
+    up, down = (
+        int_name(shape.up.format.bits, group if scheme.group else row) for row in (shape.hidden, shape.width)
+    )
+    return replace(shape, up_format=up, down_format=down)
 
 
 def _split(shape: Shape, tp: int, ep: int) -> Shape:

@@ -37,7 +37,7 @@ class HpuBackend(Backend):
 
     def prepare(self, experts: Experts, work: Work, device: Chip, kernel: Kernel) -> Run:
         form: str | None = kernel.form
-        if kernel.rounding == "static" and not in_graph():
+        if (kernel.rounding == "static" or form in device.low_bit) and not in_graph():
             form = overload_for(work, device._replace(graph=False))  # a draft model may never be compiled
         for scales, dtype in [(weight.fp8_scales, weight.data.dtype) for weight in experts.matrices]:
             if scales is not None and dtype != device.fp8:

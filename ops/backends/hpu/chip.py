@@ -13,6 +13,7 @@ class Chip(NamedTuple):
     gather_slots: int  # gathers run on the TPCs, of which Gaudi 3 has more
     graph: bool = True  # whether the op runs in a compiled or lazy graph
     ungated: tuple[str, ...] = ()  # the op's overloads that take `is_gated`
+    low_bit: tuple[str, ...] = ()  # its int4 and MXFP4 overloads, which only newer software has
     chunks: tuple[tuple[int, int], ...] = ()  # the user's own chunk sizes, by the most tokens for each
     fp8: torch.dtype = torch.float8_e4m3fn
 
@@ -54,9 +55,14 @@ def ungated_overloads() -> tuple[str, ...]:
     return tuple(name for name in op.overloads() if "is_gated" in str(getattr(op, name)._schema))
 
 
+@torch.compiler.assume_constant_result
+def low_bit_overloads() -> tuple[str, ...]:
+    return tuple(name for name in torch.ops.hpu.mixture_of_experts.overloads() if "4_fused" in name)
+
+
 def this_chip(graph: bool) -> Chip:
     name, fp8_max, chunk_size, gather_slots = CHIPS[chip_name()][:4]
-    return Chip(name, fp8_max, chunk_size, gather_slots, graph, ungated_overloads())
+    return Chip(name, fp8_max, chunk_size, gather_slots, graph, ungated_overloads(), low_bit_overloads())
 
 
 @torch.compiler.assume_constant_result

@@ -8,6 +8,7 @@ import torch
 from ...formats import Weight
 from ...spec import Activation, Experts, Work
 from .chip import Chip
+from .low_bit import call_low_bit, low_bit_overload
 from .table import routing_table
 
 # The op's GELU is the tanh form in graphs and erf outside them; the gap is below 16-bit rounding.
@@ -35,6 +36,8 @@ def fused_kind(activation: Activation, biased: bool) -> str | None:
 
 def overload_for(work: Work, chip: Chip) -> str | None:
     kind = fused_kind(work.activation, work.expert_bias)
+    if work.shape.up.format.bits:
+        return low_bit_overload(work, chip, kind)
     form = kind and _fused_overload(work, kind, chip.graph)
     if form is None or kind != "ungated" or form in chip.ungated:
         return form
@@ -100,6 +103,8 @@ def run_op(
         arguments.update(alpha=activation.alpha, limit=activation.limit)
     else:
         arguments["activation"] = OP_ACTIVATIONS.get(activation.name, activation.name)
+    if up.format.bits:
+        return call_low_bit(form, up, down, arguments)
     if work.shape.fp8_encoding:
         arguments.update(_fp8_arguments(x, up, down, form, chip))
     if "fused" not in form:

@@ -40,7 +40,9 @@ class BoundExperts:
         self.hidden, self.width = const(shape.hidden), const(shape.width)
         # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.
         native_fp8 = profile.fp8 if kernel.rounding or profile.family != "rdna" else None
-        target = Target(DTYPES[shape.dtype], native_fp8, profile.is_amd or profile.interpreted)
+        target = Target(
+            DTYPES[shape.dtype], native_fp8, profile.is_amd or profile.interpreted, profile.arch == "gfx950"
+        )
         options: list[Any] = [option if option is None else const(option) for option in experts.nonlinearity]
 
         def stage(first: bool, weight: Weight, bias: torch.Tensor | None, tile: Tile) -> Any:

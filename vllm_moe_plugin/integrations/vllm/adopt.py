@@ -111,21 +111,35 @@ def _refuse_model_without_runners(vllm_config: Any) -> None:
 
 def _judge(runner: Any, vllm_config: Any, platform: Runner, guard: Guard, backend: str) -> Judged:
     """Never raises: a rank that did would leave the others waiting in `_agree`."""
+    owned = getattr(runner.routed_experts.quant_method, "owned", False)
     try:
         record, source = describe(runner, platform.reach)
         decision = plan(record, platform.device, backend)
-        if decision.backend is None:
+        if decision.backend is None and not owned:
             return Judged(decision)
         if source.experts().matrices[0].data.device.type != platform.place.type:
-            return Judged(Plan.left(OFFLOADED))
+            raise Unsupported(OFFLOADED)
         rival = Upstream(runner, vllm_config, platform.place)
+        if owned:
+            return Judged(_judge_owned(record, source, decision, guard, rival), record, source)
         return Judged(guard.judge(record, source, decision, rival), record, source)
     except Unsupported as error:
-        hopeless = isinstance(error, Unservable) or not _upstream_has_kernel(runner)
+        hopeless = owned or isinstance(error, Unservable) or not _upstream_has_kernel(runner)
         return Judged(Plan.left(str(error), hopeless=hopeless))
     except Exception as error:
         logger.debug("moe plugin: cannot read %s", runner.layer_name, exc_info=True)
-        return Judged(Plan.left(f"the plugin cannot read the layer ({type(error).__name__}: {error})"))
+        return Judged(
+            Plan.left(f"the plugin cannot read the layer ({type(error).__name__}: {error})", hopeless=owned)
+        )
+
+
+def _judge_owned(record: LayerRecord, source: Source, decision: Plan, guard: Guard, rival: Upstream) -> Plan:
+    """There is no upstream to race or fall back on, so a failed layer moves to the `torch` back end."""
+    verdict = guard.judge(record, source, decision, rival) if decision.backend else decision
+    if (fault := verdict.objection) and not settings.is_forced():
+        logger.warning("moe plugin: trying the slower torch back end, because %s", fault.reason)
+        verdict = guard.judge(record, source, plan(record, guard.platform.device, "torch"), rival)
+    return Plan.left(fault.reason, hopeless=True) if (fault := verdict.objection) else verdict
 
 
 def _upstream_has_kernel(runner: Any) -> bool:

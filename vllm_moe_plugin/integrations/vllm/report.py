@@ -8,9 +8,11 @@ from ...settings import logger
 
 def report(plans: list[Plan], backend: str, device: str, seconds: float | None) -> list[str]:
     """`seconds` is what the guard took, or None if every verdict was cached."""
-    taken = sum(decision.backend is not None for decision in plans)
-    lines = [f"moe plugin: {taken}/{len(plans)} layers on {backend} ({device})"]
-    logger.info(lines[0])
+    taken = Counter({backend: 0})
+    taken.update(filter(None, (decision.backend for decision in plans)))
+    lines = [f"moe plugin: {count}/{len(plans)} layers on {name} ({device})" for name, count in taken.items()]
+    for line in lines:
+        logger.info(line)
     left = Counter((part, span.reason, span.wrong) for each in plans for part, span in each.objections())
     for (part, reason, wrong), count in left.items():
         lines.append(f"moe plugin: {count}/{len(plans)} layers left to vLLM{part and ' at '}{part}: {reason}")

@@ -18,7 +18,8 @@ from . import shared_experts
 class Upstream:
     def __init__(self, runner: Any, vllm_config: Any, place: torch.device) -> None:
         self.runner, self.config, self.place = runner, vllm_config, place
-        self.name = type(runner.routed_experts.quant_method).__name__
+        method = runner.routed_experts.quant_method
+        self.name = "" if getattr(method, "owned", False) else type(method).__name__
 
     def run(self, batch: Batch) -> torch.Tensor:
         layer = self.runner.routed_experts

@@ -5,51 +5,52 @@ from typing import Any, NamedTuple
 import torch
 
 from ...ops.checks import Unsupported
-from ...ops.formats import Fp8Weight, GgufWeight, ShuffledFp8Weight, ShuffledWeight
+from ...ops.formats import Fp4Weight, Fp8Weight, GgufWeight, ShuffledFp8Weight, ShuffledWeight
 from ...ops.formats.fp8 import Fp8WeightByExpert
 from ...ops.formats.gguf import GGML_TYPES
+from ...ops.formats.integer import LoadedIntWeight
 from ...ops.spec import Activation, Experts
-
-# The methods whose layout we know, with the attribute that names vLLM's kernel for it, if it has a choice.
-METHODS = {
-    "UnquantizedFusedMoEMethod": ("dense", "unquantized_backend"),
-    "Fp8MoEMethod": ("fp8", "fp8_backend"),
-    "CompressedTensorsW8A8Fp8MoEMethod": ("fp8", "fp8_backend"),
-    "GGUFMoEMethod": ("gguf", None),
-    "HPUUnquantizedFusedMoEMethod": ("dense", None),
-    "HPUFp8MoEMethod": ("fp8", None),
-    "HPUCompressedTensorsW8A8Fp8MoEMethod": ("fp8", None),
-}
+from .methods import bits_of, has_zero_points, is_readable, kernel_of, row_of
 
 
 class Storage(NamedTuple):
-    kind: str  # dense, fp8 or gguf
+    kind: str
+    # What follows w13_ and w2_ in the parameters' names.
+    data: str
+    scale: str
+    zero: str
     shuffled: bool = False
-    scale_name: str = ""
+    transposed: bool = False
     block: tuple[int, int] | None = None
+    bits: int = 8
 
 
 def find_storage(layer: Any) -> Storage:
     method = layer.quant_method
-    name = type(method).__name__
-    if name not in METHODS:
-        raise Unsupported(f"the plugin has no decoder for the weights of {name}")
-    (kind, choice), kernel = METHODS[name], "TRITON"
-    if choice and not getattr(method, "runs_on_host", False):
-        kernel = getattr(getattr(method, choice), "name", "No kernel")
-    shuffled = kernel == "AITER" and _has_aiters_plain_layout(layer)
-    if kernel != "TRITON" and not shuffled:
-        raise Unsupported(f"{kernel} has taken the weights; the plugin reads those of --moe-backend triton")
-    if kind != "fp8":
-        return Storage(kind, shuffled)
-    # Under TP, vLLM may refine the checkpoint's blocks.
-    block = getattr(method, "scale_block_size", None) or getattr(method, "moe_block_shape", None)
-    block = block or method.weight_block_size
-    # vllm-gaudi renames the scales of compressed-tensors blocks.
-    scale_name = (
-        "weight_scale_inv" if getattr(layer, "w2_weight_scale_inv", None) is not None else "weight_scale"
+    kind, kernel = row_of(method).kind, kernel_of(method)
+    shuffled = kernel == "AITER" and kind in ("dense", "fp8") and _has_aiters_plain_layout(layer)
+    if not (shuffled or is_readable(method)):
+        ours = f"set {'VLLM_MOE_PLUGIN_BACKEND=triton' if row_of(method).ownable else '--moe-backend triton'}"
+        raise Unsupported(f"{kernel} has taken the weights, in a layout of its own; {ours} to use the plugin")
+
+    def named(*names: str) -> str:
+        return next((name for name in names if getattr(layer, f"w2_{name}", None) is not None), "")
+
+    # vllm-gaudi renames the scales of compressed-tensors blocks, so go by what the layer has.
+    data, scale = (
+        named("qweight", "weight_packed", "weight"),
+        named("weight_scale_inv", "weight_scale", "scales"),
     )
-    return Storage(kind, shuffled, scale_name, block and (block[0], block[1]))
+    storage = Storage(kind, data, scale, "", shuffled, transposed=kind == "mxfp4" and "TRITON" in kernel)
+    if kind == "int":
+        zero = named("qzeros", "weight_zero_point") if has_zero_points(method) else ""
+        transposed = not kernel and getattr(getattr(layer, f"w2_{data}"), "is_transposed", False)
+        return storage._replace(zero=zero, bits=bits_of(method), transposed=transposed)
+    # Under TP, vLLM may refine the checkpoint's blocks.
+    blocks = (
+        getattr(method, name, None) for name in ("scale_block_size", "moe_block_shape", "weight_block_size")
+    )
+    return storage._replace(block=next(((block[0], block[1]) for block in blocks if block), None))
 
 
 def _has_aiters_plain_layout(layer: Any) -> bool:
@@ -69,11 +70,11 @@ class LayerWeights:
         ]
 
     def tensors(self) -> list[torch.Tensor]:
-        return [
-            found
-            for name in self._names
-            if isinstance(found := getattr(self.module, name, None), torch.Tensor)
+        module, parameters = self.module, self.module._parameters  # a module's own lookup takes microseconds
+        found = [
+            parameters[name] if name in parameters else getattr(module, name, None) for name in self._names
         ]
+        return [each for each in found if isinstance(each, torch.Tensor)]
 
     def experts(self, w13: Any = None, w2: Any = None) -> Experts:
         """With any matrix that the platform keeps elsewhere."""
@@ -97,37 +98,57 @@ def _is_read(name: str) -> bool:
 
 
 def _read_matrix(layer: Any, prefix: str, storage: Storage) -> Any:
-    name = f"{prefix}_qweight" if storage.kind == "gguf" else f"{prefix}_weight"
-    data = getattr(layer, name)
+    data = getattr(layer, f"{prefix}_{storage.data}")
+    if not isinstance(data, torch.Tensor):
+        raise Unsupported("this vLLM keeps the weights inside its kernel's own objects; upgrade it to 0.35")
     if data.numel() == 0:
         raise RuntimeError(
-            f"{layer.layer_name}.{name} is an empty placeholder: a quantiser or a sharded loader has moved "
-            "its values since the plugin adopted the layer. Load them again, or convert the model through "
-            "vllm-gaudi's QUANT_CONFIG, which happens before adoption."
+            f"{layer.layer_name}.{prefix}_{storage.data} is an empty placeholder: a quantiser or a sharded "
+            "loader has moved its values since the plugin adopted the layer. Load them again, or convert "
+            "the model through vllm-gaudi's QUANT_CONFIG, which happens before adoption."
         )
     if storage.kind == "dense":
         return ShuffledWeight(data) if storage.shuffled else data
     if storage.kind == "gguf":
-        return _read_gguf(data, getattr(layer, f"{name}_type").weight_type)
+        type_id = int(getattr(layer, f"{prefix}_qweight_type").weight_type)
+        return GgufWeight(data.view(torch.uint8), _ggml_name(type_id))
 
-    scale = getattr(layer, f"{prefix}_{storage.scale_name}")
-    rows = data.shape[1]
-    if scale.dim() == 3 and scale.shape[1:] == (rows, 1):
-        scale = scale[:, :, 0]
-    elif scale.dim() == 2 and scale.shape[1] in (1, 2):
-        scale = scale.repeat_interleave(rows // scale.shape[1], 1)  # a scale for gate and one for up
+    scale = getattr(layer, f"{prefix}_{storage.scale}")
+    zero = getattr(layer, f"{prefix}_{storage.zero}") if storage.zero else None
+    if storage.transposed:
+        data, scale, zero = data.mT, scale.mT, None if zero is None else zero.mT
+    if storage.kind == "int":
+        return LoadedIntWeight(data.view(torch.uint8), scale, zero, storage.bits)
+    if storage.kind == "mxfp4":
+        return Fp4Weight(data, scale)
+    if storage.kind == "nvfp4":
+        outer = getattr(layer, f"{prefix}_weight_scale_2")
+        return Fp4Weight(data, scale, outer.squeeze(1) if outer.dim() == 2 else outer)
+    if storage.kind == "int8":
+        return LoadedIntWeight(data, _by_row(scale, data.shape[1])[:, :, None], None, 8)
+    return _read_fp8(layer, prefix, storage, data, scale)
+
+
+def _by_row(scale: torch.Tensor, rows: int) -> torch.Tensor:
+    """From a scale for each expert, for gate and for up, or for each row."""
+    scale = scale.reshape(len(scale), -1)
+    return scale.repeat_interleave(rows // 2, 1) if scale.shape[1] == 2 else scale.expand(-1, rows)
+
+
+def _read_fp8(
+    layer: Any, prefix: str, storage: Storage, data: torch.Tensor, scale: torch.Tensor
+) -> Fp8Weight:
     # vllm-gaudi may have turned blocks into channels, so the scale decides.
-    block = storage.block if scale.dim() == 3 else None
+    blocked = storage.block is not None and scale.dim() == 3 and scale.shape[1:] != (data.shape[1], 1)
+    block = storage.block if blocked else None
+    if not blocked and scale.dim() > 1:
+        scale = _by_row(scale, data.shape[1])
     input_scale = getattr(layer, f"{prefix}_input_scale", None)
     if input_scale is not None and input_scale.numel() > 1:
         if prefix == "w2" and hasattr(layer, "moe_op"):
             return Fp8WeightByExpert(data, scale, block, None, input_scale)
         input_scale = input_scale.max()
     return (ShuffledFp8Weight if storage.shuffled else Fp8Weight)(data, scale, block, input_scale)
-
-
-def _read_gguf(data: torch.Tensor, type_id: int) -> GgufWeight:
-    return GgufWeight(data if data.dtype == torch.uint8 else data.view(torch.uint8), _ggml_name(int(type_id)))
 
 
 @torch.compiler.assume_constant_result

@@ -52,6 +52,12 @@ def _vllm(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forw
     (up, down), choose = experts.matrices, _vllm_router(experts, routing, bias)
     if up.format.family == "ggml":
         return _gguf_plugin(up, down, choose)
+    if not workspace.is_workspace_manager_initialized():
+        workspace.init_workspace_manager(up.data.device)
+    if up.format.bits:
+        from .vllm_layer import contender
+
+        return contender(experts, routing, bias)
     if up.format.shuffled or not (up.format.is_dense or up.format.is_fp8):
         raise NotImplementedError(f"vLLM's Triton kernel does not read {up.format.name}")
     activation = MoEActivation.SILU if experts.gated else MoEActivation.SILU_NO_MUL
@@ -78,8 +84,6 @@ def _vllm(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forw
         moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
         in_dtype=up.data.dtype if up.format.is_dense else torch.bfloat16,
     )
-    if not workspace.is_workspace_manager_initialized():
-        workspace.init_workspace_manager(up.data.device)
     kernel = modular_kernel.FusedMoEKernel(
         prepare_finalize.MoEPrepareAndFinalizeNoDPEPModular(), TritonExperts(layer, scheme)
     )

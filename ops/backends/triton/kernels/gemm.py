@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ....formats.device import Matrix, first_column, to_operand, together
+from ....formats.device import Matrix, first_column, power_of_two, to_operand, together
 from .numerics import activate, dot, narrow
 from .operands import Rows, Slots, Stage, share_of, to_fp8
 
@@ -27,7 +27,10 @@ def matrix_scale(matrix: Matrix, expert: tl.tensor, row: tl.tensor, column: tl.t
     at = matrix.scale + expert * matrix.scale_strides[0] + row // matrix.SCALE_ROWS * matrix.scale_strides[1]
     if matrix.SCALE_COLUMNS > 0:
         at += column // matrix.SCALE_COLUMNS * matrix.scale_strides[2]
-    return tl.load(at).to(tl.float32)
+    if at.dtype.element_ty == tl.uint8:
+        return power_of_two(tl.load(at))
+    else:
+        return tl.load(at).to(tl.float32)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
@@ -28,6 +28,7 @@ class PlainAttention(AttentionImpl):
     ) -> None:
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
+        self.sinks = extras.pop("sinks", None)
         features = dict(extras, alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
         features[f"type {attn_type}"] = None if attn_type == "decoder" else True
         # Refused on first use, so that `vllm-moe check` can still build the model for its MoE layers.
@@ -74,6 +75,11 @@ class PlainAttention(AttentionImpl):
             keys, values = kv_cache[pages, :, seen % page_size].transpose(0, 1).chunk(2, 2)
             visible = (distance >= 0) & (distance < (self.window or len(seen)))
             heads = query[new].transpose(0, 1)
+            if self.sinks is not None:  # a sink is one more key, with a fixed score and a value of zero
+                keys, values = (pad(each, (0, 0, 0, 1)) for each in (keys, values))
+                scores = torch.where(visible, 0.0, -torch.inf).expand(len(heads), -1, -1)
+                sinks = self.sinks.float()[:, None, None].expand(-1, len(visible), 1)
+                visible = torch.cat([scores, sinks], 2).to(query.dtype)
             mixed = scaled_dot_product_attention(
                 heads[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
             )

@@ -1,51 +1,33 @@
 """What vLLM's own MoE path needs on the host, for the layers that are left to it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
 
-from ....ops import Routing, route, run_experts
+from ....ops import Routing, route
 from ....ops.backends.torch.router import score
 from ....ops.checks import Unsupported
 from ..describe import experts_of
-from ..weights import METHODS
+from ..methods import METHODS
+from ..owning import left_as_loaded, no_kernel_chosen
 from .platform import lacks
 
 
-@functools.cache
-def _with_torch_experts(kind: type) -> type:
-    class TorchExperts(kind):
-        """Replaces a method's kernel, and keeps its way of creating and loading weights."""
-
-        runs_on_host = True
-        is_monolithic = False
-
-        def process_weights_after_loading(self, layer: Any) -> None:
-            pass  # it would rearrange them for a kernel that is not here
-
-        def get_fused_moe_quant_config(self, layer: Any) -> None:
-            return None
-
-        def apply(
-            self,
-            layer: Any,
-            x: torch.Tensor,
-            topk_weights: torch.Tensor,
-            topk_ids: torch.Tensor,
-            *args: Any,
-            **kwargs: Any,
-        ) -> torch.Tensor:
-            return run_experts(x, experts_of(layer), topk_weights, topk_ids, "torch")
-
-    TorchExperts.__name__ = kind.__name__  # vLLM's weight loaders go by it
-    return TorchExperts
-
-
-def on_host(method: Any) -> Any:
-    if type(method).__name__ in METHODS:
-        method.__class__ = _with_torch_experts(method.__class__)
-    return method
+def method_for(layer: Any, build: Callable[[], Any]) -> Any:
+    """As on ROCm, AWQ and GPTQ load through MoeWNA16: Marlin's layout is CUDA's."""
+    with (
+        no_kernel_chosen(),
+        mock.patch.object(auto_awq, "check_moe_marlin_supports_layer", return_value=False),
+        mock.patch.object(auto_gptq, "check_moe_marlin_supports_layer", return_value=False),
+        mock.patch.object(auto_awq.AutoAWQConfig, "get_min_capability", return_value=-1),
+    ):
+        method = build()
+    row = METHODS.get(type(method).__name__)
+    return left_as_loaded(method, owned=False) if row and not row.online else method
 
 
 def can_run(layer: Any) -> bool:

@@ -1,0 +1,160 @@
+"""E2M1 codes: MXFP4, with a power of two for every 32, and NVFP4, with an e4m3 scale for every 16."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..checks import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_device,
+    check_optional_tensors,
+    check_shape,
+    check_tensors,
+)
+from .base import FORMATS, Draw, Format, Index, Size, Weight, check_table
+from .device import INTERPRETED, Matrix, Target, alignment, as_matrix, constant, jit, power_of_two, row_of, tl
+from .fp8 import E8M0, FN, odd_bytes_as_halves
+from .words import byte, half, words
+
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# A code, moved into an fp16's fields, is its value over this.
+SOFTWARE_GAIN = constant(2.0**14)
+
+
+@dataclass(frozen=True, eq=False)
+class Fp4Weight(Weight):
+    """FP4 experts. `data` is uint8 `[E, N, K / 2]`, with even columns in the low nibbles.
+
+    A uint8 `scale` `[E, N, K / 32]` is MXFP4, and means `2 ** (scale - 127)`. An e4m3fn `scale`
+    `[E, N, K / 16]` is NVFP4, multiplied by `global_scale`: `[E]`, or `[E, 2]` for the rows' two halves.
+    """
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    global_scale: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        check_tensors(data=self.data, scale=self.scale)
+        check_optional_tensors(global_scale=self.global_scale)
+        check_choice("the dtype of Fp4Weight data", self.data.dtype, (torch.uint8,))
+        check_table("Fp4Weight data", self.data)
+        check_choice("the dtype of Fp4Weight scale", self.scale.dtype, (torch.uint8, E8M0, FN))
+        check_device(self.data.device, scale=self.scale, global_scale=self.global_scale)
+        (experts, rows, columns), group = self.shape, self.group
+        if columns % group or self.data.stride(2) != 1:
+            raise ValueError(
+                f"Fp4Weight data has rows of {columns} values, {self.data.stride(2)} bytes apart; "
+                f"they must be contiguous, in whole groups of {group}"
+            )
+        check_shape(
+            "Fp4Weight scale", self.scale, (experts, rows, columns // group), f"one for {group} values"
+        )
+        if self.global_scale is not None:
+            if group == 32:
+                raise ValueError("Fp4Weight has a global_scale, which MXFP4 does not take; leave it out")
+            check_choice("the dtype of Fp4Weight global_scale", self.global_scale.dtype, FLOAT_DTYPES)
+            if self.global_scale.shape != (experts, 2) or rows % 2:
+                check_shape("Fp4Weight global_scale", self.global_scale, (experts,), "one for each expert")
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return [
+            Format("mxfp4", cls, "mxfp4", 17 / 32, block_values=32, block_bytes=16, piece=32, bits=4),
+            Format("nvfp4", cls, "nvfp4", 9 / 16, block_values=32, block_bytes=16, piece=32, bits=4),
+            # Rows that end in half a piece.
+            Format("nvfp4_fine", cls, "nvfp4", 9 / 16, block_bytes=8, bits=4, slow=True),
+        ]
+
+    @classmethod
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
+        (experts, rows, columns), spread = size, size[2] ** -0.5 / 3
+        data = draw.bytes(experts, rows, columns // 2)
+        if format.family == "mxfp4":
+            powers = draw.normal(experts, rows, columns // 32).mul(0.3).exp().mul(spread).log2().round()
+            return cls(data, (powers + 127).to(torch.uint8))
+        scale = draw.normal(experts, rows, columns // 16).mul(0.3).exp().mul(64).clamp(max=448).to(FN)
+        return cls(data, scale, draw.normal(experts).mul(0.2).exp() * spread / 64)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:2], self.data.shape[2] * 2)
+
+    @property
+    def group(self) -> int:
+        return 16 if self.scale.dtype == FN else 32
+
+    @property
+    def format(self) -> Format:
+        return FORMATS["mxfp4" if self.group == 32 else "nvfp4_fine" if self.shape[2] % 32 else "nvfp4"]
+
+    def _outer(self) -> torch.Tensor | None:
+        """[E, parts of the rows, 1]."""
+        outer = self.global_scale
+        return None if outer is None else (outer[:, None] if outer.dim() == 1 else outer)[:, :, None]
+
+    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        stored, scale, outer = self.data[experts], self.scale[experts], self._outer()
+        levels = torch.tensor([*MAGNITUDES, *(-each for each in MAGNITUDES)], device=stored.device)
+        pairs = torch.stack([levels.repeat(16), levels.repeat_interleave(16)], 1).float()
+        scale = scale.float() if self.group == 16 else torch.exp2(scale.view(torch.uint8).float() - 127)
+        if outer is not None:
+            scale = scale * outer[experts].repeat_interleave(self.shape[1] // outer.shape[1], -2)
+        values = torch.nn.functional.embedding(stored.int(), pairs).reshape(*scale.shape, self.group)
+        return (values * scale[..., None]).flatten(-2).to(dtype)
+
+    def matrix(self, target: Target) -> Matrix:
+        outer, sides = self._outer(), (self.scale.view(torch.uint8),)
+        block = self.shape[1] // (1 if outer is None else outer.shape[1]), 0
+        options = min(alignment(self.data), self.format.block_bytes), target.native_fp4
+        return as_matrix(
+            self, target, _unpack, *options, sides=sides, run=self.group, scale=outer, scale_block=block
+        )
+
+
+@jit
+def _in_hardware(word: tl.tensor, ASSEMBLY: tl.constexpr) -> tl.tuple:
+    pair = tl.inline_asm_elementwise(ASSEMBLY, "=v,v", [word], tl.uint64, is_pure=True, pack=1)
+    return pair.to(tl.uint32).to(tl.float32, bitcast=True), (pair >> 32).to(tl.uint32).to(
+        tl.float32, bitcast=True
+    )
+
+
+@jit
+def _eight_values(word: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
+    if NATIVE:
+        values = _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0")
+        values += _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0 op_sel:[1,0,0]")
+        values += _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0 op_sel:[0,1,0]")
+        return values + _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0 op_sel:[1,1,0]")
+    else:
+        # Each nibble becomes the high byte of an fp16.
+        even = ((word << 4) & 0x80808080) | ((word << 1) & 0x0E0E0E0E)
+        odd = (word & 0x80808080) | ((word >> 3) & 0x0E0E0E0E)
+        a, b, c, d = (even << 8) & 0xFF00FF00, (odd << 8) & 0xFF00FF00, even & 0xFF00FF00, odd & 0xFF00FF00
+        return half(a), half(b), half(c), half(d), half(a >> 16), half(b >> 16), half(c >> 16), half(d >> 16)
+
+
+@jit
+def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    NATIVE: tl.constexpr = matrix.OPTIONS[1] and not INTERPRETED
+    GAIN: tl.constexpr = 1.0 if NATIVE else SOFTWARE_GAIN
+    at = row_of(matrix, expert, row) + piece * (matrix.PIECE // 2)
+    packed = words(matrix, at, matrix.PIECE // 8, matrix.OPTIONS[0])
+    scales = row_of(matrix.sides[0], expert, row) + piece * (
+        matrix.PIECE // matrix.RUN * matrix.sides[0].strides[2]
+    )
+    first = _eight_values(packed[0], NATIVE) + _eight_values(packed[1], NATIVE)
+    if matrix.PIECE == 16:
+        return ((first, half(odd_bytes_as_halves(byte(scales) << 8)) * (256 * GAIN)),)
+    else:
+        second = _eight_values(packed[2], NATIVE) + _eight_values(packed[3], NATIVE)
+        if matrix.RUN == 32:
+            return ((first + second, power_of_two(byte(scales)) * GAIN),)
+        else:
+            both = odd_bytes_as_halves(
+                (byte(scales) << 8) | (byte(scales + matrix.sides[0].strides[2]) << 24)
+            )
+            return (first, half(both) * (256 * GAIN)), (second, half(both >> 16) * (256 * GAIN))

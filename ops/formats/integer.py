@@ -1,0 +1,194 @@
+"""4- and 8-bit integers, with a scale and a zero point for each group of a row."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..checks import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_device,
+    check_optional_tensors,
+    check_shape,
+    check_tensors,
+)
+from .base import FORMATS, Draw, Format, Index, IntParts, Size, Weight, check_table
+from .device import Matrix, Target, alignment, as_matrix, jit, row_of, tl
+from .words import alternating, byte, codes, fields, hidden, words
+
+# By the group that each is sampled with. A table takes the first whose group divides its own.
+GROUPS = {"": 128, "_group32": 32, "_fine": 1}
+
+
+def int_name(bits: int, group: int) -> str:
+    return next(f"int{bits}{suffix}" for suffix, size in GROUPS.items() if group % size == 0)
+
+
+@dataclass(frozen=True, eq=False)
+class IntWeight(Weight):
+    """Integer experts: the real value is `(q - zero) * scale`.
+
+    `data` is uint8 `[E, N, K * bits / 8]`, unsigned, with even columns in the low nibbles. `scale` is
+    `[E, N, K / group]`. `zero` is uint8 in the shape of `scale`, and defaults to `2 ** (bits - 1)`.
+    """
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    zero: torch.Tensor | None = None
+    bits: int = 4
+
+    def __post_init__(self) -> None:
+        check_tensors(data=self.data, scale=self.scale)
+        check_optional_tensors(zero=self.zero)
+        check_choice("IntWeight bits", self.bits, (4, 8))
+        check_table("IntWeight data", self.data)
+        check_choice("the dtype of IntWeight scale", self.scale.dtype, FLOAT_DTYPES)
+        check_device(self.data.device, scale=self.scale, zero=self.zero)
+        experts, rows, columns = self.shape
+        groups = self.scale.shape[-1] if self.scale.dim() == 3 else 0
+        if not groups or columns % groups or self.scale.shape[:2] != (experts, rows):
+            raise ValueError(
+                f"IntWeight scale has shape {list(self.scale.shape)}; {self.bits}-bit data of shape "
+                f"{list(self.data.shape)} needs [{experts}, {rows}, a divisor of {columns}]"
+            )
+        self._check_storage()
+
+    def _check_storage(self) -> None:
+        check_choice("the dtype of IntWeight data", self.data.dtype, (torch.uint8,))
+        if self.zero is not None:
+            check_choice("the dtype of IntWeight zero", self.zero.dtype, (torch.uint8,))
+            check_shape("IntWeight zero", self.zero, tuple(self.scale.shape), "one for each scale")
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return [
+            Format(
+                f"int{bits}{suffix}",
+                cls,
+                "int",
+                bits / 8 + 2 / max(group, 8),
+                block_values=min(group, 32),
+                block_bytes=16 if group > 1 else 1,
+                piece=128 // bits if group > 1 else 8,
+                bits=bits,
+                slow=group == 1,
+            )
+            for bits in (4, 8)
+            for suffix, group in GROUPS.items()
+        ]
+
+    @classmethod
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
+        bits, (experts, rows, columns) = format.bits, size
+        grid = experts, rows, columns // math.gcd(columns, max(8, GROUPS[format.name[4:]]))
+        scale = draw.normal(*grid).mul(0.3).exp() * columns**-0.5 * 3.5 / 2**bits
+        zero = draw.bytes(*grid) % 4 + (2 ** (bits - 1) - 2)
+        return cls(draw.bytes(experts, rows, columns * bits // 8), scale.bfloat16(), zero, bits)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:2], self.data.shape[2] * 8 // self.bits)
+
+    @property
+    def group(self) -> int:
+        return self.shape[2] // self.scale.shape[2]
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[int_name(self.bits, self.group if self.data.stride(2) == 1 else 1)]
+
+    @property
+    def zeros_packed(self) -> int:
+        """How many rows share an element of `zero`."""
+        return 1 if self.zero is None else self.shape[1] // self.zero.shape[1]
+
+    def zeros(self, experts: Index) -> torch.Tensor | int:
+        if self.zero is None:
+            return 2 ** (self.bits - 1) if self.data.dtype == torch.uint8 else 0
+        rows = [(self.zero[experts] >> self.bits * place) for place in range(self.zeros_packed)]
+        return rows[0] if len(rows) == 1 else torch.stack(rows, -2).flatten(-3, -2) & (2**self.bits - 1)
+
+    def int_parts(self) -> IntParts:
+        return IntParts(self.scale, self.zeros(slice(None)))
+
+    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        stored, zero = self.data[experts], self.zeros(experts)
+        if self.bits == 4:
+            stored = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
+        groups = stored.unflatten(-1, (-1, self.group)).float()
+        groups = groups - (zero[..., None] if isinstance(zero, torch.Tensor) else zero)
+        return (groups * self.scale[experts][..., None]).flatten(-2).to(dtype)
+
+    def matrix(self, target: Target) -> Matrix:
+        sides, slow = (self.scale,) if self.zero is None else (self.scale, self.zero), self.format.slow
+        options = (
+            self.bits,
+            self.group,
+            self.zeros_packed,
+            alignment(self.data),
+            self.data.dtype == torch.int8,
+        )
+        unpack = _unpack_each if slow else _unpack
+        return as_matrix(self, target, unpack, *options, sides=sides, run=int(slow))
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedIntWeight(IntWeight):
+    """As vLLM holds them: 8-bit data may be signed, and zero points are packed along the rows."""
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return []
+
+    def _check_storage(self) -> None:
+        signed = (torch.int8,) * (self.bits == 8 and self.zero is None)
+        check_choice("the dtype of the integer weights", self.data.dtype, (torch.uint8, *signed))
+        if self.zero is not None:
+            check_choice("the dtype of the zero points", self.zero.dtype, (torch.uint8, torch.int32))
+            (experts, rows, groups), each = self.scale.shape, self.zero.element_size() * 8 // self.bits
+            check_shape(
+                "the zero points", self.zero, (experts, rows // each, groups), "packed along the rows"
+            )
+
+
+@jit
+def _scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tuple:
+    BITS: tl.constexpr = matrix.OPTIONS[0]
+    PACKED: tl.constexpr = matrix.OPTIONS[2]
+    scale = tl.load(row_of(matrix.sides[0], expert, row) + group * matrix.sides[0].strides[2]).to(tl.float32)
+    if len(matrix.sides) == 1:
+        return scale, scale * -(2 ** (BITS - 1))
+    else:
+        zero = tl.load(row_of(matrix.sides[1], expert, row // PACKED) + group * matrix.sides[1].strides[2])
+        if PACKED > 1:
+            zero = (zero.to(tl.int32) >> (row % PACKED * BITS)) & (2**BITS - 1)
+        return scale, -scale * zero.to(tl.float32)
+
+
+@jit
+def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    packed = words(matrix, row_of(matrix, expert, row) + piece * 16, 4, matrix.OPTIONS[3])
+    scale, offset = _scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS[1] // matrix.PIECE))
+    if matrix.OPTIONS[0] == 4:
+        values = alternating(codes(fields(matrix, packed, 0, 15)), codes(fields(matrix, packed, 4, 15)))
+    else:
+        flip = hidden(matrix, 0x80808080 * matrix.OPTIONS[4])  # a signed byte, plus 128
+        values = codes((packed[0] ^ flip, packed[1] ^ flip, packed[2] ^ flip, packed[3] ^ flip))
+    return ((values, scale, offset),)
+
+
+@jit
+def _unpack_each(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    """For any group and any strides: every value is a run of its own."""
+    BITS: tl.constexpr = matrix.OPTIONS[0]
+    runs = ()
+    for index in tl.static_range(matrix.PIECE):
+        column = tl.minimum(piece * matrix.PIECE + index, matrix.COLUMNS - 1)
+        stored = byte(row_of(matrix, expert, row) + (column * BITS // 8).to(tl.int64) * matrix.strides[2])
+        code = ((stored >> (column * BITS % 8).to(tl.uint32)) & (2**BITS - 1)) ^ (128 * matrix.OPTIONS[4])
+        scale, offset = _scale_and_offset(matrix, expert, row, column // matrix.OPTIONS[1])
+        runs += (((code.to(tl.float32),), scale, offset),)
+    return runs

@@ -1,0 +1,289 @@
+"""Low-bit checkpoints, loaded by vLLM's own loaders on its real ROCm platform."""
+
+import contextlib
+import os
+import types
+from unittest import mock
+
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.quantization import get_quantization_config
+
+from tests.producers import PRODUCERS, mxfp4
+from tests.rocm.layers import Layer, use_aiter
+from tests.samples import assert_close, sample
+from vllm_moe_plugin.integrations.vllm.describe import experts_of
+from vllm_moe_plugin.ops import Routing, route, run_experts
+from vllm_moe_plugin.ops.backends.triton import launches
+from vllm_moe_plugin.ops.testing.compare import row_error
+from vllm_moe_plugin.settings import PluginError
+from vllm_moe_plugin.tools.rivals import vllm_layer
+
+mi300 = pytest.mark.xdist_group("gfx942")
+radeon = pytest.mark.xdist_group("gfx1100")
+# vLLM has no kernel for these, or none without amd-quark.
+OWNED = ("CT W8A16", "CT MXFP4", "NVFP4 weight-only", "store_dtype", "Quark MXFP4")
+
+
+class Checkpoint(Layer):
+    def __init__(self, scheme, pack, spoil=lambda name, tensor: tensor, **options):
+        self.given, self.pack, self.spoil = scheme, pack, spoil
+        super().__init__("packed", experts=2, **options)
+
+    def _scheme(self):
+        name = self.given["quant_method"]
+        name = "modelopt_fp4" if "NVFP4" in self.given.get("quant_algo", "") else name
+        return get_quantization_config(name).from_config(dict(self.given))
+
+    def _load(self, expert, width):
+        matrices = []
+        for shard, size in (
+            ("w1", (width, self.hidden)),
+            ("w3", (width, self.hidden)),
+            ("w2", (self.hidden, width)),
+        ):
+            tensors, values = self.pack((torch.randn(size) * size[1] ** -0.5).bfloat16())
+            for name, tensor in tensors.items():
+                full = f"{'w2' if shard == 'w2' else 'w13'}_{name}"
+                parameter = getattr(self.layer, full)
+                parameter.weight_loader(parameter, self.spoil(name, tensor), full, shard, expert)
+            matrices.append(values.float())
+        return matrices
+
+
+@contextlib.contextmanager
+def on_rank(rank, ranks):
+    """MoeWNA16's loader asks the process group for its device and its rank."""
+    use_aiter(False)
+    group = types.SimpleNamespace(device=torch.device("cpu"))
+    names = dict(get_tp_group=lambda: group, get_tensor_model_parallel_rank=lambda: rank)
+    with mock.patch.multiple("vllm.model_executor.layers.quantization.moe_wna16", create=True, **names):
+        yield dict(tp_size=ranks, tp_rank=rank)
+
+
+def error_of(producer, ranks=1, tokens=(1, 5), **options):
+    """The shards' sum beside the library's values, and the last shard."""
+    torch.manual_seed(1)
+    batches, totals = [(torch.randn(n, 256).bfloat16(), torch.randn(n, 2)) for n in tokens], [0] * len(tokens)
+    for rank in range(ranks):
+        with on_rank(rank, ranks) as parallel:
+            block = Checkpoint(*PRODUCERS[producer][1:], width=128 * ranks, parallel=parallel, **options)
+        assert block.adopted().whole, block.experts._moe_plugin.plan.objection
+        with block.stepping():
+            totals = [
+                total + block.experts(*batch).float() for total, batch in zip(totals, batches, strict=True)
+            ]
+    return max(
+        row_error(total, block.expected(*batch)) for total, batch in zip(totals, batches, strict=True)
+    ), block
+
+
+@pytest.mark.parametrize("producer", PRODUCERS)
+@pytest.mark.parametrize(
+    ("target", "ranks"), [pytest.param("gfx1100", 1, marks=radeon), pytest.param("gfx942", 2, marks=mi300)]
+)
+def test_each_producer_equals_its_librarys_decoding(on_rocm, target, ranks, producer):
+    on_rocm(target, equals_its_library, target, producer, ranks)
+
+
+def equals_its_library(target, producer, ranks):
+    named = (target, producer) == ("gfx1100", "CT W4A16")  # vLLM has a kernel for it, with its own layout
+    with mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_BACKEND="triton" if named else "auto"):
+        error, block = error_of(producer, ranks)
+    assert error < 0.02
+    assert getattr(block.layer.quant_method, "owned", False) == (
+        named or any(each in producer for each in OWNED)
+    )
+    experts = block.experts._moe_plugin.kernels.source.experts()
+    assert experts.matrices[1].format.name == PRODUCERS[producer][0]
+    held = {each.untyped_storage().data_ptr() for each in block.layer.parameters()}
+    assert {each.data.untyped_storage().data_ptr() for each in experts.matrices} <= held
+
+
+def swapped(name, tensor):
+    raw = tensor.view(torch.uint8) if name in ("qweight", "weight_packed", "weight") else None
+    return tensor if raw is None else (raw << 4 | raw >> 4).view(tensor.dtype)
+
+
+SPOILS = {
+    "swapped nibbles": swapped,
+    "no offset": lambda name, tensor: tensor + 0x11111111 if name == "qzeros" else tensor,
+    "inverted": lambda name, tensor: (
+        1 / tensor if name in ("weight_global_scale", "weight_scale_2") else tensor
+    ),
+}
+
+
+@mi300
+@pytest.mark.parametrize(
+    ("producer", "spoil"),
+    [
+        *((name, "swapped nibbles") for name in ("AWQ", "CT MXFP4", "ModelOpt NVFP4")),
+        ("GPTQ", "no offset"),
+        *((name, "inverted") for name in ("CT NVFP4 weight-only", "ModelOpt NVFP4")),
+    ],
+)
+def test_a_misread_layout_would_fail(on_rocm, producer, spoil):
+    assert on_rocm("gfx942", spoilt, producer, spoil) > 0.2
+
+
+def spoilt(producer, spoil):
+    return error_of(producer, tokens=[1], spoil=SPOILS[spoil])[0]
+
+
+@radeon
+def test_a_working_kernel_keeps_the_layout_that_we_cannot_read(on_rocm):
+    on_rocm("gfx1100", rdna3_keeps_it)
+
+
+def rdna3_keeps_it():
+    with mock.patch(
+        "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16.CompressedTensorsWNA16MoEMethod.process_weights_after_loading"
+    ):
+        block = Checkpoint(*PRODUCERS["CT W4A16"][1:])
+    assert "RDNA3 has taken the weights, in a layout of its own; set" in block.adopted().plan.objection.reason
+
+
+@mi300
+def test_expert_parallel_shards_add_up(on_rocm):
+    on_rocm("gfx942", expert_parallel)
+
+
+def expert_parallel():
+    for producer in ("AWQ", "CT NVFP4 weight-only"):
+        x, logits, total = torch.randn(3, 256).bfloat16(), torch.randn(3, 2), 0
+        for rank in range(2):
+            with on_rank(0, 1):
+                block = Checkpoint(
+                    *PRODUCERS[producer][1:], parallel=dict(use_ep=True, ep_size=2, ep_rank=rank)
+                )
+            assert block.adopted().whole
+            with block.stepping():
+                total += block.experts(x, logits)
+        assert_close(total, block.expected(x, logits))
+
+
+@mi300
+def test_gpt_oss_and_deepseek_v4_are_read_inside_vllms_triton_layout(on_rocm):
+    on_rocm("gfx942", inside_triton_kernels)
+
+
+def inside_triton_kernels():
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    use_aiter(False)
+
+    class GptOss(Checkpoint):
+        def _load(self, expert, width):
+            matrices = []
+            for prefix, size in (("w13", (2 * width, self.hidden)), ("w2", (self.hidden, width))):
+                data, scale = mxfp4(torch.randn(size) * size[1] ** -0.5)[0].values()
+                bias = torch.randn(size[0]).bfloat16() / 4
+                for name, tensor in (("weight", data), ("weight_scale", scale), ("bias", bias)):
+                    getattr(self.layer, f"{prefix}_{name}")[(expert, *map(slice, tensor.shape))] = tensor
+                values = convert_moe_packed_tensors(
+                    data.view(1, size[0], -1, 16), scale[None], dtype=torch.float32
+                )
+                matrices += [values[0], bias.float()]
+            return matrices
+
+        def expected(self, x, logits):
+            def expert(up, up_bias, down, down_bias):
+                projected = x.float() @ up + up_bias
+                gate, linear = projected[:, ::2].clamp(max=7), projected[:, 1::2].clamp(-7, 7)
+                return (gate * (1.702 * gate).sigmoid() * (linear + 1)) @ down + down_bias
+
+            return sum(logits.softmax(1)[:, [e]] * expert(*self.stored[e]) for e in range(2))
+
+    gpt_oss = GptOss(
+        dict(quant_method="gpt_oss_mxfp4"), None, hidden=96, width=96, activation="swigluoai", has_bias=True
+    )
+    v4 = Checkpoint(
+        dict(quant_method="mxfp4"), mxfp4, scoring_func="sqrtsoftplus", e_score_correction_bias=torch.zeros(2)
+    )
+    for block, kernel in ((gpt_oss, "TRITON"), (v4, "TRITON_UNFUSED")):
+        assert block.layer.quant_method.mxfp4_backend.name == kernel and block.adopted().whole
+        x = block.batch_of(3)[0]
+        with block.stepping():
+            assert_close(block.experts(x, torch.zeros(3, 2)), block.expected(x, torch.zeros(3, 2)))
+
+
+@mi300
+@pytest.mark.parametrize("scheme", ["fp8_per_tensor", "fp8_per_channel", "fp8_per_block"])
+def test_online_fp8(on_rocm, scheme):
+    on_rocm("gfx942", online, scheme)
+
+
+def online(scheme):
+    from vllm.config.quantization import resolve_quantization_config
+
+    class Online(Layer):
+        def _scheme(self):
+            return get_quantization_config("online")(resolve_quantization_config(scheme, None))
+
+        def _load(self, expert, width):
+            if expert == 0:  # it allocates as it loads
+                for name, size in (("w13_weight", (2, 256, 256)), ("w2_weight", (2, 256, 128))):
+                    setattr(self.layer, name, torch.nn.Parameter((torch.randn(size) / 16).bfloat16(), False))
+                self.before = self.layer.w13_weight.float(), self.layer.w2_weight.float()
+
+    use_aiter(False)
+    block = Online("bf16", experts=2, activation="swigluoai", swiglu_limit=7.0)
+    assert block.adopted().whole and block.layer.w2_weight.dtype == torch.float8_e4m3fnuz
+    x, logits = block.batch_of(33)
+    projected = torch.einsum("th,enh->ten", x.float(), block.before[0])
+    gate, up = projected[..., ::2].clamp(max=7), projected[..., 1::2].clamp(-7, 7)
+    middle = gate * (1.702 * gate).sigmoid() * (up + 1)
+    with block.stepping():
+        out = block.experts(x, logits)
+    assert_close(
+        out, torch.einsum("te,tei,ehi->th", logits.softmax(1), middle, block.before[1]), fp8_activations=True
+    )
+
+
+@mi300
+def test_an_owned_layer_has_no_upstream(on_rocm):
+    on_rocm("gfx942", no_upstream)
+
+
+def no_upstream():
+    use_aiter(False)
+    producer = PRODUCERS["CT NVFP4 weight-only"][1:]
+    for obstacle in (
+        dict(parallel=dict(dp_size=2)),
+        dict(parallel=dict(enable_eplb=True)),
+        dict(engine=dict(enable_lora=True)),
+    ):
+        with pytest.raises(NotImplementedError, match=r"(?i)backend"):
+            Checkpoint(*producer, **obstacle)
+    assert Checkpoint(*producer).adopted(ratio=lambda tokens: 9).whole
+    with mock.patch.object(launches.BoundExperts, "__call__", lambda _, x, *rest: 0 * x):
+        assert Checkpoint(*producer).adopted().plan.backend == "torch"
+        with (
+            mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_BACKEND="triton"),
+            pytest.raises(PluginError, match="experts are wrong"),
+        ):
+            Checkpoint(*producer).adopted()
+
+
+@mi300
+@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4"])
+def test_the_benchmarks_vllm_layer_holds_the_same_weights(on_rocm, format):
+    on_rocm("gfx942", same_weights, format)
+
+
+def same_weights(format):
+    use_aiter(False)
+    block, (x, experts, *_) = Layer("bf16"), sample(3, 4, format=format)
+    with (
+        mock.patch.object(vllm_layer, "_one_rank"),
+        mock.patch.object(vllm_layer, "VllmConfig", lambda: block.config),
+    ):
+        block.config.compilation_config.static_forward_context.clear()
+        runner, config = vllm_layer.build(experts, Routing(2), None)
+    choice = route(torch.randn(3, 4), Routing(2))
+    with set_current_vllm_config(config):
+        assert_close(
+            run_experts(x, experts_of(runner.routed_experts), *choice), run_experts(x, experts, *choice)
+        )

@@ -1,0 +1,139 @@
+"""Hold a layer's weights as its checkpoint gives them, where vLLM has no kernel that we can stand beside.
+
+vLLM's method still creates and loads the parameters. Its refusals come from its constructor, so it is built
+again while its choice of kernel is switched off.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm import envs
+
+from ... import settings
+from ...ops import run_experts
+from ...ops.checks import Unsupported
+from .describe import EXPERT_CLASSES, experts_of
+from .methods import is_readable, kernel_of, row_of
+
+LAYERS = "vllm.model_executor.layers"
+COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_"
+CHOOSERS = (
+    *("moe_wna16", "mxfp4", "modelopt", "quark.quark_moe"),
+    *(COMPRESSED + name for name in ("wna16", "w4a4_nvfp4", "w8a8_int8")),
+)
+# For each selector: its module, its enum, and a kernel under which the constructor refuses and pads nothing.
+PLAIN_KERNELS = {
+    "select_wna16_moe_backend": ("int_wna16", "WNA16MoEBackend", "MARLIN"),
+    "select_mxfp4_moe_backend": ("mxfp4", "Mxfp4MoeBackend", "EMULATION"),
+    "select_deepseek_v4_mxfp4_moe_backend": ("mxfp4", "Mxfp4MoeBackend", "EMULATION"),
+    "select_nvfp4_moe_backend": ("nvfp4", "NvFp4MoeBackend", "EMULATION"),
+    "select_int8_moe_backend": ("int8", "Int8MoeBackend", "TRITON"),
+    "select_fp8_moe_backend": ("fp8", "Fp8MoeBackend", "TRITON"),
+}
+
+
+@contextlib.contextmanager
+def no_kernel_chosen() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in (importlib.import_module(f"{LAYERS}.quantization.{name}") for name in CHOOSERS):
+            for selector in PLAIN_KERNELS.keys() & vars(module).keys():
+                home, enum, member = PLAIN_KERNELS[selector]
+                kernel = getattr(importlib.import_module(f"{LAYERS}.fused_moe.oracle.{home}"), enum)[member]
+                stack.enter_context(mock.patch.object(module, selector, return_value=(kernel, None)))
+            if hasattr(module, "check_moe_marlin_supports_config"):
+                stack.enter_context(mock.patch.object(module, "check_moe_marlin_supports_config"))
+        yield
+
+
+def method_for(layer: Any, build: Callable[[], Any]) -> Any:
+    """vLLM's own method, unless the plugin must own the weights. Nothing has been allocated yet."""
+    if not _may_own(layer):
+        return build()
+    try:
+        method, refusal = build(), None
+    except (NotImplementedError, ValueError, AssertionError) as error:
+        method, refusal = None, error
+    with contextlib.suppress(NotImplementedError, ValueError, AssertionError):
+        if refusal or _should_own(method):
+            with no_kernel_chosen():
+                plain = build()
+            if row_of(plain).ownable:
+                return left_as_loaded(plain, owned=True)
+    if refusal:
+        raise refusal
+    return method
+
+
+def _may_own(layer: Any) -> bool:
+    """An owned layer has no other way to run, so rule out all that the fast path does not serve."""
+    config = layer.moe_config
+    dispatches = config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel
+    features = config.is_lora_enabled or config.moe_parallel_config.enable_eplb or envs.VLLM_BATCH_INVARIANT
+    return (
+        config.moe_backend == "auto"
+        and type(layer).__name__ in EXPERT_CLASSES
+        and not (dispatches or features)
+    )
+
+
+def _should_own(method: Any) -> bool:
+    try:
+        row, kernel = row_of(method), kernel_of(method)
+    except Unsupported:
+        return False
+    # These two are chosen without a check, and fail later: Marlin is CUDA's, and emulation needs amd-quark.
+    broken = (kernel == "MARLIN" and torch.version.cuda is None) or (
+        kernel == "EMULATION" and row.kind == "mxfp4" and importlib.util.find_spec("quark") is None
+    )
+    return broken or (settings.is_forced() and row.kind != "fp8" and row.ownable and not is_readable(method))
+
+
+def left_as_loaded(method: Any, owned: bool) -> Any:
+    method.__class__, method.owned = _without_its_kernel(method.__class__), owned
+    return method
+
+
+@functools.cache
+def _without_its_kernel(kind: type) -> type:
+    class AsLoaded(kind):
+        as_loaded = True
+        is_monolithic = False
+
+        def process_weights_after_loading(self, layer: Any) -> None:
+            _settle(layer)
+
+        def get_fused_moe_quant_config(self, layer: Any) -> None:
+            return None
+
+        def apply(
+            self,
+            layer: Any,
+            x: torch.Tensor,
+            topk_weights: torch.Tensor,
+            topk_ids: torch.Tensor,
+            *args: Any,
+            **kwargs: Any,
+        ) -> torch.Tensor:
+            return run_experts(x, experts_of(layer), topk_weights, topk_ids, "torch")
+
+    AsLoaded.__name__ = kind.__name__  # vLLM's weight loaders go by it
+    return AsLoaded
+
+
+def _settle(layer: Any) -> None:
+    """Every parameter keeps its shape, so that it can be loaded again."""
+    for prefix in ("w13", "w2"):
+        packed = getattr(layer, f"{prefix}_weight_packed", None)
+        if getattr(packed, "is_transposed", False):  # older releases; the kernels need contiguous rows
+            packed.data = packed.data.mT.contiguous().mT  # type: ignore[union-attr]
+        if (divisor := getattr(layer, f"{prefix}_weight_global_scale", None)) is not None:
+            if (factor := getattr(layer, f"{prefix}_weight_scale_2", None)) is None:
+                layer.register_buffer(f"{prefix}_weight_scale_2", 1 / divisor.data, persistent=False)
+            else:
+                factor.copy_(1 / divisor.data)
