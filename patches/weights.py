@@ -13,8 +13,9 @@ PATCHES: list[Patch] = []
     PATCHES,
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts._get_quant_method",
     ("self",),
-    reason="Loads the low-bit checkpoints for which vLLM has no expert kernel here; on the host, that is all",
-    remove_when="vLLM lets a plugin supply a method's kernel",
+    reason="Loads the checkpoints for which vLLM has no expert kernel here (on the host, any), "
+    "and puts integer zero points in their places under EP",
+    remove_when="vLLM lets a plugin supply a method's kernel, and its zero-point loaders map expert ids",
 )
 def _own_where_needed(upstream: Any) -> Any:
     @functools.wraps(upstream)
@@ -24,6 +25,11 @@ def _own_where_needed(upstream: Any) -> Any:
         else:
             from ..integrations.vllm.owning import method_for
 
-        return method_for(self, functools.partial(upstream, self, *args, **kwargs))
+        from ..integrations.vllm.zero_points import mend_loading
+
+        method = method_for(self, functools.partial(upstream, self, *args, **kwargs))
+        if self.use_ep:
+            mend_loading(method)
+        return method
 
     return _get_quant_method

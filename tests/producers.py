@@ -1,6 +1,6 @@
 """Low-bit checkpoints of one matrix, packed or decoded by each format's own library wherever one runs here.
 
-A producer has a `quantization_config`, and a function from a matrix to its tensors and the values that they mean.
+A producer has a `quantization_config`, and a function from a matrix to its tensors and their values.
 """
 
 import functools

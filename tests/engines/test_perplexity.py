@@ -1,4 +1,4 @@
-"""Pretrained Granite with quantised experts, over 8,192 tokens of Python's reference manual. They print figures."""
+"""Pretrained Granite with quantised experts, over 8,192 tokens of Python's reference manual."""
 
 import math
 from dataclasses import replace
@@ -57,9 +57,7 @@ def test_vllm_equals_transformers_on_the_same_weights(granite, passages, produce
         backend="torch",
         time_limit=3000,
     )
-    print(
-        f"{producer}: vLLM {math.exp(scored['loss']):.4f}, transformers {expected:.4f}; {tokenizer.decode(answer['tokens'][0])!r}"
-    )
+    print(f"{producer}: vLLM {math.exp(scored['loss']):.4f}, transformers {expected:.4f}")
     assert "moe plugin: 24/24 layers on torch" in log and tokenizer.decode(answer["tokens"][0]).startswith(
         " Par"
     )

@@ -34,6 +34,7 @@ class Checkpoint(Layer):
     def _scheme(self):
         name = self.given["quant_method"]
         name = "modelopt_fp4" if "NVFP4" in self.given.get("quant_algo", "") else name
+        name = "moe_wna16" if self.given.get("sym") is False else name  # vLLM's GPTQ is symmetric only
         return get_quantization_config(name).from_config(dict(self.given))
 
     def _load(self, expert, width):
@@ -92,6 +93,7 @@ def equals_its_library(target, producer, ranks):
     with mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_BACKEND="triton" if named else "auto"):
         error, block = error_of(producer, ranks)
     assert error < 0.02
+    named |= (target, producer) == ("gfx942", "ModelOpt FP8")  # vLLM would clip it
     assert getattr(block.layer.quant_method, "owned", False) == (
         named or any(each in producer for each in OWNED)
     )
@@ -151,10 +153,10 @@ def test_expert_parallel_shards_add_up(on_rocm):
 
 
 def expert_parallel():
-    for producer in ("AWQ", "CT NVFP4 weight-only"):
+    for producer in ("AWQ", "Quark int4", "CT NVFP4 weight-only"):
         x, logits, total = torch.randn(3, 256).bfloat16(), torch.randn(3, 2), 0
         for rank in range(2):
-            with on_rank(0, 1):
+            with on_rank(rank, 2):
                 block = Checkpoint(
                     *PRODUCERS[producer][1:], parallel=dict(use_ep=True, ep_size=2, ep_rank=rank)
                 )

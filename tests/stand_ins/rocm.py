@@ -1,5 +1,6 @@
 """An AMD card and its libraries, so that vLLM picks its own `RocmPlatform`. It lasts for the process."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -92,4 +93,7 @@ def install(target):
 
     assert type(current_platform).__name__ == "RocmPlatform"
     _custom_ops.scaled_fp8_quant, torch_utils._aux_stream = _scaled_fp8_quant, mock.Mock(name="second stream")
+    with contextlib.suppress(ImportError):  # its probe looks for vLLM's compiled ROCm library
+        rdna3 = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.rdna3_moe")
+        rdna3.rdna3_moe_kernel_available = lambda: target == "gfx1100"
     load_general_plugins()

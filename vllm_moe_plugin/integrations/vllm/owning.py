@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from vllm import envs
+from vllm.platforms import current_platform
 
 from ... import settings
 from ...ops import run_experts
@@ -91,6 +92,8 @@ def _should_own(method: Any) -> bool:
     broken = (kernel == "MARLIN" and torch.version.cuda is None) or (
         kernel == "EMULATION" and row.kind == "mxfp4" and importlib.util.find_spec("quark") is None
     )
+    # vLLM would round these e4m3fn weights again with its e4m3fnuz kernel, which clips the top half of them.
+    broken |= type(method).__name__ == "ModelOptFp8MoEMethod" and current_platform.is_fp8_fnuz()
     return broken or (settings.is_forced() and row.kind != "fp8" and row.ownable and not is_readable(method))
 
 
@@ -133,7 +136,17 @@ def _settle(layer: Any) -> None:
         if getattr(packed, "is_transposed", False):  # older releases; the kernels need contiguous rows
             packed.data = packed.data.mT.contiguous().mT  # type: ignore[union-attr]
         if (divisor := getattr(layer, f"{prefix}_weight_global_scale", None)) is not None:
-            if (factor := getattr(layer, f"{prefix}_weight_scale_2", None)) is None:
-                layer.register_buffer(f"{prefix}_weight_scale_2", 1 / divisor.data, persistent=False)
-            else:
-                factor.copy_(1 / divisor.data)
+            _derive(layer, f"{prefix}_weight_scale_2", 1 / divisor.data)
+        scale = getattr(layer, f"{prefix}_weight_scale", None)
+        if scale is not None and scale.shape[1:] == (2,):  # one for gate, and one for up
+            _derive(
+                layer, f"{prefix}_row_scale", scale.data.repeat_interleave(layer.w13_weight.shape[1] // 2, 1)
+            )
+
+
+def _derive(layer: Any, name: str, value: torch.Tensor) -> None:
+    """In place after a reload, because a captured graph holds its address."""
+    if hasattr(layer, name):
+        getattr(layer, name).copy_(value)
+    else:
+        layer.register_buffer(name, value, persistent=False)

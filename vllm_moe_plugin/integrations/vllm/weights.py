@@ -113,7 +113,7 @@ def _read_matrix(layer: Any, prefix: str, storage: Storage) -> Any:
         type_id = int(getattr(layer, f"{prefix}_qweight_type").weight_type)
         return GgufWeight(data.view(torch.uint8), _ggml_name(type_id))
 
-    scale = getattr(layer, f"{prefix}_{storage.scale}")
+    scale = getattr(layer, f"{prefix}_row_scale", getattr(layer, f"{prefix}_{storage.scale}"))
     zero = getattr(layer, f"{prefix}_{storage.zero}") if storage.zero else None
     if storage.transposed:
         data, scale, zero = data.mT, scale.mT, None if zero is None else zero.mT
@@ -143,7 +143,8 @@ def _read_fp8(
     block = storage.block if blocked else None
     if not blocked and scale.dim() > 1:
         scale = _by_row(scale, data.shape[1])
-    input_scale = getattr(layer, f"{prefix}_input_scale", None)
+    owned = getattr(layer.quant_method, "owned", False)  # then vLLM has not merged the experts' input scales
+    input_scale = None if owned else getattr(layer, f"{prefix}_input_scale", None)
     if input_scale is not None and input_scale.numel() > 1:
         if prefix == "w2" and hasattr(layer, "moe_op"):
             return Fp8WeightByExpert(data, scale, block, None, input_scale)
