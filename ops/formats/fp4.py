@@ -17,7 +17,7 @@ from ..checks import (
 from .base import FORMATS, Draw, Format, Index, Size, Weight, check_table
 from .device import INTERPRETED, Matrix, Target, alignment, as_matrix, constant, jit, power_of_two, row_of, tl
 from .fp8 import E8M0, FN, odd_bytes_as_halves
-from .words import byte, half, words
+from .words import byte, half, hidden, permute, words
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # A code, moved into an fp16's fields, is its value over this.
@@ -123,7 +123,7 @@ def _in_hardware(word: tl.tensor, ASSEMBLY: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _eight_values(word: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
+def _eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
     if NATIVE:
         values = _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0")
         values += _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0 op_sel:[1,0,0]")
@@ -133,7 +133,12 @@ def _eight_values(word: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
         # Each nibble becomes the high byte of an fp16.
         even = ((word << 4) & 0x80808080) | ((word << 1) & 0x0E0E0E0E)
         odd = (word & 0x80808080) | ((word >> 3) & 0x0E0E0E0E)
-        a, b, c, d = (even << 8) & 0xFF00FF00, (odd << 8) & 0xFF00FF00, even & 0xFF00FF00, odd & 0xFF00FF00
+        c, d = even & 0xFF00FF00, odd & 0xFF00FF00
+        if matrix.AMD:  # one instruction each
+            nothing, places = hidden(matrix, 0), hidden(matrix, 0x02040004) + tl.zeros_like(word)
+            a, b = permute(matrix, nothing, even, places), permute(matrix, nothing, odd, places)
+        else:
+            a, b = (even << 8) & 0xFF00FF00, (odd << 8) & 0xFF00FF00
         return half(a), half(b), half(c), half(d), half(a >> 16), half(b >> 16), half(c >> 16), half(d >> 16)
 
 
@@ -146,11 +151,11 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
     scales = row_of(matrix.sides[0], expert, row) + piece * (
         matrix.PIECE // matrix.RUN * matrix.sides[0].strides[2]
     )
-    first = _eight_values(packed[0], NATIVE) + _eight_values(packed[1], NATIVE)
+    first = _eight_values(matrix, packed[0], NATIVE) + _eight_values(matrix, packed[1], NATIVE)
     if matrix.PIECE == 16:
         return ((first, half(odd_bytes_as_halves(byte(scales) << 8)) * (256 * GAIN)),)
     else:
-        second = _eight_values(packed[2], NATIVE) + _eight_values(packed[3], NATIVE)
+        second = _eight_values(matrix, packed[2], NATIVE) + _eight_values(matrix, packed[3], NATIVE)
         if matrix.RUN == 32:
             return ((first + second, power_of_two(byte(scales)) * GAIN),)
         else:

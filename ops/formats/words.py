@@ -89,7 +89,7 @@ def alternating(evens: tl.tuple, odds: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _permute(matrix: Matrix, high: tl.tensor, low: tl.tensor, choices: tl.tensor) -> tl.tensor:
+def permute(matrix: Matrix, high: tl.tensor, low: tl.tensor, choices: tl.tensor) -> tl.tensor:
     """For each byte of `choices`, which is under 8, that byte of the two words."""
     if matrix.AMD and not INTERPRETED:
         return tl.inline_asm_elementwise(
@@ -109,9 +109,9 @@ def looked_up(matrix: Matrix, packed: tl.tuple, SHIFT: tl.constexpr, TABLE: tl.c
     for index in tl.static_range(len(packed)):
         nibbles = packed[index] >> SHIFT
         choices = nibbles & 0x07070707
-        low = _permute(matrix, hidden(matrix, TABLE[1]), hidden(matrix, TABLE[0]), choices)
-        high = _permute(matrix, hidden(matrix, TABLE[3]), hidden(matrix, TABLE[2]), choices)
-        found += (_permute(matrix, high, low, ((nibbles >> 1) & 0x04040404) | 0x03020100),)
+        low = permute(matrix, hidden(matrix, TABLE[1]), hidden(matrix, TABLE[0]), choices)
+        high = permute(matrix, hidden(matrix, TABLE[3]), hidden(matrix, TABLE[2]), choices)
+        found += (permute(matrix, high, low, ((nibbles >> 1) & 0x04040404) | 0x03020100),)
     return found
 
 
