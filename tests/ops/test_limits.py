@@ -7,10 +7,11 @@ import torch
 
 from vllm_moe_plugin.ops.backends.base import Tile
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.testing import assembly
 from vllm_moe_plugin.ops.testing.limits import gemm_breaches
 from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
-from vllm_moe_plugin.ops.testing.traffic import read_ratio
+from vllm_moe_plugin.ops.testing.traffic import read_ratio, read_ratios
 
 # A scan of the ids, then the weights' loop, whose second block has been moved after its exit.
 LISTING = """
@@ -80,3 +81,11 @@ def test_a_limit_is_a_breach(arch, format, figure, limit, beyond, breach):
 
     (found,) = breaches(beyond)
     assert breach in found and breaches(limit) == []
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32, 64])
+def test_every_decode_range_reads_its_experts_about_once(model, tokens):
+    shape = MODELS[model][0]
+    even, skewed = read_ratios(shape, tokens, default_tiles(shape, tokens, PROFILES["gfx942"]).up.rows)
+    assert 1 <= even <= 1.15 and 1 <= skewed <= 1.5
