@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from .. import settings
 from .record import Patch, patch
 
 PATCHES: list[Patch] = []
@@ -18,9 +17,11 @@ PATCHES: list[Patch] = []
     remove_when="vLLM lets a plugin supply a method's kernel, and its zero-point loaders map expert ids",
 )
 def _own_where_needed(upstream: Any) -> Any:
+    from vllm.platforms import current_platform
+
     @functools.wraps(upstream)
     def _get_quant_method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if settings.host():
+        if type(current_platform).__name__ == "HostPlatform":
             from ..integrations.vllm.host.moe import method_for
         else:
             from ..integrations.vllm.owning import method_for

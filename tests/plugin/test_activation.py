@@ -26,11 +26,11 @@ def applied():
 @pytest.mark.parametrize(
     ("platform", "backend", "groups"),
     [
-        ("rocm", "auto", {"startup", "runner"}),
+        ("rocm", "auto", {"startup", "weights", "runner"}),
         ("rocm", "off", {"startup"}),
-        ("host", "auto", {"startup", "runner", "host"}),
+        ("host", "auto", {"startup", "weights", "runner", "host"}),
         ("nvidia", "auto", {"startup"}),
-        ("nvidia", "triton", {"startup", "runner"}),
+        ("nvidia", "triton", {"startup", "weights", "runner"}),
     ],
 )
 def test_by_platform_and_setting(unpatched, monkeypatch, platform, backend, groups):
@@ -44,7 +44,7 @@ def test_by_platform_and_setting(unpatched, monkeypatch, platform, backend, grou
 
 @pytest.mark.parametrize("flagged", [False, True])
 def test_away_from_home_only_the_flag_changes_a_model(unpatched, monkeypatch, tmp_path, flagged):
-    patches.apply(["startup", "host"])
+    patches.apply(["startup", "host", "weights"])
     build("mixtral").save_pretrained(tmp_path)
     config = config_for(tmp_path, **FLAGGED if flagged else {})
     monkeypatch.setenv(settings.HOST, "0")

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner import shared_experts
 from vllm.v1.worker import workspace
@@ -19,6 +20,7 @@ from vllm_moe_plugin.ops.testing.samples import Sampler, in_format
 from vllm_moe_plugin.tools.rivals import installed
 
 pytestmark = pytest.mark.seam
+NEWEST = vllm.__version__ >= "0.35"  # older releases pad neither AITER's width nor Triton's rows
 WITH_AITER = ("gfx942", "gfx950")
 # The other tests need only one target, and come last so that its process is still there.
 mi300 = pytest.mark.xdist_group("gfx942")
@@ -48,7 +50,7 @@ def adopted_in_place(aiter, layout):
     assert layer.whole, layer.plan
     up, down = layer.kernels.source.experts().matrices
     assert (up.data.data_ptr(), up.format.shuffled) == (block.layer.w13_weight.data_ptr(), aiter)
-    assert down.shape[2] == (128 if aiter else width)
+    assert down.shape[2] == (128 if aiter and NEWEST else width)
     for tokens in (1, 70):
         x, logits = block.batch_of(tokens)
         with block.stepping():
@@ -193,6 +195,7 @@ def blocks_of_16():
 
 
 @mi300
+@pytest.mark.skipif(not NEWEST, reason="it serves another layout")
 def test_the_benchmarks_rivals_are_what_serves(on_rocm):
     on_rocm("gfx942", rivals)
 

@@ -86,6 +86,7 @@ def install(target):
     torch.cuda.get_device_properties = lambda device=None: card
     torch.cuda.Event, torch.accelerator.empty_cache = mock.Mock, lambda: None
 
+    import triton.language as tl
     from vllm import _custom_ops
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
@@ -96,4 +97,5 @@ def install(target):
     with contextlib.suppress(ImportError):  # its probe looks for vLLM's compiled ROCm library
         rdna3 = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.rdna3_moe")
         rdna3.rdna3_moe_kernel_available = lambda: target == "gfx1100"
+    tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()  # Triton 3.7's interpreter forgets it
     load_general_plugins()

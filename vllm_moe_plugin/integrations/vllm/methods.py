@@ -26,8 +26,8 @@ NVFP4 = Method("nvfp4", "nvfp4_backend", ("EMULATION",), ownable=True)
 
 METHODS = {
     "UnquantizedFusedMoEMethod": Method("dense", "unquantized_backend"),
-    "Fp8MoEMethod": FP8._replace(ownable=False),
-    "CompressedTensorsW8A8Fp8MoEMethod": FP8._replace(ownable=False),
+    "Fp8MoEMethod": FP8,
+    "CompressedTensorsW8A8Fp8MoEMethod": FP8,
     "QuarkW8A8Fp8MoEMethod": FP8,
     "ModelOptFp8MoEMethod": FP8,
     "Fp8PerTensorOnlineMoEMethod": ONLINE_FP8,

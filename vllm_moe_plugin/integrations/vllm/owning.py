@@ -25,8 +25,8 @@ from .methods import is_readable, kernel_of, row_of
 LAYERS = "vllm.model_executor.layers"
 COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_"
 CHOOSERS = (
-    *("moe_wna16", "mxfp4", "modelopt", "quark.quark_moe"),
-    *(COMPRESSED + name for name in ("wna16", "w4a4_nvfp4", "w8a8_int8")),
+    *("fp8", "moe_wna16", "mxfp4", "modelopt", "quark.quark_moe"),
+    *(COMPRESSED + name for name in ("wna16", "w4a4_nvfp4", "w8a8_int8", "w8a8_fp8")),
 )
 # For each selector: its module, its enum, and a kernel under which the constructor refuses and pads nothing.
 PLAIN_KERNELS = {

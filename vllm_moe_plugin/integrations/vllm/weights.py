@@ -30,7 +30,9 @@ def find_storage(layer: Any) -> Storage:
     kind, kernel = row_of(method).kind, kernel_of(method)
     shuffled = kernel == "AITER" and kind in ("dense", "fp8") and _has_aiters_plain_layout(layer)
     if not (shuffled or is_readable(method)):
-        ours = f"set {'VLLM_MOE_PLUGIN_BACKEND=triton' if row_of(method).ownable else '--moe-backend triton'}"
+        ours = (
+            "pass --moe-backend triton" if kind in ("dense", "fp8") else "set VLLM_MOE_PLUGIN_BACKEND=triton"
+        )
         raise Unsupported(f"{kernel} has taken the weights, in a layout of its own; {ours} to use the plugin")
 
     def named(*names: str) -> str:
