@@ -1,6 +1,7 @@
 """Offline compiles, in a child process. ci/full audits every target, shape and format."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -8,15 +9,21 @@ import triton
 import triton.language as tl
 
 from tests.samples import ACTIVATIONS
+from vllm_moe_plugin.ops import Experts, Fp8Weight, IntWeight, Routing
 from vllm_moe_plugin.ops.backends.base import Tile, Tiles
 from vllm_moe_plugin.ops.backends.triton.cards import AMD_TARGETS, PROFILES
 from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
-from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
+from vllm_moe_plugin.ops.backends.triton.routing import FusedRouter
+from vllm_moe_plugin.ops.backends.triton.tiles import kernel_with
+from vllm_moe_plugin.ops.formats.fp8 import E8M0, FN
+from vllm_moe_plugin.ops.formats.integer import LoadedIntWeight
+from vllm_moe_plugin.ops.spec import Shape, SharedSlots
 from vllm_moe_plugin.ops.testing.assembly import statistics
 from vllm_moe_plugin.ops.testing.audit import Case, audit_case, compiling_pool
 from vllm_moe_plugin.ops.testing.limits import LEAST_OCCUPANCY
 from vllm_moe_plugin.ops.testing.offline import compile_for, meta_launches
-from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
+from vllm_moe_plugin.ops.testing.samples import MODELS, Sampler, in_format
 from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side, package_folder
 
 pytestmark = pytest.mark.xdist_group("audit")
@@ -46,6 +53,7 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
         ("gfx1201", "fp8", "olmoe", "v_wmma"),
         ("gfx942", "aiter_fp8_block128", "deepseek-v3-tp8", "v_mfma"),
         ("gfx950", "aiter_bf16", "olmoe", "v_mfma"),
+        ("gfx950", "mxfp4", "olmoe", "v_mfma"),
         ("sm_90", "bf16", "olmoe", "mma"),
     ],
 )
@@ -143,3 +151,30 @@ def test_what_ptx_does_not_tell_is_not_reported_as_zero(in_child):
     gemm = in_child(audit_case, case("sm_90", "bf16", 16))[2]
     assert gemm.statistics.shared_bytes > 0 and not gemm.breaches
     assert (gemm.statistics.registers, gemm.statistics.spills) == (None, None)
+
+
+def compiled_rarities():
+    """What the sample layers lack: the interpreter accepts much that the compiler does not."""
+    profile, draw = PROFILES["gfx942"], Sampler("meta")
+    compile_for(profile)
+    data, scale = draw.bytes(4, 256, 128), draw.normal(4, 256, 2)
+    packed_zeros = draw.bytes(4, 32, 8).view(torch.int32)
+    tables = [
+        LoadedIntWeight(data, scale, packed_zeros),
+        LoadedIntWeight(draw.bytes(4, 256, 256).view(torch.int8), scale[..., :1], None, 8),
+        IntWeight(data, draw.normal(4, 256, 32)),
+        Fp8Weight(draw.bytes(4, 256, 256).view(FN), draw.bytes(4, 2, 2).view(E8M0), (128, 128)),
+    ]
+    launches = [FusedRouter(Routing(2), SharedSlots(1, None, 1, 2)).launch(draw.normal(3, 9), None)]
+    for table, tokens in itertools.product(tables, (1, 16)):
+        options = dict(gated=False, gate_up_bias=draw.normal(4, 256), down_bias=draw.normal(4, 256))
+        experts = Experts(table, table, weight_on_input=tokens == 1, **options)
+        shape, x = Shape.of(experts, 2, torch.bfloat16), draw.normal(tokens, 256, dtype=torch.bfloat16)
+        kernel = kernel_with(default_tiles(shape, tokens, profile), shape, tokens, profile)
+        weights = draw.normal(tokens, 2)
+        launches += BoundExperts(experts, shape, profile, kernel).launches(x, weights, weights.int(), x)
+    return [statistics(launch.compile()).spills for launch in launches]
+
+
+def test_rare_layouts_and_options_compile(in_child):
+    assert set(in_child(compiled_rarities)) == {0}

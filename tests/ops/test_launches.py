@@ -50,7 +50,7 @@ def full_size(shape, tokens):
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
 @pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_block128", "Q4_K"])
-@pytest.mark.parametrize("tokens", [1, 4, 64, 512])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 64, 512])
 def test_launches_after_the_gate(arch, format, tokens, monkeypatch):
     profile, (shape, routing) = PROFILES[arch], MODELS["deepseek-v3-tp8"]
     x, experts = full_size(in_format(shape, format, profile.fp8), tokens)
@@ -60,7 +60,7 @@ def test_launches_after_the_gate(arch, format, tokens, monkeypatch):
         run_experts(x, experts, *route(logits, routing, bias, "triton"), "triton")
     quantises = ["quantize"] * (arch == "gfx942" and "fp8" in format)
     grouped = [*quantises * (tokens > 64), "schedule", "grouped_up", "grouped_down", "sum"]
-    assert work.launches == ["router", *(["vector_up", "vector_down"] if tokens <= 4 else grouped)]
+    assert work.launches == ["router", *(["vector_up", "vector_down"] if tokens <= 2 else grouped)]
 
 
 def scratch_bytes(shape, tokens, monkeypatch):

@@ -26,7 +26,7 @@ CARD = RocmRunner(PROFILES["gfx942"], torch.device("cpu"))
 
 
 class Track:
-    """A card on which the vector form takes 4 µs a token, the grouped form 12, and upstream `theirs`."""
+    """A card on which the vector form takes 2.8 µs a token, the grouped form 12, and upstream `theirs`."""
 
     name, undisturbed = "upstream", contextlib.nullcontext
 
@@ -35,7 +35,7 @@ class Track:
         self.guard = guard.Guard(CARD, 128, timed=True)
 
         def kernel(bound, x, weights, ids):
-            self.now += 1e-6 * (4 * len(x) if bound.kernel.form == "vector" else 12)
+            self.now += 1e-6 * (2.8 * len(x) if bound.kernel.form == "vector" else 12)
             return run_experts(x, bound.experts, weights, ids) * (2 if wrong(bound.kernel) else 1)
 
         monkeypatch.setattr(launches.BoundExperts, "__call__", kernel)
@@ -72,21 +72,24 @@ def slow_at_16(tokens):
 
 
 def test_the_fastest_wins_each_range_and_a_loss_costs_only_that_range(monkeypatch):
-    assert forms(plan(RECORD, CARD.device, "triton"), 4) == ["vector"]
+    assert forms(plan(RECORD, CARD.device, "triton"), 4) == ["grouped"]
     verdict = Track(monkeypatch, slow_at_16).judge()
     assert forms(verdict, 1, 2, 4, 8, 9, 16, 17) == [
         "vector",
         "vector",
-        "grouped",
+        "vector",
         "grouped",
         None,
         None,
         "grouped",
     ]
-    assert (verdict.at(2).our_us, verdict.at(2).upstream_us) == (pytest.approx((8, 8, 12)), pytest.approx(20))
+    assert (verdict.at(2).our_us, verdict.at(2).upstream_us) == (
+        pytest.approx((5.6, 5.6, 12)),
+        pytest.approx(20),
+    )
     _, left, won = report([verdict], "triton", "gfx942", 41)
     assert "at 9 to 16 tokens: the plugin takes 1.20 times as long" in left
-    assert "(the guard took 41 s): 1 token 4 µs against 20 (vector); 2 tokens 8 µs" in won
+    assert "(the guard took 41 s): 1 token 3 µs against 20 (vector); 2 tokens 6 µs" in won
 
 
 def test_a_quick_but_wrong_candidate_never_wins(monkeypatch, log):

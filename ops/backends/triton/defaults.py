@@ -15,12 +15,13 @@ from .tiles import (
     why_unsound,
 )
 
-# The vector form reads an expert once for each slot that names it.
+# The vector form reads an expert once for each slot that names it. Skewed routes share more, so past
+# two tokens it is only a candidate.
 VECTOR_REREADS = 1.05
 
 
 def default_tiles(shape: Shape, tokens: int, profile: Profile) -> Tiles:
-    vector = tokens == 1 or (tokens <= 4 and _rereads(shape, tokens) <= VECTOR_REREADS)
+    vector = tokens == 1 or (tokens == 2 and _rereads(shape, tokens) <= VECTOR_REREADS)
     return (vector_tiles if vector else grouped_tiles)(shape, tokens, profile)
 
 
