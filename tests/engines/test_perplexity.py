@@ -46,8 +46,9 @@ def test_vllm_equals_transformers_on_the_same_weights(granite, passages, produce
     job = dict(
         model=tmp_path / "model",
         max_model_len=LENGTH + 1,
-        max_num_batched_tokens=LENGTH + 1,
-        kv_cache_memory_bytes=1 << 28,
+        max_num_batched_tokens=4 * LENGTH,
+        max_num_seqs=4,
+        kv_cache_memory_bytes=1 << 29,
     )
     question = dict(job, prompts=[tokenizer.encode("The capital of France is")], new_tokens=1)
     scored, answer, log = generate(
