@@ -227,7 +227,7 @@ def save_packed(model, folder, scheme, pack, layers=None):
     for place, (stem, table) in enumerate(tables):
         is_packed = layers is None or place in layers
         plain += [] if is_packed else [stem]
-        parts = ("w1", "w3", "w2") if "block_sparse_moe" in stem else ("gate_proj", "up_proj", "down_proj")
+        parts = "gate_proj", "up_proj", "down_proj"
         for expert, (gate_up, down) in enumerate(zip(table.gate_up_proj, table.down_proj, strict=True)):
             for part, matrix in zip(parts, (*gate_up.chunk(2), down), strict=True):
                 stored, values = pack(matrix.clone()) if is_packed else ({"weight": matrix.clone()}, matrix)
