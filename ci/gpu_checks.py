@@ -76,6 +76,8 @@ def poisoned_scratch() -> Iterator[None]:
 
     def poisoned(*args: Any, **options: Any) -> torch.Tensor:
         tensor = empty(*args, **options)
+        if tensor.dtype == torch.bool:
+            return tensor
         return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)
 
     with mock.patch.object(torch.Tensor, "new_empty", poisoned):
