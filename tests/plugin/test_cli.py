@@ -132,7 +132,7 @@ def test_audit_exits_by_its_findings(cli, monkeypatch):
         ("explain olmoe --device mi300", "'mi300'; use one of gfx90a"),
         ("audit --device gaudi2", "'gaudi2'; use one of gfx90a"),
         ("explain olmoe --tp 3", "3, which does not divide the expert width 1024"),
-        ("explain olmoe --format int4", "'int4'; use one of bf16"),
+        ("explain olmoe --format int3", "'int3'; use one of bf16"),
         ("check ./nowhere", "nowhere does not exist"),
         ("check tiny --format Q4_K", "do not both fit Q4_K's blocks of 256"),
         ("check tiny --backend hpu", "needs habana-frameworks-torch"),
