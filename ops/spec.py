@@ -273,6 +273,12 @@ class Shape:
         return Gemm(format_named(self.down_format), self.hidden, self.width)
 
     @property
+    def formats(self) -> str:
+        return (
+            self.up_format if self.up_format == self.down_format else f"{self.up_format}/{self.down_format}"
+        )
+
+    @property
     def expert_bytes(self) -> float:
         return sum(gemm.outputs * gemm.depth * gemm.format.value_bytes for gemm in (self.up, self.down))
 

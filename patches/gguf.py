@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from .record import Patch, patch
@@ -14,9 +15,74 @@ Named = tuple[str, Any]
 
 @patch(
     PATCHES,
+    "vllm_gguf_plugin.plugin:_get_gguf_config_source",
+    ("model", "tokenizer", "hf_config_path"),
+    reason="Checks a file before the engine starts, and makes a config and a tokenizer if none is beside it",
+    remove_when="vllm-gguf-plugin reads both from the file",
+)
+def _config_from_header(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def _get_gguf_config_source(model: str, tokenizer: str | None, hf_config_path: str | None) -> str:
+        from ..integrations.gguf import families, file, folder
+
+        source = upstream(model, tokenizer, hf_config_path)
+        if not Path(model).is_file() or families.is_dense(found := file.opened(model)):
+            return source
+        has_config = not Path(source).is_file() and (
+            not Path(source).is_dir() or Path(source, "config.json").exists()
+        )
+        return source if has_config else str(folder.folder_for(found, with_tokenizer=source != tokenizer))
+
+    return _get_gguf_config_source
+
+
+@patch(
+    PATCHES,
+    "vllm_gguf_plugin.loader:get_weights_adapter",
+    ("config",),
+    reason="Its default adapter cannot map most MoE families, and leaves Q and K rows permuted",
+    remove_when="It has an adapter for each family; the plugin's steps aside for any that it gains",
+)
+def _adapt_moe_families(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def get_weights_adapter(config: Any) -> Any:
+        from ..integrations.vllm.gguf.adapter import GGUFWeightsAdapter, MoeAdapter
+
+        found = upstream(config)
+        return (
+            MoeAdapter(config) if type(found) is GGUFWeightsAdapter and MoeAdapter.matches(config) else found
+        )
+
+    return get_weights_adapter
+
+
+@patch(
+    PATCHES,
+    "vllm_gguf_plugin.loader:initialize_model",
+    ("vllm_config",),
+    reason="Gives that adapter the model, so that it can shard the experts and check that nothing is skipped",
+    remove_when="The adapter goes",
+)
+def _show_the_model(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def initialize_model(*args: Any, **kwargs: Any) -> Any:
+        from ..integrations.vllm.gguf.adapter import Weights
+
+        model = upstream(*args, **kwargs)
+        load = model.load_weights
+        model.load_weights = lambda weights: (
+            weights.load_into(model, load) if isinstance(weights, Weights) else load(weights)
+        )
+        return model
+
+    return initialize_model
+
+
+@patch(
+    PATCHES,
     "vllm_gguf_plugin.weights_adapter.default:GGUFWeightsAdapter.map_weights",
     ("self", "weights"),
-    reason="Its loader fails on plain F16 experts, and decodes gate and up as one type even when they differ",
+    reason="For other families, it fails on F16 experts, and decodes gate and up as one type if they differ",
     remove_when="vllm-gguf-plugin keeps a type for every expert tensor",
 )
 def _type_every_expert(upstream: Any) -> Any:

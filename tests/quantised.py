@@ -6,7 +6,6 @@ The other layers stay as they are: vLLM's quantised linear kernels do not run on
 import json
 import re
 
-import gguf
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -74,26 +73,3 @@ def save_fp8(model, folder, layout="block", scale_by=1):
     config["quantization_config"] = scheme | {"ignored_layers": plain, "ignore": plain}
     (folder / "config.json").write_text(json.dumps(config))
     return twin
-
-
-def save_gguf(model, folder, types):
-    """An OLMoE file, with the types of each layer's gate, up and down. `model` becomes its twin."""
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    writer = gguf.GGUFWriter(folder / "model.gguf", "olmoe")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.OLMOE, len(types))
-    for name, tensor in model.state_dict().items():
-        if ".experts." not in name:
-            writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
-    for place, (layer, kinds) in enumerate(zip(model.model.layers, types, strict=True)):
-        tables = (*layer.mlp.experts.gate_up_proj.chunk(2, 1), layer.mlp.experts.down_proj)
-        for part, table, name in zip(("gate", "up", "down"), tables, kinds.split(), strict=True):
-            kind = gguf.GGMLQuantizationType[name]
-            data = gguf.quantize(table.contiguous().numpy(), kind)
-            table.copy_(torch.tensor(gguf.dequantize(data, kind)))
-            writer.add_tensor(f"blk.{place}.ffn_{part}_exps.weight", data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return folder / "model.gguf"

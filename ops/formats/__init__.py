@@ -9,6 +9,7 @@ from .dense import DenseWeight
 from .fp4 import Fp4Weight
 from .fp8 import Fp8Weight
 from .gguf import GgufWeight
+from .gguf.pair import GgufPair
 from .integer import IntWeight
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Format",
     "Fp4Weight",
     "Fp8Weight",
+    "GgufPair",
     "GgufWeight",
     "IntWeight",
     "ShuffledFp8Weight",

@@ -1,6 +1,7 @@
 """The contract of a weight format. docs/extending.md walks through it."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -32,6 +33,7 @@ class Format:
     bits: int = 0  # of a code, where a row holds nothing but codes
     slow: bool = False  # a last resort for odd shapes, which `--format all` leaves out
     shuffled: bool = False  # its plain twin's values, in AITER's order
+    codebook: bool = False  # its codes name entries of a table, which the `gguf` library supplies
 
     @property
     def plain_name(self) -> str:
@@ -101,6 +103,11 @@ class Weight:
         raise NotImplementedError
 
     @classmethod
+    def compound(cls, name: str) -> Format | None:
+        """A format that is made of others, of which there are too many to list."""
+        return None
+
+    @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> "Weight | torch.Tensor":
         """Random values of about 1 / sqrt(K), so that activations stay near 1. `fp8` is the card's."""
         raise NotImplementedError
@@ -147,12 +154,18 @@ class Weight:
 
 
 def format_named(name: str) -> Format:
+    if name not in FORMATS:
+        for kind in KINDS.values():
+            if found := kind.compound(name):
+                return found
     check_choice("format", name, FORMATS)
     return FORMATS[name]
 
 
 def usual_formats() -> list[str]:
-    return [name for name, format in FORMATS.items() if not format.slow]
+    """Less those that need a library which is not installed."""
+    codebooks = importlib.util.find_spec("gguf") is not None
+    return [name for name, each in FORMATS.items() if not each.slow and (codebooks or not each.codebook)]
 
 
 def check_table(name: str, data: torch.Tensor) -> None:

@@ -86,7 +86,7 @@ def audit_case(case: Case) -> list[Finding]:
             found = gemm_statistics(launch, tiles, shape, tokens)
             breaches = gemm_breaches(found, tile, getattr(shape, stage), shape, tokens, profile)
         findings.append(
-            Finding(profile.arch, case.model, shape.up_format, tokens, launch.name, tile, found, breaches)
+            Finding(profile.arch, case.model, shape.formats, tokens, launch.name, tile, found, breaches)
         )
     return findings
 

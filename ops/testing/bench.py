@@ -137,7 +137,7 @@ def bench(
             absent[name] = _failure(error)
     for tokens in token_counts:
         for kind in ("even", "skewed"):
-            blank = Result(model, work.shape.up_format, tokens, kind, "")
+            blank = Result(model, work.shape.formats, tokens, kind, "")
             timed = _bench_point(blank, work, forwards)
             yield [*timed, *(replace(blank, contender=name, problem=why) for name, why in absent.items())]
 

@@ -3,7 +3,7 @@
 from ..backends.base import Tile
 from ..backends.triton.cards import Profile
 from ..backends.triton.tiles import is_decode, multiplies_in_fp8, shared_bytes
-from ..formats import Format
+from ..formats import Format, format_named
 from ..spec import Gemm, Shape
 from .assembly import Statistics
 
@@ -28,6 +28,10 @@ COSTLY = {
 
 
 def issue_share_limit(format: Format, profile: Profile) -> float:
+    if format.codebook:
+        # Under 4 bits no loop keeps up with an Instinct card, so hold the cost of a value, beside Q4_K's.
+        q4_k = format_named("Q4_K")
+        return round(1.5 * issue_share_limit(q4_k, profile) * q4_k.value_bytes / format.value_bytes, 2)
     if format.bits == 4:
         return 0.5 if profile.family == "rdna" else 1.3 if profile.arch == "gfx950" else 1.0
     if (format.is_fp8 or format.name in ("Q4_K", "Q8_0")) and profile.arch != "gfx950":

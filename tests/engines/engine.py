@@ -52,30 +52,43 @@ def generate(scratch, *jobs, backend="triton", time_limit=TIME_LIMIT):
     return *json.loads(answer.read_text()), log.read_text()
 
 
-def served_tokens(scratch, model, *flags, backend="auto"):
+@contextlib.contextmanager
+def server(command, log, backend="auto"):
+    """Gives a function from a path, and a body to post, to the reply's text."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        Path(sys.executable).with_name("vllm"),
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        f"--port={port}",
-    ]
-    command += [
-        f"--{name}" if value is True else f"--{name}={value}" for name, value in (SMALL | WATCHED).items()
-    ]
-    log, deadline = scratch / "server.log", time.monotonic() + TIME_LIMIT
-    with child([*command, *flags], log, backend) as process:
-        while "Application startup complete" not in log.read_text():
+
+    def ask(path, body=None):
+        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=1800
+        ) as reply:
+            return reply.read().decode()
+
+    deadline = time.monotonic() + TIME_LIMIT
+    with child([*command, "--host", "127.0.0.1", "--port", str(port)], log, backend) as process:
+        while True:
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            with contextlib.suppress(OSError):
+                ask("/health")
+                break
             time.sleep(0.5)
-        body = dict(prompt=PROMPTS, max_tokens=NEW_TOKENS, temperature=0, return_token_ids=True)
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/v1/completions",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
-            return [choice["token_ids"] for choice in json.load(reply)["choices"]], log.read_text()
+        yield ask
+
+
+def vllm_serve(log, model, *flags, backend="auto", options=SMALL | WATCHED):
+    given = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    return server(
+        [Path(sys.executable).with_name("vllm"), "serve", model, *given, *flags], log, backend=backend
+    )
+
+
+def completed(ask):
+    body = dict(prompt=PROMPTS, max_tokens=NEW_TOKENS, temperature=0, return_token_ids=True)
+    return [choice["token_ids"] for choice in json.loads(ask("/v1/completions", body))["choices"]]
+
+
+def served_tokens(scratch, model, *flags, backend="auto"):
+    with vllm_serve(log := scratch / "server.log", model, *flags, backend=backend) as ask:
+        return completed(ask), log.read_text()

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 from tests.families import NEW_TOKENS, PROMPTS
 
@@ -26,11 +25,6 @@ def run(prompts=PROMPTS, new_tokens=NEW_TOKENS, swap=False, all_logprobs=False, 
     with inspecting_in_process():
         llm = LLM(max_logprobs=-1, **arguments)
     if scored:
-        from vllm.v1.worker.gpu.sample import logprob
-
-        # Interpreted, vLLM's kernels for these two would take half a second a token.
-        logprob.compute_token_logprobs = lambda logits, ids: logits.log_softmax(1).gather(1, ids.long())
-        logprob._ranks_kernel = mock.MagicMock()
         asked = SamplingParams(max_tokens=1, prompt_logprobs=0)
         replies = llm.generate([{"prompt_token_ids": each} for each in prompts], asked, use_tqdm=False)
         pairs = [zip(each.prompt_token_ids[1:], each.prompt_logprobs[1:], strict=True) for each in replies]

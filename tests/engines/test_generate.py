@@ -6,7 +6,7 @@ import torch
 from tests.engines.engine import assert_kernels_ran, generate
 from tests.families import FAMILIES, NEW_TOKENS, PROMPTS, build, greedy_tokens
 from tests.producers import PRODUCERS, save_gpt_oss, save_packed
-from tests.quantised import save_fp8, save_gguf
+from tests.quantised import save_fp8
 from vllm_moe_plugin.ops.testing.compare import row_error
 
 ACTIVE = "moe plugin: 2/2 layers on triton"
@@ -71,14 +71,6 @@ def test_block_fp8_deepseek_is_close_to_its_twin(tmp_path):
     print(f"logit error {error(right):.4f}, and {error(doubled):.4f} with doubled scales")
     assert_kernels_ran(log, steps=2 * NEW_TOKENS)
     assert log.count(ACTIVE) == 2 and error(right) < LOGIT_TOLERANCE < error(doubled)
-
-
-def test_gguf_gives_its_twins_tokens(tmp_path):
-    twin = build("olmoe")
-    path = save_gguf(twin, tmp_path, ["Q4_0 Q4_0 Q8_0", "Q5_1 Q5_1 F16"])
-    answer, log = generate(tmp_path, dict(model=path))
-    assert_kernels_ran(log)
-    assert ACTIVE in log and answer["tokens"] == greedy_tokens(twin)
 
 
 def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path):

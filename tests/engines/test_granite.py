@@ -1,19 +1,26 @@
 """Pretrained Granite. These download 2.7 GB, and print their figures."""
 
-import shutil
-import subprocess
+import json
+import math
+import re
+from pydoc_data.topics import topics
 
 import gguf
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.engines.engine import assert_kernels_ran, generate
-from vllm_moe_plugin.ops import Experts, GgufWeight, Routing, route, run_experts
-from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
+from tests import llama_cpp
+from tests.engines.engine import assert_kernels_ran, generate, vllm_serve
+from tests.gguf_files import save_gguf
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PASSAGES, PASSAGE = 8, 512
+
+
+def manual():
+    return " ".join(" ".join(topics[name] for name in ("objects", "types", "execmodel", "compound")).split())
 
 
 @pytest.fixture
@@ -36,55 +43,49 @@ def test_triton_kernels_give_transformers_tokens(granite, tmp_path):
     assert "moe plugin: 24/24 layers on triton" in log and answer["tokens"] == [expected.tolist()]
 
 
-def write_f16(model, path):
-    config, writer = model.config, gguf.GGUFWriter(path, "granitemoe")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_expert_count(config.num_local_experts)
-    writer.add_expert_used_count(config.num_experts_per_tok)
-    writer.add_logit_scale(config.logits_scaling)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GRANITE_MOE, config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        if known := names.get_name(name, try_suffixes=[".weight"]):
-            writer.add_tensor(known, (tensor.half() if tensor.dim() > 1 else tensor.float()).numpy())
-    for place, module in enumerate(tables_of(model)):
-        tables = (*module.gate_up_proj.chunk(2, 1), module.down_proj)
-        for part, table in zip(("gate", "up", "down"), tables, strict=True):
-            writer.add_tensor(f"blk.{place}.ffn_{part}_exps.weight", table.half().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def test_a_real_q4_k_m_file(granite, tmp_path):
-    assert shutil.which("llama-quantize"), "put llama.cpp's tools on PATH; conda-forge has them"
-    write_f16(granite, tmp_path / "f16.gguf")
-    subprocess.run(["llama-quantize", "f16.gguf", "q4.gguf", "Q4_K_M"], cwd=tmp_path, check=True, stdout=2)
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "q4.gguf").tensors}
-
-    def read(place, *parts):
-        found = [tensors[f"blk.{place}.ffn_{part}_exps.weight"] for part in parts]
-        data, kind = torch.cat([torch.tensor(each.data) for each in found], 1), found[0].tensor_type
-        return GgufWeight(data, kind.name), torch.tensor(gguf.dequantize(data.numpy(), kind))
-
-    worst, kinds = {}, set()
-    for place, original in enumerate(tables_of(granite)):
-        stored, decoded = (
-            Experts(*pair) for pair in zip(read(place, "gate", "up"), read(place, "down"), strict=True)
+@pytest.mark.parametrize("preset", ["Q4_K_M", "IQ3_M"])
+def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
+    """llama.cpp scores the second half of each passage."""
+    tokenizer, half = AutoTokenizer.from_pretrained(GRANITE), PASSAGE // 2
+    source = save_gguf(granite, tmp_path / "f16.gguf", {"gate_inp": "F32", "": "F16"}, tokenizer=tokenizer)
+    llama_cpp.run("llama-quantize", source, path := tmp_path / "model.gguf", preset)
+    source.unlink()
+    (tmp_path / "text").write_text(text := manual()[:30000])
+    said = llama_cpp.run(
+        "llama-perplexity", "-m", path, "-f", tmp_path / "text", "-c", PASSAGE, "--chunks", PASSAGES
+    )
+    theirs = float(re.search(r"PPL = ([\d.]+)", said)[1])
+    question = "The capital of France is"
+    (their_answer,) = llama_cpp.greedy_tokens(path, [tokenizer.encode(question)], 2, tmp_path)
+    tokens = json.loads(
+        llama_cpp.run(
+            "llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape", "--log-disable"
         )
-        kinds |= {stored.gate_up.ggml_type, stored.down.ggml_type}
-        x, choice = torch.randn(1, 1024), route(torch.randn(1, 32), Routing(8))
-        expected = run_experts(x, decoded, *choice, "reference")
-        unquantised = Experts(original.gate_up_proj, original.down_proj)
-        assert row_error(expected, run_experts(x.bfloat16(), unquantised, *choice)) < 0.25
-        for backend in ("torch", "triton"):
-            error = row_error(run_experts(x, stored, *choice, backend), expected)
-            worst[backend] = max(error, worst.get(backend, 0))
-    print(sorted(kinds), worst)
-    assert kinds == {"Q4_K", "Q6_K"} and max(worst.values()) < tolerance(torch.float32)
+    )
+
+    options = dict(dtype="float32", max_model_len=PASSAGE + 1, enforce_eager=True, max_num_seqs=4)
+    options |= dict(max_num_batched_tokens=4 * PASSAGE, worker_cls="tests.engines.watched.ScoringWorker")
+    with vllm_serve(log := tmp_path / "server.log", path, "--plugins", "moe", options=options) as ask:
+        (answer,) = json.loads(ask("/v1/completions", dict(prompt=question, max_tokens=2, temperature=0)))[
+            "choices"
+        ]
+        passages = torch.tensor(tokens[: PASSAGE * PASSAGES]).view(PASSAGES, PASSAGE).tolist()
+        scored = json.loads(ask("/v1/completions", dict(prompt=passages, max_tokens=1, prompt_logprobs=0)))[
+            "choices"
+        ]
+        assert json.loads(ask("/tokenize", dict(prompt=text[:2000])))["tokens"] == tokenizer.encode(
+            text[:2000]
+        )
+    scores = [
+        next(iter(each.values()))["logprob"]
+        for reply in scored
+        for each in reply["prompt_logprobs"][half + 1 :]
+    ]
+    ours = math.exp(-sum(scores) / len(scores))
+    kinds = {each.tensor_type.name for each in gguf.GGUFReader(path).tensors if "_exps" in each.name}
+    print(
+        f"{preset} {sorted(kinds)}: {answer['text']!r}; perplexity {ours:.4f}, and {theirs:.4f} in llama.cpp"
+    )
+    assert "moe plugin: 24/24 layers on torch" in log.read_text()
+    assert answer["text"] == tokenizer.decode(their_answer) == " Paris"
+    assert abs(ours / theirs - 1) < 0.02

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import replace
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.engines.engine import generate
-from tests.engines.test_granite import GRANITE, tables_of
+from tests.engines.test_granite import GRANITE, manual, tables_of
 from tests.producers import PRODUCERS, save_packed
 from tests.quantised import to_fp8
 from tests.stand_ins.card import rounding_as_hardware
@@ -27,8 +26,7 @@ def granite():
 
 @pytest.fixture
 def passages():
-    text = " ".join(" ".join(topics[name] for name in ("objects", "types", "execmodel", "compound")).split())
-    return torch.tensor(AutoTokenizer.from_pretrained(GRANITE).encode(text)[: PASSAGES * LENGTH]).view(
+    return torch.tensor(AutoTokenizer.from_pretrained(GRANITE).encode(manual())[: PASSAGES * LENGTH]).view(
         PASSAGES, LENGTH
     )
 
@@ -53,7 +51,7 @@ def test_vllm_equals_transformers_on_the_same_weights(granite, passages, produce
     question = dict(job, prompts=[tokenizer.encode("The capital of France is")], new_tokens=1)
     scored, answer, log = generate(
         tmp_path,
-        dict(job, prompts=passages.tolist(), scored=True),
+        dict(job, prompts=passages.tolist(), scored=True, worker_cls="tests.engines.watched.ScoringWorker"),
         question,
         backend="torch",
         time_limit=3000,

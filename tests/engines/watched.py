@@ -1,6 +1,7 @@
 """A worker that writes a line for each call that reaches our Triton kernels once it is serving."""
 
 import os
+from unittest import mock
 
 from vllm_moe_plugin.integrations.vllm.fast_path import AdoptedLayer
 from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
@@ -27,4 +28,14 @@ class BypassedWorker(Worker):
 
     def load_model(self, *args, **kwargs):
         AdoptedLayer.serves = AdoptedLayer.inlines = lambda *_: False
+        super().load_model(*args, **kwargs)
+
+
+class ScoringWorker(Worker):
+    def load_model(self, *args, **kwargs):
+        from vllm.v1.worker.gpu.sample import logprob
+
+        # Interpreted, vLLM's kernels for these two would take half a second a token.
+        logprob.compute_token_logprobs = lambda logits, ids: logits.log_softmax(1).gather(1, ids.long())
+        logprob._ranks_kernel = mock.MagicMock()
         super().load_model(*args, **kwargs)

@@ -4,9 +4,11 @@ import gguf
 import pytest
 import torch
 
+from tests.llama_cpp import quantised_by_ggml
 from tests.samples import assert_close, assert_matches_reference, sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Experts, GgufWeight, run_experts
+from vllm_moe_plugin.ops.formats import GgufPair
 from vllm_moe_plugin.ops.formats.gguf import GGML_TYPES
 
 TYPES = list(GGML_TYPES)
@@ -34,7 +36,42 @@ def test_mixed_types_in_one_layer(backend, tokens, first, second):
     assert_close(run_experts(x, experts, *choice, backend), run_experts(x, twin, *choice, "reference"))
 
 
-@pytest.mark.parametrize("name", ["Q5_1", "Q3_K", "Q6_K", "IQ4_XS", "F16"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in TYPES if name.startswith(("IQ", "MX"))])
+def test_blocks_from_ggmls_own_quantiser(name):
+    x, dense, *choice = sample(70, 2, 256, 256, dtype="fp32")
+    up, down = (GgufWeight(quantised_by_ggml(table, name), name) for table in (dense.gate_up, dense.down))
+    twin = Experts(decoded_by_gguf(up), decoded_by_gguf(down))
+    assert (twin.down - dense.down).norm() < 0.6 * dense.down.norm()
+    torch.testing.assert_close(up.decode(slice(None), torch.float32), twin.gate_up, rtol=1e-6, atol=1e-8)
+    for tokens in (1, 70):
+        rows, weights, ids = (each[:tokens] for each in (x, *choice))
+        expected = run_experts(rows, twin, weights, ids, "reference")
+        assert_close(run_experts(rows, Experts(up, down), weights, ids, "triton"), expected)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize(
+    ("gate", "up", "tokens", "alternating"),
+    [
+        ("Q6_K", "IQ1_M", 1, False),
+        ("MXFP4", "Q4_K", 5, True),
+        ("IQ2_XS", "IQ3_S", 5, False),
+        ("F16", "Q8_0", 1, True),
+    ],
+)
+def test_gate_and_up_in_different_types(backend, gate, up, tokens, alternating):
+    x, experts, *choice = sample(tokens, 2, 256, 256, dtype="fp32")
+    halves = [sample(1, 2, 256, 256, format=name)[1].down for name in (gate, up)]
+    plain = torch.stack(list(map(decoded_by_gguf, halves)), 2 if alternating else 1).flatten(1, 2)
+    ours, twin = (
+        Experts(table, experts.down, interleaved=alternating)
+        for table in (GgufPair.of(*halves, alternating), plain)
+    )
+    assert_close(run_experts(x, ours, *choice, backend), run_experts(x, twin, *choice, "reference"))
+
+
+@pytest.mark.parametrize("name", ["Q5_1", "Q3_K", "Q6_K", "IQ4_XS", "IQ1_M", "F16"])
 def test_steps_shorter_than_a_block(name):
     arguments = sample(70, 1, 256, 256, top_k=1, format=name)
     assert_close(run_as_on("gfx1100", *arguments), run_experts(*arguments, "reference"))
@@ -52,8 +89,7 @@ def test_leading_dimensions_and_an_expert_map(backend, dtype):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda d: GgufWeight(d, "IQ2_XS"), "GgufWeight data is 'IQ2_XS'.*Q4_K"),
-        (lambda d: GgufWeight(d, "MXFP4"), "'MXFP4'"),
+        (lambda d: GgufWeight(d, "TQ2_0"), "GgufWeight data is 'TQ2_0'.*Q4_K"),
         (lambda d: GgufWeight(d, "Q6_K"), r"\(Q6_K\) has rows of 288 bytes; expected a multiple of 210"),
         (lambda d: GgufWeight(d.float(), "Q4_K"), "float32.*uint8"),
         (lambda d: GgufWeight(d[:, :, 1:145], "Q4_K"), "multiple of 4 bytes"),

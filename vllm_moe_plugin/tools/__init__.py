@@ -11,7 +11,7 @@ from concurrent.futures import BrokenExecutor
 
 from ..settings import PluginError
 
-MODEL_HELP = "a hub name, a folder or a config file"
+MODEL_HELP = "a hub name, a folder, a config file or a .gguf file"
 SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, or {MODEL_HELP}"
 
 

@@ -75,7 +75,7 @@ def _check(record: "LayerRecord", runner: "Runner", backend: str, sizes: list[in
             except Exception as error:
                 found |= {"fault": f"fails with {type(error).__name__}", "traceback": traceback.format_exc()}
             trials.append(found)
-    experts = f"{layer.stored} of {record.shape.experts} {record.shape.up_format} experts stored"
+    experts = f"{layer.stored} of {record.shape.experts} {record.shape.formats} experts stored"
     summary = {"backend": decision.backend, "router": router_text(record), "experts": experts}
     return {**summary, "record": record_json(record), "trials": trials}
 

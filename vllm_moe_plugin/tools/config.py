@@ -1,9 +1,12 @@
 """Read a model's config as people save it."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..ops.files import read_json
+
+if TYPE_CHECKING:
+    from ..integrations.gguf.file import GgufFile
 
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 INHERITED = ("architectures", "model_type", "quantization_config", "dtype", "torch_dtype", "expert_dtype")
@@ -11,12 +14,11 @@ INHERITED = ("architectures", "model_type", "quantization_config", "dtype", "tor
 
 def read_config(model: str) -> dict[str, Any]:
     """The text model's config, with the expert count under every usual name."""
+    if file := gguf_file(model):
+        from ..integrations.gguf.families import config_of
+
+        return config_of(file)
     path = _config_path(model)
-    with path.open("rb") as file:
-        if file.read(4) == b"GGUF":
-            raise ValueError(
-                f"{path} is a GGUF file; pass its model's config.json, with its type as --format"
-            )
     try:
         config = read_json(path)
     except ValueError as error:
@@ -33,11 +35,27 @@ def read_config(model: str) -> dict[str, Any]:
     return config | dict.fromkeys(EXPERT_COUNTS if counts else (), next(iter(counts), None))
 
 
+def gguf_file(model: str) -> "GgufFile | None":
+    if not (path := Path(model).expanduser()).is_file():
+        return None
+    with path.open("rb") as file:
+        if path.suffix != ".gguf" and file.read(4) != b"GGUF":
+            return None
+    from ..integrations.gguf.file import opened
+
+    return opened(path)
+
+
 def _config_path(model: str) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         path /= "config.json"
-    elif not path.exists() and model.count("/") == 1 and model[0] not in "./~" and path.suffix != ".json":
+    elif (
+        not path.exists()
+        and model.count("/") == 1
+        and model[0] not in "./~"
+        and path.suffix not in (".json", ".gguf")
+    ):
         from huggingface_hub import hf_hub_download
 
         try:
@@ -48,7 +66,9 @@ def _config_path(model: str) -> Path:
                 f"({type(error).__name__}); check the name, or pass a folder"
             ) from error
     if not path.is_file():
-        raise ValueError(f"{path} does not exist; pass a hub name, a model's folder or its config.json")
+        raise ValueError(
+            f"{path} does not exist; pass a hub name, a model's folder, its config.json or a .gguf file"
+        )
     return path
 
 

@@ -65,7 +65,7 @@ def _explain(
         "router": router_text(record),
         "experts": f"{shape.experts} on this rank, hidden size {shape.hidden}, width {shape.width}, "
         f"{record.activation.name}",
-        "format": f"{shape.up_format}{encoding} weights, {shape.dtype} activations",
+        "format": f"{shape.formats}{encoding} weights, {shape.dtype} activations",
         "activations": _activations_text(layer, decision),
         "by vLLM": ", ".join(extras),
         "cost": BACKENDS[decision.backend].cost(decision.spans[-1].kernels[0], record.work),

@@ -91,7 +91,13 @@ def _layer(runner: Any) -> Layer:
         record, reason = describe(runner)[0], ""
     except Unsupported as error:
         record, reason = None, str(error)
-    return Layer(record, reason, runner._shared_experts is not None, runner.routed_scaling_factor)
+    return Layer(
+        record,
+        reason,
+        runner._shared_experts is not None,
+        runner.routed_scaling_factor,
+        name=runner.layer_name,
+    )
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ import importlib.util
 import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..ops.checks import Unsupported
@@ -21,7 +22,7 @@ from ..ops.testing.samples import MODELS, in_format
 from ..plan.record import LayerRecord, Scheme
 from ..runners import Runner
 from ..settings import BACKEND, HOST, HOST_ENVIRONMENT
-from .config import read_config
+from .config import gguf_file, read_config
 from .output import progress
 from .schemes import scheme_of
 
@@ -33,6 +34,7 @@ class Layer:
     shared_experts: bool = False
     output_scale: float = 1.0
     rounds_to: str = ""  # the activations, as the checkpoint would have them
+    name: str = field(default="", compare=False)
 
 
 class Model:
@@ -41,7 +43,7 @@ class Model:
             raise ValueError(
                 f"--tp is {options.tp} and --ep is {options.ep}; vLLM splits experts one way, so drop one"
             )
-        self.name, self.options = name, options
+        self.name, self.options, self._gguf = name, options, None if name in MODELS else gguf_file(name)
         if name in MODELS:
             shape, routing = MODELS[name]
             shape = in_format(shape, options.dtype or shape.dtype)
@@ -69,6 +71,15 @@ class Model:
         if layer.record is None:
             return layer
         record = replace(layer.record, shape=_split(layer.record.shape, self.options.tp, self.options.ep))
+        if self._gguf and not format:
+            gate, up, down = self._gguf.expert_types(int(re.findall(r"\d+", layer.name)[0]))
+            shape = replace(record.shape, up_format=gate if gate == up else f"{gate}+{up}", down_format=down)
+            if shape.width % (block := shape.down.format.block_values):
+                raise ValueError(
+                    f"--tp {self.options.tp} leaves {shape.width} columns on a rank, which splits {down}'s "
+                    f"blocks of {block}; use --ep, or fewer ranks"
+                )
+            return replace(layer, record=replace(record, shape=shape))
         try:
             stored = Scheme(format) if format else scheme_of(self.config)
             if stored is None:
@@ -152,7 +163,7 @@ def _inspect(model: str, options: argparse.Namespace) -> list[Layer]:
         bar.add_task(f"Reading {model} with vLLM", total=None)
         answer = Path(folder, "layers")
         # The child runs in an empty folder, for Python 3.10, which has no PYTHONSAFEPATH.
-        source = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
+        source = str(path.absolute()) if (path := Path(model).expanduser()).exists() else model
         arguments = [source, options.dtype or "", "trusted" * options.trust_remote_code, str(answer)]
         command = [sys.executable, "-m", f"{__package__}.inspect_model", *arguments]
         child = subprocess.run(

@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print_json({"file": tuning_path(profile), "entries": [dataclasses.asdict(entry) for entry in found]})
     else:
-        header = ("tokens", "tried", "first GEMM", "second GEMM", "default µs", "tuned µs")
+        header = ("format", "tokens", "tried", "first GEMM", "second GEMM", "default µs", "tuned µs")
         print_table(
             f"Saved in {tuning_path(profile)}. Run it again to search further.", header, map(_row, found)
         )
@@ -58,8 +58,9 @@ def run(options: argparse.Namespace) -> int:
 
 def _row(entry: Entry) -> list[object]:
     if entry.tiles is None:
-        return [entry.tokens, len(entry.tried), "default", "default"]
+        return [entry.shape.formats, entry.tokens, len(entry.tried), "default", "default"]
     return [
+        entry.shape.formats,
         entry.tokens,
         len(entry.tried),
         *map(tile_text, entry.tiles),

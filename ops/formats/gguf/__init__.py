@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,8 @@ from ...checks import check_choice, check_tensors
 from ..base import FORMATS, Draw, Format, Index, Size, Weight, check_table
 from ..dense import DenseWeight
 from ..device import Matrix, Target, as_matrix
-from . import decoders, loaders
+from . import codebook_loaders, decoders, loaders
+from .codebooks import GRIDS, codebook
 
 
 class GgmlType(NamedTuple):
@@ -21,6 +22,13 @@ class GgmlType(NamedTuple):
     decode: Callable[[torch.Tensor], torch.Tensor]
     halves: tuple[int, ...] = (0,)  # where a block keeps its fp16 scales; any other byte may be random
     weave: int = 1  # see loaders.py
+    run: int = 32
+
+    @property
+    def options(self) -> tuple[Any, int, int]:
+        """For `loaders.piece_at`."""
+        name = self.decode.__name__
+        return getattr(loaders, name, None) or getattr(codebook_loaders, name), *self[:2]
 
 
 PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -31,13 +39,21 @@ GGML_TYPES = {
     "Q5_0": GgmlType(32, 22, decoders.q5_0),
     "Q5_1": GgmlType(32, 24, decoders.q5_1, (0, 2)),
     "Q8_0": GgmlType(32, 34, decoders.q8_0),
-    "Q2_K": GgmlType(256, 84, decoders.q2_k, (80, 82), 2),
-    "Q3_K": GgmlType(256, 110, decoders.q3_k, (108,), 2),
-    "Q4_K": GgmlType(256, 144, decoders.q4_k, (0, 2), 2),
-    "Q5_K": GgmlType(256, 176, decoders.q5_k, (0, 2), 2),
-    "Q6_K": GgmlType(256, 210, decoders.q6_k, (208,), 4),
+    "Q2_K": GgmlType(256, 84, decoders.q2_k, (80, 82), 2, 16),
+    "Q3_K": GgmlType(256, 110, decoders.q3_k, (108,), 2, 16),
+    "Q4_K": GgmlType(256, 144, decoders.q4_k, (0, 2), 2, 16),
+    "Q5_K": GgmlType(256, 176, decoders.q5_k, (0, 2), 2, 16),
+    "Q6_K": GgmlType(256, 210, decoders.q6_k, (208,), 4, 16),
     "IQ4_NL": GgmlType(32, 18, decoders.iq4_nl),
     "IQ4_XS": GgmlType(256, 136, decoders.iq4_xs),
+    "IQ3_S": GgmlType(256, 110, decoders.iq3_s),
+    "IQ3_XXS": GgmlType(256, 98, decoders.iq3_xxs),
+    "IQ2_S": GgmlType(256, 82, decoders.iq2_s, run=16),
+    "IQ2_XS": GgmlType(256, 74, decoders.iq2_xs, run=16),
+    "IQ2_XXS": GgmlType(256, 66, decoders.iq2_xxs),
+    "IQ1_M": GgmlType(256, 56, decoders.iq1_m, (), run=8),
+    "IQ1_S": GgmlType(256, 50, decoders.iq1_s),
+    "MXFP4": GgmlType(32, 17, decoders.mxfp4, ()),
 }
 
 
@@ -81,6 +97,7 @@ class GgufWeight(Weight):
                 values,
                 size if values > 1 else 0,
                 piece=32 if values > 1 else 16 // size,
+                codebook=name in GRIDS,
             )
             for name, (values, size, *_) in GGML_TYPES.items()
         ]
@@ -93,12 +110,13 @@ class GgufWeight(Weight):
         kind = GGML_TYPES[format.name]
         blocks = draw.bytes(size[0] * size[1] * size[2] // kind.block_values, kind.block_bytes)
         if not blocks.is_meta:
-            scales = [blocks.view(torch.float16)[:, at // 2] for at in kind.halves]
-            for scale in scales:
-                scale.copy_(draw.normal(len(blocks)).sign() * draw.normal(len(blocks)).mul(0.3).exp())
+            wobble = [
+                draw.normal(len(blocks)).sign() * draw.normal(len(blocks)).mul(0.3).exp()
+                for _ in range(len(kind.halves) or 1)
+            ]
+            _set_scales(blocks, format.name, wobble)
             factor = spread / kind.decode(blocks[:256]).std()
-            for scale in scales:
-                scale.copy_(scale.float() * factor)
+            _set_scales(blocks, format.name, [each.half().float() * factor for each in wobble])
         return cls(blocks.view(*size[:2], -1), format.name)
 
     @property
@@ -118,6 +136,18 @@ class GgufWeight(Weight):
     def matrix(self, target: Target) -> Matrix:
         if self.ggml_type in PLAIN_TYPES:
             return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
-        values, size, decode, _, weave = GGML_TYPES[self.ggml_type]
-        options = getattr(loaders, decode.__name__), values, size
-        return as_matrix(self, target, loaders.unpack, *options, run=16 if weave > 1 else 32, weave=weave)
+        kind = GGML_TYPES[self.ggml_type]
+        sides = (codebook(self.ggml_type, self.data.device),) if self.format.codebook else ()
+        return as_matrix(
+            self, target, loaders.unpack, *kind.options, sides=sides, run=kind.run, weave=kind.weave
+        )
+
+
+def _set_scales(blocks: torch.Tensor, ggml_type: str, scales: list[torch.Tensor]) -> None:
+    if ggml_type == "MXFP4":
+        blocks[:, 0] = scales[0].abs().log2().round() + 128
+    elif ggml_type == "IQ1_M":
+        bits = scales[0].half().view(torch.int16)[:, None] >> torch.arange(0, 16, 4, device=blocks.device)
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits & 15) << 4
+    for at, scale in zip(GGML_TYPES[ggml_type].halves, scales, strict=False):
+        blocks.view(torch.float16)[:, at // 2] = scale

@@ -5,6 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..fp4 import MAGNITUDES
+from .codebooks import GRIDS, codebook
+
+FP4_LEVELS = tuple(int(sign * 2 * each) for sign in (1, -1) for each in MAGNITUDES)
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -96,3 +100,81 @@ def iq4_nl(blocks: Tensor) -> Tensor:
 def iq4_xs(blocks: Tensor) -> Tensor:
     scales = _fields(blocks[:, 4:8], 4, 1) + 16 * _fields(blocks[:, 2:4], 2, 1) - 32
     return _scaled(_iq4(blocks[:, 8:]), _half(blocks, 0) * scales)
+
+
+def mxfp4(blocks: Tensor) -> Tensor:
+    levels = torch.tensor(FP4_LEVELS, dtype=torch.float32, device=blocks.device)
+    return torch.exp2(blocks[:, :1].float() - 128) * levels[_fields(blocks[:, 1:], 4, 16).long()]
+
+
+def _integers(packed: Tensor, size: int) -> Tensor:
+    """Unsigned, of `size` bytes each."""
+    shifts = torch.arange(0, 8 * size, 8, device=packed.device)
+    return (packed.unflatten(1, (-1, size)).long() << shifts).sum(2)
+
+
+def _each(numbers: Tensor, bits: int) -> Tensor:
+    """The four lowest `bits`-wide fields of each number."""
+    return (
+        (numbers[:, :, None] >> torch.arange(0, 4 * bits, bits, device=numbers.device)) % 2**bits
+    ).flatten(1)
+
+
+def _entries(ggml_type: str, indices: Tensor, width: int) -> Tensor:
+    grid = codebook(ggml_type, indices.device).view(-1, width).float() - GRIDS[ggml_type][2]
+    return torch.nn.functional.embedding(indices.long(), grid).flatten(1)
+
+
+def _signs(packed: Tensor, stored_bits: int = 8) -> Tensor:
+    """Eight for each number. Where only seven are stored, the last makes the negatives even."""
+    bits = (torch.arange(256, device=packed.device)[:, None] >> torch.arange(8, device=packed.device)) & 1
+    if stored_bits == 7:
+        bits = torch.cat([bits[:, :7], bits[:, :7].sum(1, keepdim=True) % 2], 1)
+    return torch.nn.functional.embedding(packed.long(), 1 - 2 * bits.float()).flatten(1)
+
+
+def iq1_s(blocks: Tensor) -> Tensor:
+    high = _integers(blocks[:, 34:], 2)
+    scales = _half(blocks, 0) * (2 * (high >> 12 & 7) + 1)
+    values = _entries("IQ1_S", blocks[:, 2:34] + 256 * _each(high, 3), 8)
+    return _scaled(values, scales, scales * ((high >> 15) / 4 - 0.125))
+
+
+def iq1_m(blocks: Tensor) -> Tensor:
+    high, shorts = _fields(blocks[:, 32:48], 4, 1), _integers(blocks[:, 48:], 2)
+    outer = ((shorts >> 12) << torch.arange(0, 16, 4, device=blocks.device)).sum(1, keepdim=True)
+    scales = outer.to(torch.int16).view(torch.float16).float() * (2 * _each(shorts, 3) + 1)
+    scales = scales.repeat_interleave(2, 1)
+    values = _entries("IQ1_M", blocks[:, :32] + 256 * (high % 8), 8)
+    return _scaled(values, scales, scales * (high // 8 / 4 - 0.125))
+
+
+def iq2_xxs(blocks: Tensor) -> Tensor:
+    indices, rest = (half.flatten(1) for half in blocks[:, 2:].unflatten(1, (8, 2, 4)).unbind(2))
+    rest = _integers(rest, 4)
+    values = _entries("IQ2_XXS", indices, 8) * _signs(_each(rest, 7), 7)
+    return _scaled(values, _half(blocks, 0) * ((rest >> 28) + 0.5) / 4)
+
+
+def iq2_xs(blocks: Tensor) -> Tensor:
+    shorts = _integers(blocks[:, 2:66], 2)
+    values = _entries("IQ2_XS", shorts & 511, 8) * _signs(shorts >> 9, 7)
+    return _scaled(values, _half(blocks, 0) * (_fields(blocks[:, 66:], 4, 1) + 0.5) / 4)
+
+
+def iq2_s(blocks: Tensor) -> Tensor:
+    values = _entries("IQ2_S", blocks[:, 2:34] + 256 * _fields(blocks[:, 66:74], 2, 1), 8)
+    scales = _half(blocks, 0) * (_fields(blocks[:, 74:], 4, 1) + 0.5) / 4
+    return _scaled(values * _signs(blocks[:, 34:66]), scales)
+
+
+def iq3_xxs(blocks: Tensor) -> Tensor:
+    rest = _integers(blocks[:, 66:], 4)
+    values = _entries("IQ3_XXS", blocks[:, 2:66], 4) * _signs(_each(rest, 7), 7)
+    return _scaled(values, _half(blocks, 0) * ((rest >> 28) + 0.5) / 2)
+
+
+def iq3_s(blocks: Tensor) -> Tensor:
+    values = _entries("IQ3_S", blocks[:, 2:66] + 256 * _fields(blocks[:, 66:74], 1, 1), 4)
+    scales = _half(blocks, 0) * (2 * _fields(blocks[:, 106:], 4, 1) + 1)
+    return _scaled(values * _signs(blocks[:, 74:106]), scales)

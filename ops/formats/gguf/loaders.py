@@ -6,19 +6,32 @@ two runs of 16 that share their bytes, and lie 32 columns apart (64 in Q6_K).
 
 from __future__ import annotations
 
-from ..device import Matrix, jit, row_of, tl
-from ..words import codes, fields, half, hidden, looked_up, low_byte, merged, short, table_of, words
-from .decoders import IQ4_LEVELS
+from ..device import Matrix, jit, power_of_two, row_of, tl
+from ..words import byte, codes, fields, half, hidden, looked_up, low_byte, merged, short, table_of, words
+from .decoders import FP4_LEVELS, IQ4_LEVELS
 
 IQ4 = table_of(bytes(level + 128 for level in IQ4_LEVELS))
+FP4 = table_of(bytes(level + 12 for level in FP4_LEVELS))
+
+
+@jit
+def piece_at(
+    matrix: Matrix, row: tl.tensor, piece: tl.tensor, FIRST_OPTION: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tuple:
+    """Options are a decoder, and its block's values and bytes. SIDE is its codebook's, or -1."""
+    DECODE: tl.constexpr = matrix.OPTIONS[FIRST_OPTION]
+    PIECES: tl.constexpr = matrix.OPTIONS[FIRST_OPTION + 1] // 32
+    piece = piece.to(tl.uint32)
+    block = row + piece // PIECES * matrix.OPTIONS[FIRST_OPTION + 2]
+    if SIDE < 0:
+        return DECODE(matrix, block, piece % PIECES)
+    else:
+        return DECODE(matrix, block, piece % PIECES, matrix.sides[SIDE].data)
 
 
 @jit
 def unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    DECODE: tl.constexpr = matrix.OPTIONS[0]
-    PIECES: tl.constexpr = matrix.OPTIONS[1] // 32
-    piece = piece.to(tl.uint32)
-    return DECODE(matrix, row_of(matrix, expert, row) + piece // PIECES * matrix.OPTIONS[2], piece % PIECES)
+    return piece_at(matrix, row_of(matrix, expert, row), piece, 0, len(matrix.sides) - 1)
 
 
 @jit
@@ -171,3 +184,11 @@ def iq4_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
     head, fours = words(matrix, block, 2, 8)
     own = ((fours >> (piece * 4)) & 15) | (((head >> (16 + piece * 2)) & 3) << 4)
     return _iq4(matrix, words(matrix, block + 8 + piece * 16, 4, 8), half(head) * (low_byte(own) - 32))
+
+
+@jit
+def mxfp4(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    packed, scale = words(matrix, block + 1, 4, 1), power_of_two(byte(block)) * 0.5
+    return (
+        (codes(looked_up(matrix, packed, 0, FP4) + looked_up(matrix, packed, 4, FP4)), scale, scale * -12),
+    )

@@ -54,7 +54,7 @@ def no_kernel_chosen() -> Iterator[None]:
 
 def method_for(layer: Any, build: Callable[[], Any]) -> Any:
     """vLLM's own method, unless the plugin must own the weights. Nothing has been allocated yet."""
-    if not _may_own(layer):
+    if not may_own(layer):
         return build()
     try:
         method, refusal = build(), None
@@ -71,7 +71,7 @@ def method_for(layer: Any, build: Callable[[], Any]) -> Any:
     return method
 
 
-def _may_own(layer: Any) -> bool:
+def may_own(layer: Any) -> bool:
     """An owned layer has no other way to run, so rule out all that the fast path does not serve."""
     config = layer.moe_config
     dispatches = config.dp_size > 1 or config.pcp_size > 1 or config.is_sequence_parallel

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...ops.checks import Unsupported
-from ...ops.formats import Fp4Weight, Fp8Weight, GgufWeight, ShuffledFp8Weight, ShuffledWeight
+from ...ops.formats import Fp4Weight, Fp8Weight, GgufPair, GgufWeight, ShuffledFp8Weight, ShuffledWeight
 from ...ops.formats.fp8 import Fp8WeightByExpert
 from ...ops.formats.gguf import GGML_TYPES
 from ...ops.formats.integer import LoadedIntWeight
@@ -112,6 +112,8 @@ def _read_matrix(layer: Any, prefix: str, storage: Storage) -> Any:
     if storage.kind == "dense":
         return ShuffledWeight(data) if storage.shuffled else data
     if storage.kind == "gguf":
+        if prefix == "w13" and getattr(layer, "ggml_pair", None):
+            return GgufPair(data, *layer.ggml_pair)
         type_id = int(getattr(layer, f"{prefix}_qweight_type").weight_type)
         return GgufWeight(data.view(torch.uint8), _ggml_name(type_id))
 

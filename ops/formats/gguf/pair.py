@@ -1,0 +1,160 @@
+"""Gate and up in two ggml types. Each lane decodes both and keeps one, so this is slower than either."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ..base import Draw, Format, Index, Size, Weight, format_named
+from ..device import Matrix, Target, apart, as_matrix, jit, row_of, tl
+from . import GGML_TYPES, PLAIN_TYPES, GgufWeight
+from .codebooks import GRIDS, codebook
+from .loaders import piece_at
+
+
+def _row_bytes(ggml_type: str, columns: int) -> int:
+    return columns // GGML_TYPES[ggml_type].block_values * GGML_TYPES[ggml_type].block_bytes
+
+
+def _whole_words(size: int) -> int:
+    return -(-size // 4) * 4
+
+
+@dataclass(frozen=True, eq=False)
+class GgufPair(Weight):
+    """`data` is uint8 `[E, I, bytes]`: a gate row, then its up row, each padded to whole words."""
+
+    data: torch.Tensor
+    gate_type: str
+    up_type: str
+    columns: int
+    alternating: bool = False
+
+    @classmethod
+    def of(cls, gate: GgufWeight, up: GgufWeight, alternating: bool = False) -> GgufPair:
+        rows = [F.pad(each.data, (0, -each.data.shape[2] % 4)) for each in (gate, up)]
+        return cls(torch.cat(rows, 2), gate.ggml_type, up.ggml_type, gate.shape[2], alternating)
+
+    @classmethod
+    def formats(cls) -> list[Format]:
+        return []
+
+    @classmethod
+    def compound(cls, name: str) -> Format | None:
+        names = name.split("+")
+        if len(names) != 2 or names[0] not in GGML_TYPES or names[1] not in GGML_TYPES:
+            return None
+        gate, up = format_named(names[0]), format_named(names[1])
+        values = max(32, gate.block_values, up.block_values)
+        return Format(
+            name, cls, "ggml pair", (gate.value_bytes + up.value_bytes) / 2, values, 1, piece=32, slow=True
+        )
+
+    @classmethod
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
+        half = size[0], size[1] // 2, size[2]
+        return cls.of(
+            *(GgufWeight.sample(format_named(name), half, draw, fp8) for name in format.name.split("+"))
+        )  # type: ignore[arg-type]
+
+    @property
+    def format(self) -> Format:
+        return format_named(f"{self.gate_type}+{self.up_type}")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.data), 2 * self.data.shape[1], self.columns
+
+    @property
+    def _starts(self) -> tuple[tuple[str, int], ...]:
+        return (self.gate_type, 0), (self.up_type, _whole_words(_row_bytes(self.gate_type, self.columns)))
+
+    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        halves = [
+            GgufWeight(self.data.narrow(2, start, _row_bytes(name, self.columns)), name).decode(
+                experts, dtype
+            )
+            for name, start in self._starts
+        ]
+        return torch.stack(halves, -2 if self.alternating else -3).flatten(-3, -2)
+
+    def matrix(self, target: Target) -> Matrix:
+        options: list[object] = []
+        sides: list[torch.Tensor] = []
+        for name, start in self._starts:
+            kind = GGML_TYPES[name]
+            reading = (_PLAIN[name], 32, 32 * kind.block_bytes) if name in PLAIN_TYPES else kind.options
+            options += *reading, len(sides) if name in GRIDS else -1, kind.weave, start
+            sides += [codebook(name, self.data.device)] if name in GRIDS else []
+        half = 0 if self.alternating else self.data.shape[1]
+        return as_matrix(self, target, _unpack, *options, half, sides=tuple(sides))
+
+
+@jit
+def _floats(block: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    at = block.to(tl.pointer_type(DTYPE))[:, None] + tl.arange(0, 32)[None, :]
+    return ((apart(tl.load(at).to(tl.float32)), 1.0, 0.0),)
+
+
+@jit
+def _f32(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    return _floats(block, tl.float32)
+
+
+@jit
+def _f16(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    return _floats(block, tl.float16)
+
+
+@jit
+def _bf16(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    return _floats(block, tl.bfloat16)
+
+
+_PLAIN = {"F32": _f32, "F16": _f16, "BF16": _bf16}
+
+
+@jit
+def _scaled(run: tl.tuple) -> tl.tuple:
+    values = ()
+    for at in tl.static_range(len(run[0])):
+        values += (run[0][at] * run[1] + run[2],)
+    return values
+
+
+@jit
+def _either(second: tl.tensor, firsts: tl.tuple, seconds: tl.tuple) -> tl.tuple:
+    values = ()
+    for at in tl.static_range(len(firsts)):
+        values += (tl.where(second, seconds[at], firsts[at]),)
+    return values
+
+
+@jit
+def _in_order(matrix: Matrix, row: tl.tensor, piece: tl.tensor, FIRST: tl.constexpr) -> tl.tuple:
+    """32 neighbouring values, whatever the type's own order."""
+    SIDE: tl.constexpr = matrix.OPTIONS[FIRST + 3]
+    WEAVE: tl.constexpr = matrix.OPTIONS[FIRST + 4]
+    start, values = row + matrix.OPTIONS[FIRST + 5], ()
+    if WEAVE == 1:
+        runs = piece_at(matrix, start, piece, FIRST, SIDE)
+        for index in tl.static_range(len(runs)):
+            values += _scaled(runs[index])
+    else:
+        for half in tl.static_range(2):
+            sixteen = piece * 2 + half
+            runs = piece_at(matrix, start, piece // WEAVE * WEAVE + sixteen % WEAVE, FIRST, SIDE)
+            values += _either(sixteen // WEAVE % 2 == 1, _scaled(runs[0]), _scaled(runs[1]))
+    return values
+
+
+@jit
+def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    HALF: tl.constexpr = matrix.OPTIONS[12]
+    if HALF == 0:
+        is_up, at = row % 2 == 1, row_of(matrix, expert, row // 2)
+    else:
+        is_up, at = row >= HALF, row_of(matrix, expert, row % HALF)
+    return ((_either(is_up, _in_order(matrix, at, piece, 0), _in_order(matrix, at, piece, 6)),),)

@@ -1,0 +1,236 @@
+"""Loading GGUF files into real vLLM models, and reading them with the command."""
+
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from vllm.model_executor.model_loader import get_model_loader
+from vllm_gguf_plugin import ops as gguf_ops
+from vllm_gguf_plugin import weights_adapter
+
+from tests.gguf_files import ARCHITECTURES, save_gguf, tiny
+from tests.plugin.test_quantised import assert_blocks_match
+from tests.real_vllm import config_for, load, step
+from tests.samples import assert_close
+from vllm_moe_plugin.integrations.vllm.gguf import adapter
+
+
+def typed(gate, up, down):
+    return {"1.ffn_gate_exps": gate, "1.ffn_up_exps": up, "1.ffn_down_exps": down, "_exps": "Q8_0"}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize("types", ["Q5_1 Q5_1 Q4_1", "Q4_0 Q4_0 F16", "BF16 F16 F32", "MXFP4 Q4_0 MXFP4"])
+def test_types_differ_by_layer_and_projection(types, path, monkeypatch):
+    monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "triton")
+    save_gguf(twin := tiny("olmoe"), path, typed(*types.split()))
+    assert_blocks_match(*load(path), twin)
+
+
+def test_gate_and_up_in_one_tensor(path):
+    def fuse(tensors, values):
+        gate, up = (tensors.pop(f"blk.0.ffn_{each}_exps.weight") for each in ("gate", "up"))
+        tensors["blk.0.ffn_gate_up_exps.weight"] = torch.cat([gate, up], 1)
+
+    save_gguf(twin := tiny("olmoe"), path, edit=fuse)
+    assert_blocks_match(*load(path), twin)
+
+
+@pytest.mark.parametrize("family", [each for each in ARCHITECTURES if each != "gpt_oss"])
+def test_every_parameter_equals_the_one_from_safetensors(family, path, tmp_path):
+    save_gguf(twin := tiny(family), path)
+    twin.save_pretrained(tmp_path / "original")
+    ours, theirs = (dict(load(each)[0].named_parameters()) for each in (path, tmp_path / "original"))
+    for name, expected in theirs.items():
+        stored = name.replace("w13_weight", "w13_qweight").replace("w2_weight", "w2_qweight")
+        torch.testing.assert_close(ours[stored].data, expected.data, msg=name)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_next"])
+def test_on_a_gpu_the_linear_layers_stay_packed(family, path, monkeypatch):
+    def product(data, x, type_id, rows):  # in place of that plugin's GPU kernel
+        return x @ torch.tensor(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType(type_id))).T
+
+    save_gguf(
+        tiny(family),
+        path,
+        {"attn_v\\.": "Q5_0", "1.attn_k\\.": "F16", "gate_inp|conv1d|_b\\.": "F32", "": "Q8_0"},
+    )
+    decoded = dict(load(path)[0].named_modules())
+    monkeypatch.setattr(adapter, "has_packed_kernels", lambda: True)
+    monkeypatch.setattr(gguf_ops, "ggml_mul_mat_vec_a8", product)
+    from vllm_gguf_plugin import quantization
+
+    monkeypatch.setattr(quantization, "fused_mul_mat_gguf", quantization.linear._fused_mul_mat_gguf)
+    packed = {name: each for name, each in load(path)[0].named_modules() if hasattr(each, "qweight")}
+    assert len(packed) > 2
+    for name, module in packed.items():
+        x = torch.randn(2, decoded[name].weight.shape[1])
+        assert_close(module.quant_method.apply(module, x), x @ decoded[name].weight.T)
+
+
+def test_a_reload_is_in_place(path):
+    save_gguf(tiny("olmoe"), path, typed("Q4_0", "Q8_0", "Q8_0"))
+    model, config = load(path)
+    addresses, twin = [each.data_ptr() for each in model.model.layers[1].mlp.gate.parameters()], tiny("olmoe")
+    table = model.model.layers[1].mlp.experts.routed_experts.w2_qweight
+    twin.model.layers[1].mlp.experts.down_proj.neg_()
+    save_gguf(twin, path.with_name("new.gguf"), typed("Q4_0", "Q8_0", "Q8_0")).replace(path)
+    with step(config):
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+    assert model.model.layers[1].mlp.experts.routed_experts.w2_qweight is table
+    assert addresses == [each.data_ptr() for each in model.model.layers[1].mlp.gate.parameters()]
+    assert_blocks_match(model, config, twin)
+
+
+def test_draft_layers_are_named(path, log):
+    def add(tensors, values):
+        values.update(block_count=4, nextn_predict_layers=1)
+        tensors["blk.3.nextn.enorm.weight"] = torch.ones(64)
+
+    load(save_gguf(tiny("glm4_moe"), path, edit=add))
+    assert any("not loading" in line and "blk.3.nextn.enorm.weight" in line for line in log)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"blk.1.attn_v.weight": None}, r"leaves 1 parameters empty.*layers.1.self_attn.qkv_proj"),
+        ({"blk.1.ffn_up_exps.weight": None}, "has no tensor blk.1.ffn_up_exps.weight"),
+        ({"blk.1.novel.weight": torch.ones(4)}, "no place for, such as blk.1.novel.weight"),
+        ({"blk.2.attn_norm.weight": torch.ones(64)}, "no place for, such as blk.2.attn_norm.weight"),
+        (
+            {"blk.1.attn_output.bias": torch.ones(64)},
+            "no place for 1 of its tensors, such as blk.1.attn_output.bias",
+        ),
+        ({"blk.1.ffn_up_exps.bias": torch.ones(6, 32)}, r"ffn_up_exps.bias of shape \(6, 32\).*has none"),
+    ],
+)
+def test_nothing_is_skipped(change, message, path):
+    def edit(tensors, values):
+        for name, tensor in change.items():
+            tensors.pop(name) if tensor is None else tensors.update(change)
+
+    with pytest.raises(ValueError, match=message):
+        load(save_gguf(tiny("qwen3_moe"), path, edit=edit))
+
+
+def truncated(path, share):
+    os.truncate(save_gguf(tiny("olmoe"), path), int(path.stat().st_size * share))
+    return path
+
+
+def without_a_part(path):
+    first = save_gguf(tiny("olmoe"), path, split_max_tensors=10)
+    first.with_name(first.name.replace("00001-of", "00002-of")).unlink()
+    return first
+
+
+def with_type(path, type_id):
+    name = b"blk.1.ffn_down_exps.weight"
+    data = bytearray(save_gguf(tiny("olmoe", intermediate_size=256), path).read_bytes())
+    struct.pack_into("<I", data, data.index(name) + len(name) + 4 + 3 * 8, type_id)
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path: truncated(path, 0.9), "is truncated at"),
+        (lambda path: truncated(path, 0.002), "truncated or damaged GGUF header"),
+        (lambda path: truncated(path, 0), "truncated or damaged GGUF header"),
+        (without_a_part, "00002-of-00003.gguf is missing"),
+        (lambda path: save_gguf(tiny("olmoe"), path, split_max_tensors=10).rename(path), "is one of 3 parts"),
+        (lambda path: with_type(path, 199), "blk.1.ffn_down_exps.weight in the unknown ggml type 199"),
+        (lambda path: with_type(path, 35), "blk.1.ffn_down_exps.weight in TQ2_0"),
+        (lambda path: save_gguf(tiny("olmoe"), path, architecture="novel"), "architecture 'novel'"),
+    ],
+)
+def test_a_bad_file_is_named_before_any_model_is_built(make, message, path, cli):
+    path = make(path)
+    assert message in cli("explain", path, "--device", "gfx1100", status=2)
+    with pytest.raises(ValueError, match=message):
+        config_for(path)
+
+
+def test_another_models_config_beside_the_file(path):
+    tiny("mixtral").config.save_pretrained(path.parent)
+    with pytest.raises(ValueError, match=r"is olmoe, and the config in .* is mixtral"):
+        load(save_gguf(tiny("olmoe"), path))
+
+
+def test_an_adapter_of_the_plugins_own_wins(path, monkeypatch):
+    class Theirs(weights_adapter.GGUFWeightsAdapter):
+        pass
+
+    monkeypatch.setattr(weights_adapter, "_ADAPTER_REGISTRY", [Theirs])
+    monkeypatch.setattr(adapter, "MoeAdapter", None)
+    save_gguf(twin := tiny("olmoe"), path, typed("Q4_0", "Q4_0", "F16"))
+    assert_blocks_match(*load(path), twin)
+    with pytest.raises(ValueError, match=r"layers.1.mlp has gate and up experts in BF16 and F16"):
+        load(save_gguf(twin, path.with_name("mixed.gguf"), typed("BF16", "F16", "F16")))
+
+
+def test_explain_shows_each_mix_of_types(path, cli):
+    save_gguf(tiny("glm4_moe"), path, typed("Q4_0", "MXFP4", "Q5_1"))
+    layers = cli("explain", path, "--device", "gfx1100", "--json")["layers"]
+    assert [(each["count"], each["format"].split()[0]) for each in layers] == [
+        (1, "Q4_0+MXFP4/Q5_1"),
+        (1, "Q8_0"),
+    ]
+
+
+@pytest.mark.slow
+def test_check_and_bench_show_each_mix(path, cli):
+    save_gguf(tiny("olmoe"), path, typed("Q4_0", "MXFP4", "Q5_1"))
+    assert "Q4_0+MXFP4/Q5_1" in cli("check", path, "--backend", "triton")
+    results = cli("bench", path, "--backend", "torch", "--tokens", 1, "--json")["results"]
+    assert {each["format"] for each in results if each["timing"]} == {"Q8_0", "Q4_0+MXFP4/Q5_1"}
+
+
+def hollow(path, experts):
+    """A file whose tensors take no room on the disk."""
+    model = tiny("qwen3_moe")
+    reader, writer = (
+        gguf.GGUFReader(save_gguf(model, path.with_name("seed.gguf"))),
+        gguf.GGUFWriter(path, "qwen3moe"),
+    )
+    for key, field in reader.fields.items():
+        if key.startswith("qwen3moe."):
+            sizes = {"qwen3moe.expert_count": experts, "qwen3moe.embedding_length": 8192}
+            writer.add_key_value(key, sizes.get(key, field.contents()), field.types[0])
+    total = 0
+    for each in reader.tensors:
+        shape = (experts, 8192, 8192) if "_exps" in each.name else each.data.shape
+        writer.add_tensor_info(each.name, shape, each.data.dtype, size := 4 * torch.Size(shape).numel())
+        total += size + 32
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + total)
+    return path
+
+
+@pytest.mark.slow
+def test_explain_takes_no_more_memory_for_100_gb(path):
+    def peak_kib(path):
+        command = [Path(sys.executable).with_name("vllm-moe"), "explain", path, "--device", "gfx1100"]
+        _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
+        assert status == 0
+        return usage.ru_maxrss
+
+    small, large = peak_kib(save_gguf(tiny("qwen3_moe"), path)), peak_kib(hollow(path, 64))
+    print(f"{small >> 10} MiB for a small file, and {large >> 10} for {path.stat().st_size / 1e9:.0f} GB")
+    assert path.stat().st_size > 100e9 and large < 1.03 * small

@@ -1,0 +1,1 @@
+"""GGUF files as llama.cpp writes them. Needs the `gguf` library; never vLLM."""

@@ -1,0 +1,104 @@
+"""Each tensor's name in the original checkpoint, and how to undo what the converter did to it."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .families import Family, family_of
+from .file import GgufFile
+
+OUTSIDE_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+IN_A_LAYER = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    **{f"attn_{each}": f"self_attn.{each}_proj" for each in ("q", "k", "v", "q_a", "q_b", "kv_b")},
+    **{f"attn_{each}_norm": f"self_attn.{each}_norm" for each in ("q", "k")},
+    **{f"attn_{each}_norm": f"self_attn.{each}_layernorm" for each in ("q_a", "kv_a")},
+    "attn_output": "self_attn.o_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_k_b": "self_attn.kv_b_proj",
+    "attn_sinks.weight": "self_attn.sinks",
+    **{f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")},
+    **{f"ffn_{each}_shexp": f"{{0.shared}}.{each}_proj" for each in ("gate", "up", "down")},
+    "ffn_gate_inp": "{0.router}",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "attn_qkv": "linear_attn.in_proj_qkvz",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+}
+PARTNERS = {"attn_k_b": "attn_v_b", "attn_qkv": "attn_gate"}  # two tensors that were one
+EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
+
+
+class Origin(NamedTuple):
+    tensors: tuple[str, ...]
+    restore: Callable[..., torch.Tensor] = lambda tensor: tensor
+
+
+class Contents(NamedTuple):
+    origins: dict[str, Origin]  # by the checkpoint's name, for all but the routed experts
+    experts: dict[int, set[str]]  # by layer
+    drafting: list[str]  # tensors of layers that only draft tokens
+
+
+def contents_of(file: GgufFile, config: Any) -> Contents:
+    """Every tensor is in the result, or in the error."""
+    family, found, unknown = family_of(file), Contents({}, {}, []), []
+    for name in file.tensors:
+        inside = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+        layer, rest = (int(inside[1]), inside[2]) if inside else (-1, name)
+        stem, _, ending = rest.partition(".")
+        if layer >= config.num_hidden_layers:
+            (found.drafting if file.option("nextn_predict_layers") else unknown).append(name)
+        elif not inside and stem in OUTSIDE_LAYERS:
+            found.origins[f"{OUTSIDE_LAYERS[stem]}.{ending}"] = Origin(
+                (name,), _restorer(stem, family, config)
+            )
+        elif inside and EXPERTS.fullmatch(rest):
+            found.experts.setdefault(layer, set()).add(name)
+        elif inside and (rest in IN_A_LAYER or stem in IN_A_LAYER):
+            original = IN_A_LAYER.get(rest) or f"{IN_A_LAYER[stem].format(family)}.{ending}"
+            names = (name, name.replace(stem, PARTNERS[stem])) if stem in PARTNERS else (name,)
+            found.origins[f"model.layers.{layer}.{original}"] = Origin(names, _restorer(stem, family, config))
+        else:
+            unknown.append(name)
+    used = {name for origin in found.origins.values() for name in origin.tensors}
+    if unknown := [name for name in unknown if name not in used]:
+        raise ValueError(
+            f"{file.path} has {len(unknown)} tensors that {config.model_type} has no place for, such as "
+            f"{', '.join(unknown[:3])}; convert the model again with a current llama.cpp"
+        )
+    return found
+
+
+def _restorer(stem: str, family: Family, config: Any) -> Callable[..., torch.Tensor]:
+    if family.permuted and stem in ("attn_q", "attn_k"):
+        heads = config.num_attention_heads if stem == "attn_q" else config.num_key_value_heads
+        # Whole rows move, so this holds for packed ones too.
+        return lambda rows: rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    if config.model_type == "qwen3_next" and stem.endswith("_norm") and stem != "ssm_norm":
+        return lambda gain: gain - 1
+    restorers: dict[str, Callable[..., torch.Tensor]] = {
+        "attn_k_b": lambda keys, values: torch.cat([keys.mT, values], 1).flatten(0, 1),
+        "attn_qkv": lambda qkv, z: _by_key_head(qkv, z, config),
+        "ffn_gate_inp_shexp": lambda row: row.reshape(1, -1),
+        "ssm_conv1d": lambda taps: taps[:, None],
+        "ssm_a": lambda decay: (-decay).log(),
+    }
+    return restorers.get(stem, lambda tensor: tensor)
+
+
+def _by_key_head(qkv: torch.Tensor, z: torch.Tensor, config: Any) -> torch.Tensor:
+    heads = config.linear_num_key_heads
+    keys = heads * config.linear_key_head_dim
+    parts = *qkv.split([keys, keys, len(z)]), z
+    return torch.cat([each.unflatten(0, (heads, -1)) for each in parts], 1).flatten(0, 1)

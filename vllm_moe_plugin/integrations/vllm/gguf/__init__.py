@@ -1,0 +1,1 @@
+"""Loading a GGUF file through vllm-gguf-plugin."""

@@ -1,0 +1,105 @@
+"""Put a rank's share of a layer's experts where vllm-gguf-plugin's method keeps them."""
+
+from typing import Any
+
+import torch
+
+from ....ops.formats import GgufPair, GgufWeight
+from ....ops.formats.gguf import GGML_TYPES, PLAIN_TYPES
+from ....ops.formats.gguf.codebooks import GRIDS, codebook
+from ...gguf.file import GgufFile
+from ..owning import left_as_loaded, may_own
+
+
+def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> None:
+    """Also takes the layer from that plugin's kernels, if they cannot run it."""
+    config, (gate, up, down) = layer.moe_config, file.expert_types(place)
+    weights, width = file.expert_tensors(place), config.intermediate_size_per_partition
+    if layer.expert_map_manager.num_fused_shared_experts:
+        raise ValueError(
+            "GGUF's shared experts cannot be fused; unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
+        )
+    rows = width * config.tp_size * (2 if weights[0] == weights[1] else 1)
+    shapes = dict.fromkeys(weights, (config.num_experts, rows, config.hidden_dim))
+    shapes[weights[2]] = config.num_experts, config.hidden_dim, width * config.tp_size
+    if config.has_bias:
+        shapes |= {name.replace(".weight", ".bias"): shape[:2] for name, shape in shapes.items()}
+    for name in sorted(names | shapes.keys()):
+        if file.shape_of(name) != shapes.get(name):
+            raise ValueError(
+                f"{file.path} has {name} of shape {file.shape_of(name)}, where the config has "
+                f"{shapes.get(name, 'none')}; pass this model's own config, or none"
+            )
+    if width % (block := GGML_TYPES[down].block_values):
+        raise ValueError(
+            f"{config.tp_size} ranks would each hold {width} columns of {weights[2]}, which splits {down}'s "
+            f"blocks of {block}; pass --enable-expert-parallel, or use fewer ranks"
+        )
+    lacking = {
+        "expert parallelism": layer.use_ep,
+        "biases": config.has_bias,
+        f"gate and up in {gate} and {up}": gate != up,
+        "MXFP4": "MXFP4" in (gate, down),
+    }
+    if reason := next((name for name, present in lacking.items() if present), ""):
+        if not may_own(layer):
+            raise ValueError(
+                f"only the plugin's kernels run GGUF experts with {reason}; serve without data, sequence or "
+                "context parallelism, LoRA, EPLB and --moe-backend"
+            )
+        left_as_loaded(layer.quant_method, owned=True)
+
+
+def load_experts(file: GgufFile, place: int, layer: Any) -> None:
+    config, names, types = layer.moe_config, file.expert_tensors(place), file.expert_types(place)
+    rows = torch.arange(config.num_experts) if layer._expert_map is None else layer._expert_map.cpu()
+    here = [
+        expert for _, expert in sorted((row, expert) for expert, row in enumerate(rows.tolist()) if row >= 0)
+    ]
+    width, alternating = config.intermediate_size_per_partition, layer.activation.value == "swigluoai"
+    first = config.tp_rank * width
+    starts = first, first + width * config.tp_size * (names[0] == names[1])
+
+    def joined(halves: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(halves, 2 if alternating else 1).flatten(1, 2)
+
+    halves = [
+        torch.from_numpy(file.tensor(name).data[here, start : start + width]).contiguous().view(torch.uint8)
+        for name, start in zip(names, starts, strict=False)
+    ]
+    layer.ggml_pair = None if types[0] == types[1] else (*types[:2], config.hidden_dim, alternating)
+    up = GgufPair.of(*map(GgufWeight, halves, types), alternating).data if layer.ggml_pair else joined(halves)
+    down = file.tensor(names[2]).data
+    share = down.shape[2] // config.tp_size
+    down = torch.from_numpy(down[here, :, config.tp_rank * share :][:, :, :share].copy()).view(torch.uint8)
+    device = layer.w13_qweight_type.device
+    for prefix, name, table in (("w13", names[0], up), ("w2", names[2], down)):
+        kind = file.tensor(name).tensor_type
+        getattr(layer, f"{prefix}_qweight_type").weight_type = int(kind)
+        plain = kind.name in PLAIN_TYPES and not (prefix == "w13" and layer.ggml_pair)
+        _keep(layer, f"{prefix}_qweight", table.view(PLAIN_TYPES[kind.name]) if plain else table, device)
+    if config.has_bias:
+        gate_bias, up_bias, down_bias = (
+            file.decoded(name.replace(".weight", ".bias"))[here] for name in names
+        )
+        halves = [
+            each[:, start : start + width] for each, start in zip((gate_bias, up_bias), starts, strict=True)
+        ]
+        _keep(layer, "w13_bias", joined(halves), device)
+        _keep(layer, "w2_bias", down_bias * (config.tp_rank == 0), device)  # the ranks' results are summed
+    for name in GRIDS.keys() & types:
+        # As a buffer, it comes back after a deep sleep.
+        layer.register_buffer(f"codebook_{name}", codebook(name, device), persistent=False)
+
+
+def _keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> None:
+    """In place after a reload, because a captured graph holds its address."""
+    held = getattr(layer, name, None)
+    if held is None or torch.nn.parameter.is_lazy(held):
+        layer.register_parameter(name, torch.nn.Parameter(table.to(device), requires_grad=False))
+    elif (held.shape, held.dtype) == (table.shape, table.dtype):
+        held.data.copy_(table)
+    else:
+        raise ValueError(
+            f"{layer.layer_name}.{name} has another size or type in this file; restart to serve it"
+        )
