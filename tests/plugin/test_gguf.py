@@ -111,7 +111,7 @@ def test_draft_layers_are_named(path, log):
         ({"blk.2.attn_norm.weight": torch.ones(64)}, "no place for, such as blk.2.attn_norm.weight"),
         (
             {"blk.1.attn_output.bias": torch.ones(64)},
-            "no place for 1 of its tensors, such as blk.1.attn_output.bias",
+            "tensors, such as blk.1.attn_output.bias",
         ),
         ({"blk.1.ffn_up_exps.bias": torch.ones(6, 32)}, r"ffn_up_exps.bias of shape \(6, 32\).*has none"),
     ],

@@ -103,7 +103,7 @@ class GgufWeight(Weight):
         ]
 
     @classmethod
-    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
+    def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> GgufWeight:
         spread = size[2] ** -0.5
         if format.name in PLAIN_TYPES:
             return cls(draw.table(size, PLAIN_TYPES[format.name], spread).view(torch.uint8), format.name)

@@ -55,9 +55,8 @@ class GgufPair(Weight):
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
         half = size[0], size[1] // 2, size[2]
-        return cls.of(
-            *(GgufWeight.sample(format_named(name), half, draw, fp8) for name in format.name.split("+"))
-        )  # type: ignore[arg-type]
+        gate, up = (GgufWeight.sample(format_named(name), half, draw, fp8) for name in format.name.split("+"))
+        return cls.of(gate, up)
 
     @property
     def format(self) -> Format:

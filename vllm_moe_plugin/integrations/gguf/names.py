@@ -52,7 +52,8 @@ class Contents(NamedTuple):
 
 def contents_of(file: GgufFile, config: Any) -> Contents:
     """Every tensor is in the result, or in the error."""
-    family, found, unknown = family_of(file), Contents({}, {}, []), []
+    family, found = family_of(file), Contents({}, {}, [])
+    unknown: list[str] = []
     for name in file.tensors:
         inside = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
         layer, rest = (int(inside[1]), inside[2]) if inside else (-1, name)

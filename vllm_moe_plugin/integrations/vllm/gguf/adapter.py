@@ -27,7 +27,7 @@ PACKABLE = {
 
 
 def has_packed_kernels() -> bool:
-    """vllm-gguf-plugin's kernels need a GPU, and its fused layers give all ranks the same rows."""
+    """Those of vllm-gguf-plugin need a GPU, and under TP its fused layers take the wrong rows."""
     return current_platform.is_cuda_alike() and get_tensor_model_parallel_world_size() == 1
 
 
@@ -61,8 +61,12 @@ class Weights(NamedTuple):
                 torch.nan
             )  # vLLM skips a name that it does not know, and a shard that is absent
         for name, origin in self.contents.origins.items():
-            if not load(self._tensors(name)):
-                unused += origin.tensors
+            try:
+                unused += () if load(self._tensors(name)) else origin.tensors
+            except (ValueError, KeyError, AssertionError) as error:
+                raise self._mismatch(
+                    "vLLM refuses some of its tensors", [f"{origin.tensors[0]} ({error})"]
+                ) from error
         if unused and get_pp_group().world_size == 1:
             raise self._mismatch(f"the model has no place for {len(unused)} of its tensors", unused)
         if empty := [name for name, each in plain.items() if each.isnan().any()] + _unfilled_packed(model):
@@ -94,7 +98,8 @@ def _unfilled_packed(model: torch.nn.Module) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        if torch.nn.parameter.is_lazy(getattr(module, "qweight", None))
+        if hasattr(module, "qweight")
+        and torch.nn.parameter.is_lazy(module.qweight)
         and len(module.qweight.data_container) < getattr(module.qweight_type, "num_elements", 1)
     ]
 
@@ -117,21 +122,17 @@ class MoeAdapter(GGUFWeightsAdapter):
         if contents.drafting:
             logger.info("moe plugin: not loading the draft layers' tensors: %s", ", ".join(contents.drafting))
         self.weights = Weights(file, contents, _packed(file, contents, config))
-        modules = {
-            name.removesuffix(".weight")
-            for name in contents.origins.keys() - self.weights.packed
-            if name.endswith(".weight")
+        plain = {name.removesuffix(".weight") for name in contents.origins.keys() - self.weights.packed}
+        # That plugin asks for some fused modules by their own name, and for others by all of their parts'.
+        fused = {_module_of(name) for name in plain}
+        plain |= {
+            name.removesuffix(whole) + part
+            for name in fused
+            for part, whole in PACKABLE.items()
+            if name.endswith(whole)
         }
-        # Not every model tells that plugin which modules it has fused.
-        modules |= {_module_of(name) for name in modules} | {
-            "fused_qkv_a_proj",
-            "embed_tokens",
-            *["lm_head"] * tied,
-        }
-        routers = {
-            name for name in modules if name.endswith(".gate")
-        }  # as prefixes, they would match gate_up_proj
-        self.load_spec = GGUFLoadSpec(list(map(str, file.parts)), sorted(modules - routers))
+        plain |= fused | {"fused_qkv_a_proj", "embed_tokens", *["lm_head"] * tied}
+        self.load_spec = GGUFLoadSpec(list(map(str, file.parts)), sorted(plain))
         return self.load_spec
 
     def prepare_weights(self, model_config: Any) -> Weights:
@@ -148,7 +149,7 @@ def _packed(file: GgufFile, contents: Contents, config: Any) -> set[str]:
     for name in contents.origins:
         if name.endswith(".weight") and name.split(".")[-2] in PACKABLE:
             modules[_module_of(name)].append(name)
-    if config.model_type == "gpt_oss":
+    if config.model_type in ("gpt_oss", "qwen3_next"):
         modules.pop("lm_head", None)  # vLLM builds it unquantised
     return {
         name

@@ -20,7 +20,7 @@ def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> No
             "GGUF's shared experts cannot be fused; unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
         )
     rows = width * config.tp_size * (2 if weights[0] == weights[1] else 1)
-    shapes = dict.fromkeys(weights, (config.num_experts, rows, config.hidden_dim))
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(weights, (config.num_experts, rows, config.hidden_dim))
     shapes[weights[2]] = config.num_experts, config.hidden_dim, width * config.tp_size
     if config.has_bias:
         shapes |= {name.replace(".weight", ".bias"): shape[:2] for name, shape in shapes.items()}
@@ -68,12 +68,15 @@ def load_experts(file: GgufFile, place: int, layer: Any) -> None:
         for name, start in zip(names, starts, strict=False)
     ]
     layer.ggml_pair = None if types[0] == types[1] else (*types[:2], config.hidden_dim, alternating)
-    up = GgufPair.of(*map(GgufWeight, halves, types), alternating).data if layer.ggml_pair else joined(halves)
-    down = file.tensor(names[2]).data
-    share = down.shape[2] // config.tp_size
-    down = torch.from_numpy(down[here, :, config.tp_rank * share :][:, :, :share].copy()).view(torch.uint8)
+    gate, up = map(GgufWeight, halves, types)
+    first_table = GgufPair.of(gate, up, alternating).data if layer.ggml_pair else joined(halves)
+    share = (stored := file.tensor(names[2]).data).shape[2] // config.tp_size
+    down = torch.from_numpy(stored[here, :, config.tp_rank * share : (config.tp_rank + 1) * share])
     device = layer.w13_qweight_type.device
-    for prefix, name, table in (("w13", names[0], up), ("w2", names[2], down)):
+    for prefix, name, table in (
+        ("w13", names[0], first_table),
+        ("w2", names[2], down.contiguous().view(torch.uint8)),
+    ):
         kind = file.tensor(name).tensor_type
         getattr(layer, f"{prefix}_qweight_type").weight_type = int(kind)
         plain = kind.name in PLAIN_TYPES and not (prefix == "w13" and layer.ggml_pair)
