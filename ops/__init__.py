@@ -2,6 +2,17 @@
 
 from .formats import Fp4Weight, Fp8Weight, GgufWeight, IntWeight
 from .front import route, run_experts
+from .offload import CachedExperts
 from .spec import Experts, Routing
 
-__all__ = ["Experts", "Fp4Weight", "Fp8Weight", "GgufWeight", "IntWeight", "Routing", "route", "run_experts"]
+__all__ = [
+    "CachedExperts",
+    "Experts",
+    "Fp4Weight",
+    "Fp8Weight",
+    "GgufWeight",
+    "IntWeight",
+    "Routing",
+    "route",
+    "run_experts",
+]

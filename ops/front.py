@@ -20,6 +20,7 @@ from .checks import (
     check_type,
 )
 from .gradients import refusing_gradients
+from .offload import CachedExperts
 from .spec import Experts, Routing, Work, check_expert_count
 
 _last_used: "weakref.WeakKeyDictionary[Experts, tuple[object, Prepared]]" = weakref.WeakKeyDictionary()
@@ -55,7 +56,11 @@ def route(
 
 
 def run_experts(
-    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, backend: str = "auto"
+    x: torch.Tensor,
+    experts: Experts | CachedExperts,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    backend: str = "auto",
 ) -> torch.Tensor:
     """Return the sum over k of `weights[..., k] * expert ids[..., k] (x)`, shaped and typed as `x`.
 
@@ -63,9 +68,10 @@ def run_experts(
     accelerator, where checking would stall the device, it too contributes nothing.
     """
     check_tensors(x=x, weights=weights, ids=ids)
-    check_type("experts", experts, Experts)
+    cached, tables = (experts, experts.experts) if isinstance(experts, CachedExperts) else (None, experts)
+    check_type("experts", tables, Experts)
     chosen = backend_named(backend, x.device)
-    check_inputs(x, experts, weights, ids)
+    check_inputs(x, tables, weights, ids, None if cached is None else cached.device)
     if x.numel() == 0:
         return torch.empty_like(x)
     top_k = ids.shape[-1]
@@ -73,11 +79,14 @@ def run_experts(
 
     def run() -> torch.Tensor:
         with _without_autocast(x.device.type):
+            if cached is not None:
+                return cached.run(rows, weights, ids, chosen)
             if torch.compiler.is_compiling():
-                return run_traced(rows, experts, weights, ids, chosen)
-            return _prepared(experts, chosen, top_k, x)(rows, weights, ids)
+                return run_traced(rows, tables, weights, ids, chosen)
+            return _prepared(tables, chosen, top_k, x)(rows, weights, ids)
 
-    inputs = {"x": x, "weights": weights, **_named_tensors(experts)} if chosen.is_opaque(x.device) else {}
+    opaque = cached is not None or chosen.is_opaque(x.device)
+    inputs = {"x": x, "weights": weights, **_named_tensors(tables)} if opaque else {}
     return refusing_gradients(run, inputs).reshape(x.shape)
 
 
@@ -108,7 +117,13 @@ def _prepared(experts: Experts, backend: Backend, top_k: int, x: torch.Tensor) -
     return prepared
 
 
-def check_inputs(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor) -> None:
+def check_inputs(
+    x: torch.Tensor,
+    experts: Experts,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    device: torch.device | None = None,
+) -> None:
     check_choice("the dtype of x", x.dtype, FLOAT_DTYPES)
     check_choice("the dtype of weights", weights.dtype, FLOAT_DTYPES)
     check_choice("the dtype of ids", ids.dtype, (torch.int32, torch.int64))
@@ -116,7 +131,7 @@ def check_inputs(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: 
     for name, weight in (("gate_up", up), ("down", down)):
         if weight.format.family == "dense" and weight.data.dtype != x.dtype:
             raise ValueError(f"x is {x.dtype} and {name} is {weight.data.dtype}; convert one to the other")
-    check_device(up.data.device, x=x, weights=weights, ids=ids)
+    check_device(device or up.data.device, x=x, weights=weights, ids=ids)
     check_shape("x", x, (*x.shape[:-1], down.shape[1]), "the experts' hidden size last")
     top_k = ids.shape[-1] if ids.dim() else 0
     if not 1 <= top_k <= MAX_TOP_K:

@@ -63,6 +63,12 @@ class Backend:
         """Do all that does not depend on the tokens. Raises Unsupported."""
         raise NotImplementedError
 
+    def prepare_scattered(
+        self, experts: Experts, places: torch.Tensor, work: Work, device: Device, kernel: Kernel
+    ) -> Run | None:
+        """For tables in which row `places[e]` holds the layer's row e, if this back end can read those."""
+        return None
+
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         raise NotImplementedError
 

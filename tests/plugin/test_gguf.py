@@ -227,9 +227,10 @@ def hollow(path, experts):
 def test_explain_takes_no_more_memory_for_100_gb(path):
     def peak_kib(path):
         command = [Path(sys.executable).with_name("vllm-moe"), "explain", path, "--device", "gfx1100"]
-        _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
-        assert status == 0
-        return usage.ru_maxrss
+        # Through a small process, because a child's peak starts at its parent's.
+        script = "import os, resource, sys; assert not os.spawnv(0, sys.argv[1], sys.argv[1:]); "
+        script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        return int(subprocess.check_output([sys.executable, "-c", script, *command]).split()[-1])
 
     small, large = peak_kib(save_gguf(tiny("qwen3_moe"), path)), peak_kib(hollow(path, 64))
     print(f"{small >> 10} MiB for a small file, and {large >> 10} for {path.stat().st_size / 1e9:.0f} GB")

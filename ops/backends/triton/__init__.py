@@ -48,6 +48,13 @@ class TritonBackend(Backend):
 
         return BoundExperts(experts, work.shape, device, kernel)
 
+    def prepare_scattered(
+        self, experts: Experts, places: torch.Tensor, work: Work, device: Profile, kernel: Kernel
+    ) -> Run:
+        from .launches import BoundExperts
+
+        return BoundExperts(experts, work.shape, device, kernel, places)
+
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         from .routing import FusedRouter
 

@@ -28,14 +28,23 @@ const = tl.constexpr
 class BoundExperts:
     """All of a call's arguments but the tokens and the scratch memory."""
 
-    def __init__(self, experts: Experts, shape: Shape, profile: Profile, kernel: Kernel) -> None:
+    def __init__(
+        self,
+        experts: Experts,
+        shape: Shape,
+        profile: Profile,
+        kernel: Kernel,
+        places: torch.Tensor | None = None,
+    ) -> None:
         assert kernel.tiles is not None
         self.experts, self.shape, self.profile = experts, shape, profile
         self.kernel, self.tiles = kernel, kernel.tiles
         expert_map = experts.expert_map
+        id_count = shape.experts if expert_map is None else len(expert_map)
         self.slots: Any = (
             *(expert_map, 0 if expert_map is None else expert_map.stride(0)),
-            *map(const, (shape.top_k, next_power_of_2(shape.top_k), experts.id_count, shape.experts)),
+            *map(const, (shape.top_k, next_power_of_2(shape.top_k), id_count, shape.experts)),
+            places,
         )
         self.hidden, self.width = const(shape.hidden), const(shape.width)
         # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.

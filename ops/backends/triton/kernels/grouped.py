@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .gemm import gemm_tile
 from .numerics import narrow
-from .operands import Rows, Slots, Stage, local_expert, to_fp8
+from .operands import Rows, Slots, Stage, local_expert, place_of, to_fp8
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -71,7 +71,15 @@ def grouped_gemm(
         place = tl.load(entry + 1) + tl.arange(0, stage.ROWS)
         live = place < tl.load(entry + 2)
         slot = tl.load(order + place, live, 0)
-        gemm_tile(stage, slots, tl.load(entry), slot, live, across // stage.SPLITS, across % stage.SPLITS)
+        gemm_tile(
+            stage,
+            slots,
+            place_of(slots, tl.load(entry)),
+            slot,
+            live,
+            across // stage.SPLITS,
+            across % stage.SPLITS,
+        )
 
 
 @triton.jit(do_not_specialize=["tokens"])

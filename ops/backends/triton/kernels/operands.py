@@ -22,6 +22,7 @@ class Slots(NamedTuple):
     BLOCK_K: tl.constexpr
     ID_COUNT: tl.constexpr
     EXPERTS: tl.constexpr
+    places: torch.Tensor | None = None  # where each expert is, if the tables are a pool's
 
 
 class Rows(NamedTuple):
@@ -66,6 +67,18 @@ def local_expert(slots: Slots, token: tl.tensor, choice: tl.tensor, tokens: tl.t
         known = (expert >= 0) & (expert < slots.ID_COUNT)
         expert = tl.load(slots.expert_map + expert * slots.map_stride, known, -1)
     return tl.where((expert >= 0) & (expert < slots.EXPERTS), expert, -1).to(tl.int32)
+
+
+@triton.jit
+def place_of(slots: Slots, expert: tl.tensor) -> tl.tensor:
+    if slots.places is not None:
+        expert = tl.load(slots.places + expert, expert >= 0, -1)
+    return expert
+
+
+@triton.jit
+def table_row(slots: Slots, token: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    return place_of(slots, local_expert(slots, token, choice, token + 1))
 
 
 @triton.jit

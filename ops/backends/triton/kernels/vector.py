@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ....formats.device import Matrix, apart, first_column, together
 from .gemm import finish_first, matrix_scale, store_rows, weight_rows
-from .operands import Rows, Slots, Stage, local_expert, share_of
+from .operands import Rows, Slots, Stage, share_of, table_row
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def vector_up(stage: Stage, slots: Slots, steps: int) -> None:
     PIECES: tl.constexpr = (stage.matrix.COLUMNS + stage.matrix.PIECE - 1) // stage.matrix.PIECE
     ACROSS: tl.constexpr = stage.DEPTH // stage.matrix.PIECE
     token = (slot // slots.TOP_K).to(tl.int64)
-    expert = local_expert(slots, token, slot % slots.TOP_K, token + 1).to(tl.int64)
+    expert = table_row(slots, token, slot % slots.TOP_K).to(tl.int64)
     if expert >= 0:
         place, rows, totals = _start(stage)
         for step in range(steps):
@@ -140,14 +140,14 @@ def vector_down(stage: Stage, slots: Slots, steps: int) -> None:
     for step in range(steps):
         if PIECES % ACROSS == 0:
             choice = step // (PIECES // ACROSS)
-            expert = local_expert(slots, token, choice, token + 1).to(tl.int64)
+            expert = table_row(slots, token, choice).to(tl.int64)
             if expert >= 0:
                 piece, share = place + step * ACROSS - choice * PIECES, _weight(stage, slots, token, choice)
                 totals = _step(stage, totals, rows, expert, token * slots.TOP_K + choice, piece, share, True)
         else:
             # A step spans experts. An idle lane reads the table's first piece, and drops its product.
             item = place + step * ACROSS
-            expert = local_expert(slots, token, item // PIECES, token + 1)
+            expert = table_row(slots, token, item // PIECES)
             live, choice = expert >= 0, tl.minimum(item // PIECES, slots.TOP_K - 1)
             expert, piece = tl.maximum(expert, 0).to(tl.int64), tl.where(live, item % PIECES, 0)
             share = _weight(stage, slots, token, choice)
@@ -157,7 +157,7 @@ def vector_down(stage: Stage, slots: Slots, steps: int) -> None:
     if stage.bias is not None:
         row = weight_rows(stage, tl.program_id(0), tl.arange(0, stage.BLOCK_N))
         for each in range(slots.TOP_K):
-            owner = local_expert(slots, token, each, token + 1).to(tl.int64)
+            owner = table_row(slots, token, each).to(tl.int64)
             if owner >= 0:
                 bias = tl.load(stage.bias + owner * stage.bias_strides[0] + row * stage.bias_strides[1])
                 values += bias.to(tl.float32)[None, :] * _weight(stage, slots, token, each)

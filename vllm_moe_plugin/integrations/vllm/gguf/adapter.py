@@ -100,7 +100,7 @@ def _unfilled_packed(model: torch.nn.Module) -> list[str]:
         for name, module in model.named_modules()
         if hasattr(module, "qweight")
         and torch.nn.parameter.is_lazy(module.qweight)
-        and len(module.qweight.data_container) < getattr(module.qweight_type, "num_elements", 1)
+        and len(vars(module.qweight)["data_container"]) < getattr(module.qweight_type, "num_elements", 1)
     ]
 
 
@@ -114,7 +114,7 @@ class MoeAdapter(GGUFWeightsAdapter):
         if config.model_type not in family_of(file).model_types:
             raise ValueError(
                 f"{file.path} is {file.architecture}, and the config in {model_config.model} is "
-                f"{config.model_type}; pass this model's own, or move the file to a folder with no config.json"
+                f"{config.model_type}; pass its own, or move the file to a folder with no config.json"
             )
         tied = "output.weight" not in file.tensors
         config.update({"vocab_size": file.shape_of("token_embd.weight")[0], "tie_word_embeddings": tied})
@@ -122,7 +122,8 @@ class MoeAdapter(GGUFWeightsAdapter):
         if contents.drafting:
             logger.info("moe plugin: not loading the draft layers' tensors: %s", ", ".join(contents.drafting))
         self.weights = Weights(file, contents, _packed(file, contents, config))
-        plain = {name.removesuffix(".weight") for name in contents.origins.keys() - self.weights.packed}
+        decoded = contents.origins.keys() - self.weights.packed
+        plain = {name.removesuffix(".weight") for name in decoded if name.endswith(".weight")}
         # That plugin asks for some fused modules by their own name, and for others by all of their parts'.
         fused = {_module_of(name) for name in plain}
         plain |= {

@@ -1,0 +1,183 @@
+"""Slots that layers share.
+
+Decode admits what it misses, and the Triton kernels read the slots in place. Any other call is staged: the
+experts that it needs are copied to their usual rows of a whole table, from the pool where they are in it.
+Either way the kernels and their order of sums are the resident layer's, so the result is too, bit for bit.
+"""
+
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..backends.base import DECODE_TOKENS, Run
+from ..backends.prepared import Prepared, Recipe
+from ..spec import Experts
+from .policy import Mover, State
+from .tables import as_rows, carved, held_in, layout_of, tables_of
+
+STAGED_LAYERS = 2  # one is computed while the next is copied
+# The next layer's routes are not known yet, so it is copied ahead only if it needs nearly every expert.
+PREFETCH_SHARE = 0.9
+
+
+class Counts(NamedTuple):
+    hits: int
+    misses: int
+    bytes_copied: int  # from the host
+
+
+class Shelf:
+    """The slots of the layers whose experts have the same size."""
+
+    def __init__(
+        self, layout: tuple[int, ...], layers: int, experts: int, slots: int, device: torch.device
+    ) -> None:
+        self.layout, self.slots, self.state = layout, slots, State.empty(layers, experts, slots, device)
+        self.memory = torch.empty(slots * sum(layout), dtype=torch.uint8, device=device)
+        self.rows = carved(self.memory, layout, slots)
+
+
+class Pool:
+    """`layers` are in the order that they run. Each kind of layer gets the same share of its experts."""
+
+    def __init__(self, layers: Sequence[Experts], slots: int, device: torch.device) -> None:
+        self.device, kinds = device, defaultdict(list)
+        for place, experts in enumerate(layers):
+            kinds[layout_of(experts), experts.matrices[1].shape[0]].append(place)
+        self.total = sum(count * len(places) for (_, count), places in kinds.items())
+        self.shelves: list[Shelf] = []
+        found: dict[int, tuple[Shelf, int]] = {}
+        for (layout, count), places in kinds.items():
+            own = max(1, min(slots, self.total) * count * len(places) // self.total)
+            self.shelves.append(shelf := Shelf(layout, len(places), count, own, device))
+            found |= {place: (shelf, index) for index, place in enumerate(places)}
+        self.slots = sum(shelf.slots for shelf in self.shelves)
+        # A lone layer borrows staging memory for a call, or it would hold more than the layer itself.
+        size = max(count * sum(layout) for layout, count in kinds)
+        self.staging = [
+            torch.empty(size, dtype=torch.uint8, device=device)
+            for _ in range(STAGED_LAYERS * (len(layers) > 1))
+        ]
+        self.layers = [CachedLayer(self, place, *found[place], each) for place, each in enumerate(layers)]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" and self.staging else None
+        self._ahead: CachedLayer | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (*self.staging, *(shelf.memory for shelf in self.shelves)))
+
+    def counts(self) -> Counts:
+        """Waits for the device."""
+        found = [(*shelf.state.counts.tolist(), sum(shelf.layout)) for shelf in self.shelves]
+        hits, misses, *_ = map(sum, zip(*found, strict=True))
+        return Counts(hits, misses, sum(copied * size for *_, copied, size in found))
+
+    def clear(self) -> None:
+        """After the tables have changed. In place, because a captured graph holds the addresses."""
+        self.take_prefetched()
+        for shelf in self.shelves:
+            shelf.state.clear()
+
+    def prefetch(self, layer: "CachedLayer", in_triton: bool) -> None:
+        if self._stream is None:
+            layer.stage_everything(in_triton)
+        elif torch.cuda.is_current_stream_capturing():
+            return  # vLLM captures a model in pieces, and the copy would start in one and end in the next
+        else:
+            # For the layer that last used that memory.
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+            with torch.cuda.stream(self._stream):
+                layer.stage_everything(in_triton)
+        self._ahead = layer
+
+    def take_prefetched(self) -> "CachedLayer | None":
+        """Every call starts here, so none changes a slot that a copy is still reading."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and self._stream is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self._stream)
+        return ahead
+
+
+class CachedLayer:
+    def __init__(self, pool: Pool, place: int, shelf: Shelf, index: int, experts: Experts) -> None:
+        self.pool, self.place, self.shelf, self.index = pool, place, shelf, index
+        self.count = experts.matrices[1].shape[0]
+        self.staging = (
+            carved(pool.staging[place % STAGED_LAYERS], shelf.layout, self.count) if pool.staging else None
+        )
+        self.point_at(experts)
+
+    def point_at(self, experts: Experts) -> None:
+        if (layout_of(experts), experts.matrices[1].shape[0]) != (self.shelf.layout, self.count):
+            raise ValueError("offloaded experts have changed their size or format; load the model afresh")
+        self.experts, device = experts, self.pool.device
+        self.host = [as_rows(table) for table in tables_of(experts)]
+        if device.type == "cuda":  # a kernel can read only pinned memory
+            self.host = [
+                rows.contiguous().pin_memory() if rows.is_cpu and not rows.is_pinned() else rows
+                for rows in self.host
+            ]
+        self.placed = functools.cache(lambda tensor: tensor.to(device))
+        self.pooled = held_in(experts, self.shelf.rows, self.placed)
+        self._movers: dict[bool, Mover] = {}
+
+    def mover(self, in_triton: bool) -> Mover:
+        if in_triton not in self._movers:
+            kind = Mover
+            if in_triton:
+                from . import kernels  # Triton may be absent
+
+                kind = kernels.TritonMover
+            self._movers[in_triton] = kind(
+                self.shelf.state, self.index, self.pooled.expert_map, self.host, self.shelf.rows
+            )
+        return self._movers[in_triton]
+
+    def stage_everything(self, in_triton: bool) -> None:
+        assert self.staging is not None
+        self.mover(in_triton).stage(self.staging, everything=True)
+
+    def prepare(self, recipe: Recipe) -> Run:
+        return _Call(self, recipe)
+
+
+class _Call:
+    def __init__(self, layer: CachedLayer, recipe: Recipe) -> None:
+        self.layer, self.recipe, self.pool = layer, recipe, layer.pool
+        self.in_triton = self.pool.device.type == "cuda" or recipe.backend.name == "triton"
+        self.mover, self.edges = layer.mover(self.in_triton), [last for last, _ in recipe.steps]
+        places = layer.shelf.state.slot_of[layer.index]
+        self.in_place = [
+            recipe.backend.prepare_scattered(layer.pooled, places, recipe.work, recipe.device, kernel)
+            for _, kernel in recipe.steps
+        ]
+        self.staged = layer.staging and self._reading(layer.staging)
+
+    def _reading(self, rows: list[torch.Tensor]) -> Run:
+        return Prepared(held_in(self.layer.experts, rows, self.layer.placed), self.recipe)
+
+    def __call__(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        layer, pool, tokens = self.layer, self.pool, x.shape[0]
+        prefetched = pool.take_prefetched() is layer
+        decode = tokens <= DECODE_TOKENS and not prefetched
+        self.mover.plan(ids, decode, prefetched)
+        if decode:
+            self.mover.admit()
+            run = self.in_place[bisect.bisect_left(self.edges, tokens)]
+            if run and min(ids.numel(), layer.count) <= layer.shelf.slots:
+                return run(x, weights, ids)
+        rows = layer.staging or carved(
+            x.new_empty(layer.count * sum(layer.shelf.layout), dtype=torch.uint8),
+            layer.shelf.layout,
+            layer.count,
+        )
+        if not prefetched:
+            self.mover.stage(rows, everything=False)
+        dense = self.recipe.work.shape.experts_hit(tokens) >= PREFETCH_SHARE * layer.count
+        if dense and tokens > DECODE_TOKENS and layer.place + 1 < len(pool.layers):
+            pool.prefetch(pool.layers[layer.place + 1], self.in_triton)
+        return (self.staged or self._reading(rows))(x, weights, ids)

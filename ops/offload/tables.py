@@ -1,0 +1,79 @@
+"""A layer's tensors as rows of bytes, so that copying an expert knows no format."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..spec import Experts
+
+BIASES = ("gate_up_bias", "down_bias")
+ALIGNMENT = 64
+
+
+def tables_of(experts: Experts) -> list[torch.Tensor]:
+    """Every tensor that has an expert dimension."""
+    stored = [
+        each
+        for weight in experts.matrices
+        for name, each in weight.tensors.items()
+        if name not in weight.SHARED
+    ]
+    return stored + [bias for name in BIASES if (bias := getattr(experts, name)) is not None]
+
+
+def _row_bytes(table: torch.Tensor) -> int:
+    """With any gaps, so that a copy keeps the strides that the kernels were compiled for."""
+    reach = sum((size - 1) * stride for size, stride in zip(table.shape[1:], table.stride()[1:], strict=True))
+    return (reach + 1) * table.element_size()
+
+
+def as_rows(table: torch.Tensor) -> torch.Tensor:
+    size = table.element_size()
+    rows = torch.empty(0, dtype=torch.uint8, device=table.device)
+    shape, strides = (len(table), _row_bytes(table)), (table.stride(0) * size, 1)
+    return rows.set_(table.untyped_storage(), int(table.storage_offset()) * size, shape, strides)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def layout_of(experts: Experts) -> tuple[int, ...]:
+    """The bytes that one expert takes of each table, in a pool."""
+    return tuple(_aligned(_row_bytes(table)) for table in tables_of(experts))
+
+
+def carved(memory: torch.Tensor, layout: Sequence[int], count: int) -> list[torch.Tensor]:
+    """Rows for `count` experts, in each table."""
+    starts = itertools.accumulate(layout, initial=0)
+    return [
+        memory[count * start : count * (start + size)].view(count, size)
+        for start, size in zip(starts, layout, strict=False)
+    ]
+
+
+def held_in(
+    experts: Experts, rows: Sequence[torch.Tensor], place: Callable[[torch.Tensor], torch.Tensor]
+) -> Experts:
+    """The same layer, reading its tables from `rows`. `place` puts its few other tensors on their device."""
+    remaining = iter(rows)
+
+    def moved(table: torch.Tensor) -> torch.Tensor:
+        typed = next(remaining).view(table.dtype)
+        return typed.as_strided((len(typed), *table.shape[1:]), (typed.stride(0), *table.stride()[1:]))
+
+    up, down = (
+        replace(
+            weight,
+            **{
+                name: place(each) if name in weight.SHARED else moved(each)
+                for name, each in weight.tensors.items()
+            },
+        )  # type: ignore[type-var]
+        for weight in experts.matrices
+    )
+    others = {name: moved(bias) for name in BIASES if (bias := getattr(experts, name)) is not None}
+    expert_map = None if experts.expert_map is None else place(experts.expert_map)
+    return replace(experts, gate_up=up, down=down, expert_map=expert_map, **others)  # type: ignore[arg-type]
