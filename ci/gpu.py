@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -18,6 +19,7 @@ from vllm_moe_plugin.ops.backends.triton.tiles import is_decode
 from vllm_moe_plugin.ops.formats.base import FORMATS
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.ops.testing import bench
+from vllm_moe_plugin.ops.testing.offload import time_offload
 from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
 from vllm_moe_plugin.tools.rivals import gguf_source, vllm_source
 from vllm_moe_plugin.versions import versions
@@ -44,6 +46,10 @@ def all_checks(models: Sequence[str], formats: Sequence[str], fp8: torch.dtype |
     yield "launch count", many, lambda it: checks.launches_few_kernels(it, (1, 4, 64, 512))
     yield "graph replay at prefill", many, lambda it: checks.replays_with_new_routes(it, 512, 32)
     yield "repeatability", many, lambda it: checks.repeats_bit_for_bit(it, (1, 8, 64, 512))
+    small = MODELS["qwen3-30b-a3b"]
+    for format in ("bf16", "mxfp4"):
+        layer = in_format(small[0], format), small[1]
+        yield f"offload in {format}", layer, lambda it: checks.offloads_bit_for_bit(it, (1, 8, 64, 512), 16)
     yield "graph replay at one token", many, lambda it: checks.replays_with_new_routes(it, 1)
     for name, shape, check, tokens in (
         ("long prefill", Shape(8, 7168, 16, 8), checks.matches_reference, [37_500]),
@@ -117,6 +123,15 @@ def run_timings(
                     yield each
 
 
+def offload_timings(options: argparse.Namespace, device: torch.device) -> dict[str, dict[str, float]]:
+    found = {}
+    for model, format in itertools.product(options.models, options.formats):
+        shape, routing = MODELS[model]
+        times = time_offload(in_format(shape, format), routing, options.resident, "triton", device)
+        found[f"{model} {format}"] = times._asdict() | times.summary
+    return found
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("check", "time"))
@@ -128,6 +143,9 @@ def main() -> int:
         default=["bf16", "fp8_block128", "Q4_K", "int4", "mxfp4"],
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=bench.TOKENS, help="the counts to time")
+    parser.add_argument(
+        "--resident", type=float, default=0.375, help="the share at which offloading is timed"
+    )
     parser.add_argument("--vllm", type=Path, help="an unpacked vllm package, to time beside")
     parser.add_argument("--gguf", type=Path, help="an unpacked vllm_gguf_plugin package; needs --vllm")
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
@@ -149,7 +167,8 @@ def main() -> int:
             results = list(run_timings(options, contenders_from(options.vllm, options.gguf, device), device))
             report |= dict(ceilings=ceilings._asdict(), results=list(map(dataclasses.asdict, results)))
             report["summary"] = summary(results, ceilings)
-            print(json.dumps(report["summary"], indent=1))
+            report["offload"] = offload = offload_timings(options, device)
+            print(json.dumps([report["summary"], offload], indent=1))
             failed |= any(each.problem for each in results if each.contender == bench.PLUGIN)
     finally:
         options.out.write_text(json.dumps(report, indent=1))

@@ -12,12 +12,14 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.ops.backends.prepared import Recipe
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launch, tuning
 from vllm_moe_plugin.ops.backends.triton.cards import profile_of
 from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.backends.triton.tiles import VECTOR, form_of, kernel_with, multiplies_in_fp8
 from vllm_moe_plugin.ops.checks import DTYPES
+from vllm_moe_plugin.ops.offload import Pool
 from vllm_moe_plugin.ops.spec import Shape, Work
 from vllm_moe_plugin.ops.testing import tune
 from vllm_moe_plugin.ops.testing.bench import Workload
@@ -28,6 +30,7 @@ from vllm_moe_plugin.ops.testing.compare import (
     spread_rows,
     tolerance,
 )
+from vllm_moe_plugin.ops.testing.offload import on_host
 from vllm_moe_plugin.ops.testing.samples import Sampler
 from vllm_moe_plugin.ops.testing.timing import capture
 
@@ -165,3 +168,30 @@ def tunes_and_resumes(layer: Layer, seconds: float) -> None:
         assert (last.tuned_us or 0) <= (last.default_us or 0)
         matches_reference(layer, [16])
     tuning.forget()
+
+
+def offloads_bit_for_bit(layer: Layer, token_counts: Sequence[int], replays: int) -> None:
+    """Three layers share a pool, in a graph with new routes and then with copies on the second stream."""
+    layers = [layer.experts, *(layer.sampler.experts(layer.shape) for _ in range(2))]
+    pool = Pool(
+        [on_host(each, layer.device.type == "cuda") for each in layers], layer.shape.experts, layer.device
+    )
+    for memory in (*pool.staging, pool.shelves[0].memory):
+        memory.fill_(0xFF)
+    work = Work.of(layer.experts, layer.shape.top_k, DTYPES[layer.shape.dtype])
+    runs = [
+        each.prepare(Recipe.default(TritonBackend(), work, profile_of(layer.device))) for each in pool.layers
+    ]
+    for tokens in token_counts:
+        x, logits = layer.batch(tokens)
+        outs = x.new_empty(len(layers), *x.shape)
+
+        def step(x: torch.Tensor = x, logits: torch.Tensor = logits, outs: torch.Tensor = outs) -> None:
+            for out, run in zip(outs, runs, strict=True):
+                out.copy_(run(x, *layer.choose(logits)))
+
+        for call in [capture([step], layer.device)] * replays + [step]:
+            logits.copy_(layer.sampler.logits(*logits.shape))
+            call()
+            expected = [run_experts(x, each, *layer.choose(logits), "triton") for each in layers]
+            assert torch.equal(outs, torch.stack(expected)), f"offloaded layers differ at {tokens} tokens"

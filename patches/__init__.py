@@ -6,7 +6,7 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from . import gaudi, gguf, host, runner, startup, weights
+from . import gaudi, gguf, host, metrics, offload, runner, startup, weights
 from .record import MovedSeam, Patch
 
 SUPPORTED = ">=0.30,<0.36"
@@ -14,6 +14,8 @@ GROUPS: dict[str, list[Patch]] = {
     "startup": startup.PATCHES,
     "runner": runner.PATCHES,
     "weights": weights.PATCHES,
+    "offload": offload.PATCHES,
+    "metrics": metrics.PATCHES,
     "gaudi": gaudi.PATCHES,
     "gguf": gguf.PATCHES,
     "host": host.PATCHES,
@@ -22,6 +24,8 @@ WHEN = {
     "startup": "On every platform",
     "runner": "Where the plugin acts",
     "weights": "Where it acts unasked, or by a named back end",
+    "offload": "Where experts are offloaded",
+    "metrics": "In the process that builds an engine, where the plugin acts",
     "gaudi": "On Gaudi",
     "gguf": "Where it acts beside vllm-gguf-plugin",
     "host": "On the host platform",
@@ -57,7 +61,7 @@ def manual_page() -> str:
     lines = [
         "# Patches\n",
         "Every change that the plugin makes to vLLM. `make docs` writes this page from the records in",
-        f"`patches/`. They fit vLLM `{SUPPORTED}`. If any seam has moved, none is applied.",
+        f"`patches/`. They fit vLLM `{SUPPORTED}`. If a target has moved, none of its table is applied.",
     ]
     for group, records in GROUPS.items():
         lines += [f"\n## {WHEN[group]}\n", "| Target | Reason | Can go when |", "|---|---|---|"]

@@ -14,7 +14,7 @@ PATCHES: list[Patch] = [
         "vLLM lets plugins declare settings",
         lambda _, name=name: functools.partial(os.getenv, name),  # type: ignore[misc]
     )
-    for name in (settings.BACKEND, settings.HOST, settings.CACHE)
+    for name in (settings.BACKEND, settings.HOST, settings.CACHE, settings.RESIDENT)
 ]
 
 
@@ -62,6 +62,50 @@ def _carry_flag(upstream: Any) -> Any:
 
 @patch(
     PATCHES,
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    ("self",),
+    reason="Refuses options that rule out offloading, before any worker starts, and turns the metrics on",
+    remove_when="vLLM shows plugins its config",
+)
+def _see_config(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from vllm.platforms import current_platform
+
+        from ..runners import acts_unasked
+        from . import apply
+
+        config = upstream(self, *args, **kwargs)
+        if settings.offloads():
+            from ..integrations.vllm.offload import check_options
+
+            check_options(config)
+        acts = settings.is_flagged(config.additional_config) or acts_unasked(current_platform)
+        if acts and config.model_config.is_moe and (problem := apply(["metrics"])):
+            settings.logger.warning("moe plugin: no metrics: %s", problem)
+        return config
+
+    return create_engine_config
+
+
+@patch(
+    PATCHES,
+    "vllm.v1.worker.worker_base:WorkerBase.moe_plugin_report",
+    None,
+    reason="What `collective_rpc` calls for the metrics and for `vllm_moe_plugin.report`",
+    remove_when="vLLM lets several plugins extend its workers",
+)
+def _add_report(_: None) -> Any:
+    def moe_plugin_report(self: Any) -> dict[str, Any]:
+        from ..integrations.vllm.report import worker_report
+
+        return worker_report(self)
+
+    return moe_plugin_report
+
+
+@patch(
+    PATCHES,
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.__init__",
     ("self", "load_config"),
     reason="Plans the layers after any loader has finished, including those that override `load_model`",
@@ -82,7 +126,15 @@ def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any
     from ..runners import acts_unasked, at_home
     from . import apply, gaudi
 
-    model = type(loader).load_model(loader, vllm_config, model_config, *args, **kwargs)
+    load = functools.partial(type(loader).load_model, loader, vllm_config, model_config, *args, **kwargs)
+    if settings.offloads() and not _is_draft(vllm_config, model_config):
+        from ..integrations.vllm import offload
+
+        if problem := apply(["offload"]):
+            raise offload.refusal(problem)
+        model = offload.load(loader, vllm_config, load)
+    else:
+        model = load()
     flagged = settings.is_flagged(vllm_config.additional_config)
     if not (flagged or acts_unasked(current_platform)):
         return model

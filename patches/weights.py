@@ -13,7 +13,7 @@ PATCHES: list[Patch] = []
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts._get_quant_method",
     ("self",),
     reason="Loads the checkpoints for which vLLM has no expert kernel here (on the host, any), "
-    "and puts integer zero points in their places under EP",
+    "gives offloaded experts their host memory, and puts integer zero points in their places under EP",
     remove_when="vLLM lets a plugin supply a method's kernel, and its zero-point loaders map expert ids",
 )
 def _own_where_needed(upstream: Any) -> Any:
@@ -26,9 +26,11 @@ def _own_where_needed(upstream: Any) -> Any:
         else:
             from ..integrations.vllm.owning import method_for
 
+        from ..integrations.vllm import offload
         from ..integrations.vllm.zero_points import mend_loading
 
-        method = method_for(self, functools.partial(upstream, self, *args, **kwargs))
+        choose = method_for if offload.loading is None else offload.loading.method_for
+        method = choose(self, functools.partial(upstream, self, *args, **kwargs))
         if self.use_ep:
             mend_loading(method)
         return method

@@ -1,10 +1,12 @@
 """The plugin's environment variables."""
 
+import contextlib
 import logging
 import os
 from typing import Any
 
 BACKEND, HOST, CACHE = "VLLM_MOE_PLUGIN_BACKEND", "VLLM_MOE_PLUGIN_HOST", "VLLM_MOE_PLUGIN_CACHE"
+RESIDENT = "VLLM_MOE_PLUGIN_RESIDENT"
 CHOICES = {BACKEND: ("auto", "triton", "hpu", "torch", "off"), HOST: ("0", "1")}
 
 HOST_ENVIRONMENT = {
@@ -35,6 +37,28 @@ def backend() -> str:
 
 def host() -> bool:
     return _read(HOST) == "1"
+
+
+def resident() -> float | str:
+    """The share of the experts that the card holds, or "auto"."""
+    if (text := os.environ.get(RESIDENT, "").strip().lower() or "1") == "auto":
+        return text
+    if (share := parse_share(text)) is None:
+        raise ValueError(
+            f"{RESIDENT} is {text!r}; use auto, or a share above 0 and up to 1, such as 0.5 or 50%"
+        )
+    return share
+
+
+def parse_share(text: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        if 0 < (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+            return share
+    return None
+
+
+def offloads() -> bool:
+    return resident() != 1
 
 
 def prepare_host_environment() -> None:

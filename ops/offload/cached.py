@@ -6,7 +6,7 @@ import weakref
 import torch
 
 from ..backends.base import Backend, Run
-from ..backends.prepared import BACKENDS, Recipe, fingerprint
+from ..backends.prepared import BACKENDS, Recipe
 from ..checks import check_choice, check_type
 from ..spec import Experts, Work
 from .pool import Pool
@@ -32,7 +32,7 @@ class CachedExperts:
         self.pool = Pool([experts], slots, self.device)
         self.slots, self._key = self.pool.slots, next(_keys)
         self._runs: dict[tuple[object, ...], Run] = {}
-        self._bound_to, _alive[self._key] = fingerprint(experts.tensors), self
+        _alive[self._key] = self
 
     @property
     def hits(self) -> int:
@@ -47,15 +47,15 @@ class CachedExperts:
         """Call it after writing to the tables."""
         self.pool.clear()
         self.pool.layers[0].point_at(self.experts)
-        self._runs, self._bound_to = {}, fingerprint(self.experts.tensors)
+        self._runs.clear()
 
     def run(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, backend: Backend
     ) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return _op(x, weights, ids, self._key, backend.name)
-        if self._bound_to != fingerprint(self.experts.tensors):
-            self.clear()
+        if self.pool.layers[0].follow(self.experts):
+            self._runs.clear()
         device = backend.describe(x.device)
         if (case := (backend, device, ids.shape[1], x.dtype)) not in self._runs:
             recipe = Recipe.default(backend, Work.of(self.experts, ids.shape[1], x.dtype), device)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ..backends.base import DECODE_TOKENS, Run
-from ..backends.prepared import Prepared, Recipe
+from ..backends.prepared import Prepared, Recipe, fingerprint
 from ..spec import Experts
 from .policy import Mover, State
 from .tables import as_rows, carved, held_in, layout_of, tables_of
@@ -44,6 +44,7 @@ class Shelf:
 class Pool:
     """`layers` are in the order that they run. Each kind of layer gets the same share of its experts."""
 
+    @torch.inference_mode(False)  # or it could be written only in that mode
     def __init__(self, layers: Sequence[Experts], slots: int, device: torch.device) -> None:
         self.device, kinds = device, defaultdict(list)
         for place, experts in enumerate(layers):
@@ -65,6 +66,7 @@ class Pool:
         self.layers = [CachedLayer(self, place, *found[place], each) for place, each in enumerate(layers)]
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and self.staging else None
         self._ahead: CachedLayer | None = None
+        self._asleep: list[torch.Tensor] | None = None  # the counts, while the device's memory is away
 
     @property
     def nbytes(self) -> int:
@@ -72,15 +74,31 @@ class Pool:
 
     def counts(self) -> Counts:
         """Waits for the device."""
-        found = [(*shelf.state.counts.tolist(), sum(shelf.layout)) for shelf in self.shelves]
+        counts = self._asleep or [shelf.state.counts for shelf in self.shelves]
+        found = [
+            (*each.tolist(), sum(shelf.layout)) for each, shelf in zip(counts, self.shelves, strict=True)
+        ]
         hits, misses, *_ = map(sum, zip(*found, strict=True))
         return Counts(hits, misses, sum(copied * size for *_, copied, size in found))
 
     def clear(self) -> None:
         """After the tables have changed. In place, because a captured graph holds the addresses."""
         self.take_prefetched()
-        for shelf in self.shelves:
+        for shelf in () if self._asleep else self.shelves:
             shelf.state.clear()
+
+    def sleep(self) -> None:
+        self._asleep = self._asleep or [shelf.state.counts.to("cpu", copy=True) for shelf in self.shelves]
+
+    def wake(self) -> None:
+        for shelf, counts in zip(self.shelves, self._asleep or (), strict=False):
+            shelf.state.counts.copy_(counts)
+        self._asleep = None
+        self.clear()
+
+    def forget_counts(self) -> None:
+        for shelf in self.shelves:
+            shelf.state.counts.zero_()
 
     def prefetch(self, layer: "CachedLayer", in_triton: bool) -> None:
         if self._stream is None:
@@ -114,7 +132,7 @@ class CachedLayer:
     def point_at(self, experts: Experts) -> None:
         if (layout_of(experts), experts.matrices[1].shape[0]) != (self.shelf.layout, self.count):
             raise ValueError("offloaded experts have changed their size or format; load the model afresh")
-        self.experts, device = experts, self.pool.device
+        self.experts, self.bound_to, device = experts, fingerprint(experts.tensors), self.pool.device
         self.host = [as_rows(table) for table in tables_of(experts)]
         if device.type == "cuda":  # a kernel can read only pinned memory
             self.host = [
@@ -125,9 +143,16 @@ class CachedLayer:
         self.pooled = held_in(experts, self.shelf.rows, self.placed)
         self._movers: dict[bool, Mover] = {}
 
+    def follow(self, experts: Experts) -> bool:
+        """Whether a tensor had been replaced, in which case the pool starts afresh."""
+        if changed := self.bound_to != fingerprint(experts.tensors):
+            self.pool.clear()
+            self.point_at(experts)
+        return changed
+
     def mover(self, in_triton: bool) -> Mover:
         if in_triton not in self._movers:
-            kind = Mover
+            kind: type[Mover] = Mover
             if in_triton:
                 from . import kernels  # Triton may be absent
 

@@ -19,6 +19,7 @@ from ..backends.triton.routing import FusedRouter
 from ..backends.triton.tiles import VECTOR, form_of, vector_steps
 from ..formats import KINDS
 from ..spec import Routing, Shape
+from . import offload
 from .assembly import Statistics, statistics
 from .limits import gemm_breaches, resource_breaches
 from .offline import compile_for, meta_launches
@@ -33,6 +34,7 @@ class Case:
     routing: Routing
     tokens: int
     tiles: Tiles | None = None
+    resident: float | None = None  # the share in a pool, if the experts are offloaded
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,16 @@ def audit_case(case: Case) -> list[Finding]:
     bias = logits[0] if case.routing.scoring == "sigmoid" else None
     router = FusedRouter(case.routing).launch(logits, bias)
 
+    pooling, places = offload.meta_launches(shape, case.resident) if case.resident else ([], None)
+
     findings = []
-    for launch in (router, *meta_launches(shape, tokens, tiles, profile)):
+    for launch in (router, *pooling, *meta_launches(shape, tokens, tiles, profile, places)):
         stage = launch.name.partition("_")[2]
         tile = getattr(tiles, stage) if stage in Tiles._fields else None
         if tile is None:
             found = replace(statistics(launch.compile()), programs=math.prod(launch.grid))
             breaches = resource_breaches(found, profile)
+            breaches += [f"{found.fences} device-wide fences"] * bool(case.resident and found.fences)
         else:
             found = gemm_statistics(launch, tiles, shape, tokens)
             breaches = gemm_breaches(found, tile, getattr(shape, stage), shape, tokens, profile)

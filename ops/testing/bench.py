@@ -146,6 +146,19 @@ def _failure(error: Exception) -> str:
     return f"fails: {type(error).__name__}: {str(error).strip()[:200]}"
 
 
+class _RivalFailed(Exception):
+    pass
+
+
+def _blamed(name: str, forward: Forward, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    try:
+        return forward(x, logits)
+    except Exception as error:
+        if name == PLUGIN:
+            raise
+        raise _RivalFailed(name, _failure(error)) from error
+
+
 def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forward]]) -> list[Result]:
     batches = work.batches(blank.tokens, skewed=blank.routing == "skewed")
     expected = work.expected(*batches[0])
@@ -153,12 +166,25 @@ def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forw
         name: _check(replace(blank, contender=name), work, each[0], batches[0], expected)
         for name, each in forwards.items()
     }
-    right = [name for name, result in results.items() if not result.problem]
-    calls = [
-        [functools.partial(forward, *batch) for forward, batch in zip(forwards[name], batches, strict=False)]
-        for name in right
-    ]
-    timings = dict(zip(right, time_side_by_side(calls, work.device, SAMPLES), strict=True))
+    while True:
+        right = [name for name, result in results.items() if not result.problem]
+        calls = [
+            [
+                functools.partial(_blamed, name, forward, *batch)
+                for forward, batch in zip(forwards[name], batches, strict=False)
+            ]
+            for name in right
+        ]
+        try:
+            timings = dict(zip(right, time_side_by_side(calls, work.device, SAMPLES), strict=True))
+            break
+        except Exception as error:
+            # Some fail only inside a graph, and then ending the capture fails too.
+            failure = error if isinstance(error, _RivalFailed) else error.__context__
+            if not isinstance(failure, _RivalFailed):
+                raise
+            name, problem = failure.args
+            results[name] = replace(results[name], problem=problem)
 
     chosen = [
         work.copies[0].local(route(logits, work.routing, work.bias, "torch")[1]) for _, logits in batches

@@ -39,12 +39,19 @@ def compile_for(profile: Profile) -> None:
     triton.runtime.driver.set_active(_Driver(profile))
 
 
-def meta_launches(shape: Shape, tokens: int, tiles: Tiles, profile: Profile, **options: Any) -> list[Launch]:
+def meta_launches(
+    shape: Shape,
+    tokens: int,
+    tiles: Tiles,
+    profile: Profile,
+    places: torch.Tensor | None = None,
+    **options: Any,
+) -> list[Launch]:
     """The launches of one call, on full-size tensors that take no memory."""
     sampler = Sampler("meta")
     x = sampler.normal(tokens, shape.hidden, dtype=DTYPES[shape.dtype])
     weights = sampler.normal(tokens, shape.top_k)
     bound = BoundExperts(
-        sampler.experts(shape, **options), shape, profile, kernel_with(tiles, shape, tokens, profile)
+        sampler.experts(shape, **options), shape, profile, kernel_with(tiles, shape, tokens, profile), places
     )
     return list(bound.launches(x, weights, weights.int(), torch.empty_like(x)))

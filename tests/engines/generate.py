@@ -1,4 +1,4 @@
-"""A user's script: it never imports the plugin. Arguments: jobs as JSON, and where to put the answers."""
+"""A user's script. Arguments: jobs as JSON, and where to put the answers."""
 
 import copy
 import json
@@ -17,10 +17,19 @@ def swap_gates(model):
         layer.mlp.experts.gate = old if place % 2 else None
 
 
-def run(prompts=PROMPTS, new_tokens=NEW_TOKENS, swap=False, all_logprobs=False, scored=False, **arguments):
+def run(
+    prompts=PROMPTS,
+    new_tokens=NEW_TOKENS,
+    swap=False,
+    all_logprobs=False,
+    scored=False,
+    reload=None,
+    **arguments,
+):
     from vllm import LLM, SamplingParams
 
     from tests.real_vllm import inspecting_in_process
+    from vllm_moe_plugin import report
 
     with inspecting_in_process():
         llm = LLM(max_logprobs=-1, **arguments)
@@ -41,6 +50,11 @@ def run(prompts=PROMPTS, new_tokens=NEW_TOKENS, swap=False, all_logprobs=False, 
     if all_logprobs:
         steps = [each.logprobs[0] for each in first]
         answer["logprobs"] = [[step[token].logprob for token in sorted(step)] for step in steps]
+    answer["report"] = report(llm)
+    if reload:
+        llm.collective_rpc("reload_weights", kwargs=dict(weights_path=reload))
+        llm.reset_prefix_cache()
+        answer["after the reload"] = [each.token_ids for each in outputs()]
     if swap:
         llm.apply_model(swap_gates)
         answer["after the swap"] = [each.token_ids for each in outputs()]

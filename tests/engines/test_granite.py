@@ -43,6 +43,18 @@ def test_triton_kernels_give_transformers_tokens(granite, tmp_path):
     assert "moe plugin: 24/24 layers on triton" in log and answer["tokens"] == [expected.tolist()]
 
 
+def test_it_answers_with_three_eighths_of_its_experts_resident(granite, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MOE_PLUGIN_RESIDENT", "0.375")
+    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
+    prompt = tokenizer.encode("The capital of France is")
+    expected = granite.float().generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[
+        0, len(prompt) :
+    ]
+    answer, log = generate(tmp_path, dict(model=GRANITE, prompts=[prompt], new_tokens=8), backend="auto")
+    print(repr(tokenizer.decode(answer["tokens"][0])), answer["report"])
+    assert "37.5% of the experts are resident: 288 of 768" in log and answer["tokens"] == [expected.tolist()]
+
+
 @pytest.mark.parametrize("preset", ["Q4_K_M", "IQ3_M"])
 def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
     """llama.cpp scores the second half of each passage."""
@@ -52,7 +64,7 @@ def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
     source.unlink()
     (tmp_path / "text").write_text(text := manual()[:30000])
     said = llama_cpp.run(
-        "llama-perplexity", "-m", path, "-f", tmp_path / "text", "-c", PASSAGE, "--chunks", PASSAGES
+        "llama-perplexity", "-m", path, "-f", tmp_path / "text", "-c", PASSAGE, "--chunks", PASSAGES, "-t", 1
     )
     theirs = float(re.search(r"PPL = ([\d.]+)", said)[1])
     question = "The capital of France is"

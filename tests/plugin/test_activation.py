@@ -20,7 +20,7 @@ FLAGGED = dict(additional_config={"plugins": ["moe"]})
 
 
 def applied():
-    return {name for name, group in patches.GROUPS.items() if group[0].applied} - {"gguf"}
+    return {name for name, group in patches.GROUPS.items() if group[0].applied} - {"gguf", "metrics"}
 
 
 @pytest.mark.parametrize(

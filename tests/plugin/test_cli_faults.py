@@ -38,7 +38,7 @@ def saved(tmp_path):
 def built(monkeypatch):
     """In place of the child that builds the model, where the config alone decides."""
     record = LayerRecord(Shape(128, 2048, 640, 8), make_activation("silu", True, False), Routing(8))
-    monkeypatch.setattr(layers, "_inspect", lambda *_: [layers.Layer(record)])
+    monkeypatch.setattr(layers, "_inspect", lambda *_: layers.Built([layers.Layer(record)]))
 
 
 def test_a_models_folder_is_never_imported_from_and_its_name_is_no_markup(saved):

@@ -44,7 +44,10 @@ class Guard:
 
     def judge(self, record: LayerRecord, source: Source, plan: Plan, rival: Rival) -> Plan:
         if (case := (record, plan.backend, rival.name)) not in self._judged:
-            plan, timed = plan.up_to(self.most_tokens), self.timed and self.platform.has_rival(record, source)
+            plan, timed = (
+                plan.up_to(self.most_tokens),
+                self.timed and not record.offloaded and self.platform.has_rival(record, source),
+            )
             sizes = [
                 self.platform.trial_sizes(first, span.last, self.most_tokens) for first, span in plan.ranges()
             ]

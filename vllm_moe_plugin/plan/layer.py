@@ -52,7 +52,10 @@ class PreparedLayer:
         self._bind(self.source.experts(), DTYPES[shape.dtype], shape.top_k)
 
     def _bind(self, experts: Experts, dtype: torch.dtype, top_k: int) -> None:
-        self._run: Run = Prepared(experts, self.recipe.fitted(experts, top_k, dtype)).ready()
+        recipe = self.recipe.fitted(experts, top_k, dtype)
+        if (cached := getattr(self.source, "cached_layer", None)) is not None:
+            cached.follow(experts)
+        self._run: Run = cached.prepare(recipe) if cached else Prepared(experts, recipe).ready()
         stored = self.source.tensors()
         # A copy would miss a reload in place, so a layer that needs one is read again on every call.
         in_place = _storages(experts.tensors) <= _storages(stored)

@@ -81,6 +81,11 @@ def range_name(first: int, last: int) -> str:
     return named.get((first, last), f"{first}{end} token{'s' * (last > 1)}")
 
 
+def token_range(first: int, last: int) -> str:
+    """As a metric's label."""
+    return f"{first}+" if last == ANY_COUNT else str(first) if first == last else f"{first}-{last}"
+
+
 def plan(record: LayerRecord, device: Device, backend: str) -> Plan:
     chosen, work = BACKENDS[backend], record.work
     try:

@@ -17,6 +17,7 @@ class LayerRecord:
     static_scales: bool = False
     shared: SharedSlots | None = None  # `shape` counts these among its experts and its top_k
     converted: str = ""  # see Work
+    offloaded: bool = False
 
     @property
     def work(self) -> Work:

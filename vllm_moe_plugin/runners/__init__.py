@@ -1,5 +1,6 @@
 """One class for each platform, holding all that is particular to it. None imports vLLM."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..ops.checks import check_choice
 from .base import Runner
 from .gaudi import GaudiRunner
 from .host import HostRunner
+from .products import PRODUCTS, plain_name
 from .rocm import RocmRunner
 
 RUNNERS: tuple[type[Runner], ...] = (RocmRunner, GaudiRunner, HostRunner)
@@ -22,7 +24,8 @@ def at_home(platform: Any) -> type[Runner] | None:
 
 
 def acts_unasked(platform: Any) -> bool:
-    return settings.is_forced() or (settings.backend() == "auto" and at_home(platform) is not None)
+    wanted = at_home(platform) is not None or settings.offloads()
+    return settings.is_forced() or (settings.backend() == "auto" and wanted)
 
 
 def runner_on(place: torch.device, backend: str = "auto", eager: bool = False) -> Runner:
@@ -33,8 +36,12 @@ def runner_on(place: torch.device, backend: str = "auto", eager: bool = False) -
 
 def runner_named(name: str) -> Runner:
     """For planning alone: the device need not be here."""
-    check_choice("--device", name, DEVICES)
-    return _runner(DEVICES[name], torch.device("meta"))
+    known = {plain_name(each): each for each in (*DEVICES, *PRODUCTS)}
+    check_choice("--device", name := known.get(plain_name(name), name), (*DEVICES, *PRODUCTS))
+    if name in DEVICES:
+        return _runner(DEVICES[name], torch.device("meta"))
+    sizes = PRODUCTS[name]._asdict()
+    return _runner(dataclasses.replace(DEVICES[sizes.pop("target")], **sizes), torch.device("meta"))
 
 
 def _runner(device: Device, place: torch.device) -> Runner:

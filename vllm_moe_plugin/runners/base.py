@@ -5,7 +5,7 @@ import torch
 
 from ..ops.backends.base import Device
 from ..ops.backends.triton import cards
-from ..ops.spec import Shape
+from ..ops.spec import Activation, Shape
 from ..plan.platform import Platform
 from ..plan.record import Scheme
 from ..settings import BACKEND, PluginError
@@ -21,6 +21,7 @@ class Runner(Platform):
     inlines_everything = False
     # The patches that adopt a model, where it is not yet as it will serve when its loader returns.
     late_adoption: ClassVar[str] = ""
+    offloads = True  # whether its kernels can read host memory
 
     @classmethod
     def is_home(cls, platform: Any) -> bool:
@@ -42,6 +43,15 @@ class Runner(Platform):
     def needs(self) -> str:
         """What a user must set for the plugin to act here."""
         return ""
+
+    @property
+    def card_bytes(self) -> int:
+        """0 where the memory is the CPU's."""
+        return self.device.memory_gib << 30
+
+    def under_aiter(self, shape: Shape, activation: Activation) -> Shape:
+        """What VLLM_ROCM_USE_AITER=1 makes of a loaded layer. Raises Unsupported if AITER would keep it."""
+        return shape
 
     def choose_backend(self, setting: str) -> str:
         if setting != "auto" and setting not in self.backends:

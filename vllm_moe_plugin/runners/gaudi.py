@@ -27,6 +27,7 @@ class GaudiRunner(Runner):
     backends = ("hpu", "torch")
     devices = CHIPS
     inlines_everything = True
+    offloads = False
     late_adoption = "gaudi"
     _on_trial = False
 
@@ -104,6 +105,10 @@ class GaudiRunner(Runner):
         return (
             replace(shape, up_format="fp8", down_format="fp8") if shape.fp8_encoding and by_channel else shape
         )
+
+    @property
+    def card_bytes(self) -> int:
+        return {"gaudi2": 96 << 30, "gaudi3": 128 << 30}.get(self.device.name, 0)
 
     def spare_bytes(self) -> int | None:
         return 8 << 30 if self.place.type == "hpu" else None

@@ -12,8 +12,10 @@ from .. import settings
 from ..ops.backends.base import Device
 from ..ops.backends.triton.cards import PROFILES, Profile
 from ..ops.checks import Unsupported
+from ..ops.formats import FORMATS
+from ..ops.formats.aiter import shuffled_name
 from ..ops.formats.fp8 import FN
-from ..ops.spec import Shape
+from ..ops.spec import Activation, Shape
 from ..plan.record import LayerRecord, Scheme
 from .base import Runner
 
@@ -37,7 +39,19 @@ class RocmRunner(Runner):
     def favourite(self, record: LayerRecord) -> str:
         return "AITER" if record.shape.up.format.shuffled else ""
 
+    def under_aiter(self, shape: Shape, activation: Activation) -> Shape:
+        format, name = shape.up.format, shuffled_name(shape.up_format)
+        if self.device.arch not in ("gfx942", "gfx950") or settings.offloads():
+            return shape
+        if format.family == "mxfp4" and self.device.arch == "gfx950" and not settings.is_forced():
+            raise Unsupported(f"AITER rearranges MXFP4 weights; set {settings.BACKEND}=triton")
+        if name in FORMATS and activation.name == "swigluoai":
+            raise Unsupported("AITER rearranges this activation's rows; pass --moe-backend triton")
+        return replace(shape, up_format=name, down_format=name) if name in FORMATS else shape
+
     def as_loaded(self, shape: Shape, scheme: Scheme, tp: int) -> Shape:
+        if settings.offloads():  # the weights stay as they are loaded
+            return replace(shape, fp8_encoding=str(FN)) if shape.fp8_encoding else shape
         arch, kernel = self.device.arch, ""
         on_triton_kernels = scheme.producer in ("gpt-oss", "expert_dtype")
         if self.device.family == "nvidia" and shape.up.format.bits:

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 
-from ..settings import PluginError
+from .. import __version__
+from ..settings import PluginError, parse_share
 
 MODEL_HELP = "a hub name, a folder, a config file or a .gguf file"
 SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, or {MODEL_HELP}"
@@ -53,8 +54,15 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    if (share := parse_share(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1, such as 0.5 or 50%")
+    return share
+
+
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vllm-moe", description="MoE layers for vLLM on ROCm and Gaudi")
+    parser.add_argument("--version", action="version", version=f"vllm-moe {__version__}")
     verbs = parser.add_subparsers(dest="verb", required=True)
 
     def verb(name: str, purpose: str) -> argparse.ArgumentParser:
@@ -78,7 +86,12 @@ def parser() -> argparse.ArgumentParser:
 
     explain = verb("explain", "show what would run a model's MoE layers, from its config alone")
     explain.add_argument("model", help=MODEL_HELP)
-    explain.add_argument("--device", help="such as gfx942, gfx1100, gaudi2 or cpu; default: this one")
+    explain.add_argument(
+        "--device", help="such as MI300X, 'RX 7900 XTX', gfx942, gaudi3 or cpu; default: this one"
+    )
+    aiter = os.environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true")
+    explain.add_argument("--aiter", action="store_true", default=aiter, help="as with VLLM_ROCM_USE_AITER=1")
+    explain.add_argument("--lora", action="store_true", help="as with --enable-lora")
     explain.add_argument("--dp", type=_count, default=1, help="data-parallel size")
 
     check = verb("check", "run a model's MoE layer with random weights on this device, against the reference")
@@ -87,6 +100,12 @@ def parser() -> argparse.ArgumentParser:
     bench = verb("bench", "time whole layers beside vLLM's own")
     bench.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")
     bench.add_argument("--plot", metavar="FILE", help="draw the times to this image file")
+    bench.add_argument(
+        "--rivals", nargs="*", metavar="NAME", help="only these, or none; default: all that are installed"
+    )
+    bench.add_argument(
+        "--resident", type=_share, metavar="SHARE", help="time offloading, with this share on the card"
+    )
     for sub in (check, bench):
         sub.add_argument("--backend", choices=("triton", "hpu", "torch"), help="default: as when serving")
 
@@ -98,4 +117,7 @@ def parser() -> argparse.ArgumentParser:
     audit.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")
     audit.add_argument("--device", nargs="+", help="default: all six AMD targets")
     audit.add_argument("--beside-vllm", action="store_true", help="compare the first GEMM with vLLM's")
+    audit.add_argument(
+        "--resident", type=_share, metavar="SHARE", help="compile the kernels for offloaded experts"
+    )
     return parser

@@ -65,21 +65,32 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
-    for target in options.device or ():
-        check_choice("--device", target, PROFILES)
+    runners = [runner_named(name) for name in options.device or AMD_TARGETS]
+    for runner in runners:
+        check_choice("--device", runner.device.name, PROFILES)
     formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
-    wanted = [(model, format, options.tokens or TOKENS) for model in models for format in formats]
+    wanted = [
+        (model, format, options.tokens or TOKENS, options.resident) for model in models for format in formats
+    ]
     if not (options.models or options.format or options.beside_vllm):
         sample = Model(SAMPLE_MODEL, options)
-        wanted += [(sample, format, options.tokens or SAMPLE_TOKENS) for format in SAMPLE_FORMATS]
+        wanted += [
+            (sample, format, options.tokens or SAMPLE_TOKENS, options.resident) for format in SAMPLE_FORMATS
+        ]
+        wanted.append((sample, "mxfp4", options.tokens or SAMPLE_TOKENS[:2], options.resident or 0.375))
     return [
         Case(
-            PROFILES[target], model.name, record.shape, record.routing or Routing(record.shape.top_k), tokens
+            runner.device,
+            model.name,
+            record.shape,
+            record.routing or Routing(record.shape.top_k),
+            tokens,
+            resident=share,
         )
-        for target in options.device or AMD_TARGETS
-        for model, format, token_counts in wanted
-        for record in model.records(runner_named(target), format)
+        for runner in runners
+        for model, format, token_counts, share in wanted
+        for record in model.records(runner, format)
         for tokens in token_counts
     ]
 

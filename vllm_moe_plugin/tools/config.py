@@ -1,5 +1,7 @@
 """Read a model's config as people save it."""
 
+import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,8 @@ if TYPE_CHECKING:
     from ..integrations.gguf.file import GgufFile
 
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+QUOTED = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false", re.IGNORECASE | re.ASCII)
+TEXT_KEYS = re.compile("version|name|path|revision|pattern|ignore|exclude|modules|targets")
 INHERITED = ("architectures", "model_type", "quantization_config", "dtype", "torch_dtype", "expert_dtype")
 
 
@@ -20,8 +24,8 @@ def read_config(model: str) -> dict[str, Any]:
         return config_of(file)
     path = _config_path(model)
     try:
-        config = read_json(path)
-    except ValueError as error:
+        config = _with_numbers(read_json(path))
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON ({error}); pass the model's config.json") from error
     if isinstance(config, dict) and isinstance(text := config.get("text_config"), dict):
         # The outer architecture is a multimodal wrapper, unless the text model has no type of its own.
@@ -33,6 +37,17 @@ def read_config(model: str) -> dict[str, Any]:
     if counts and not all(count == counts[0] for count in counts):
         return config
     return config | dict.fromkeys(EXPERT_COUNTS if counts else (), next(iter(counts), None))
+
+
+def _with_numbers(value: Any, key: str = "") -> Any:
+    """Numbers and truth values that an editor has put in quotes. Names stay text."""
+    if isinstance(value, dict):
+        return value if "label" in key else {name: _with_numbers(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(each, key) for each in value]
+    if isinstance(value, str) and QUOTED.fullmatch(value.strip()) and not TEXT_KEYS.search(key):
+        return json.loads(value.lower())
+    return value
 
 
 def gguf_file(model: str) -> "GgufFile | None":
@@ -63,7 +78,7 @@ def _config_path(model: str) -> Path:
         except Exception as error:
             raise ValueError(
                 f"{model} is no local path, and its config.json cannot be downloaded "
-                f"({type(error).__name__}); check the name, or pass a folder"
+                f"({type(error).__name__}: {str(error)[:160]}); check the name, or pass a folder"
             ) from error
     if not path.is_file():
         raise ValueError(

@@ -12,6 +12,7 @@ from ..runners import Runner, runner_named, runner_on
 from .config import check_heads, read_config
 from .layers import Layer, Model
 from .machine import this_device
+from .memory import memory_lines, memory_of, path_for
 from .output import print_json, print_table, tile_text
 
 TOKENS = (1, 16, 64, 512, 4096)
@@ -22,13 +23,25 @@ def run(options: argparse.Namespace) -> int:
     dispatch = plan_dispatch(Parallelism(data=options.dp))
     if settings.backend() == "off":
         dispatch = Plan.left(f"{settings.BACKEND} is off")
+    if options.lora:
+        dispatch = dispatch or Plan.left("LoRA is on")
+    ranks = max(options.tp, options.ep)
     if options.model not in MODELS:
-        check_heads(read_config(options.model), max(options.tp, options.ep if options.dp == 1 else 1))
+        check_heads(read_config(options.model), ranks if options.dp == 1 else options.tp)
+    model = Model(options.model, options)
+    found = model.layers(runner, options.format)
+    memory = memory_of(found, model.other_weight_bytes, runner, ranks)
     layers = [
-        {"count": count, **_explain(layer, runner, dispatch, options.tokens or TOKENS)}
-        for layer, count in Model(options.model, options).layers(runner, options.format).items()
+        {"count": count, **_explain(layer, runner, dispatch, options.tokens or TOKENS, path_for(memory))}
+        for layer, count in found.items()
     ]
-    report = {"model": options.model, "device": runner.device.name, "needs": runner.needs, "layers": layers}
+    report = {
+        "model": options.model,
+        "device": runner.device.name,
+        "needs": runner.needs,
+        "layers": layers,
+        "memory": memory,
+    }
     if options.json:
         print_json(report)
         return 0
@@ -41,11 +54,13 @@ def run(options: argparse.Namespace) -> int:
             print_table(
                 "Tiles are rows x columns x depth, warps, stages.", header, map(_kernel_row, layer["kernels"])
             )
+    if memory:
+        print_table("Memory", ("", ""), memory_lines(memory, runner))
     return 0
 
 
 def _explain(
-    layer: Layer, runner: Runner, dispatch: Plan | None, token_counts: Sequence[int]
+    layer: Layer, runner: Runner, dispatch: Plan | None, token_counts: Sequence[int], path: str
 ) -> dict[str, Any]:
     record = layer.record
     decision = dispatch or (
@@ -60,7 +75,7 @@ def _explain(
     extras += [f"output scale {layer.output_scale:g}"] * (layer.output_scale != 1)
     encoding = f" ({shape.fp8_encoding.removeprefix('torch.float8_')})" if shape.fp8_encoding else ""
     return {
-        "path": "fast path",
+        "path": path,
         "backend": decision.backend,
         "router": router_text(record),
         "experts": f"{shape.experts} on this rank, hidden size {shape.hidden}, width {shape.width}, "
@@ -68,6 +83,8 @@ def _explain(
         "format": f"{shape.formats}{encoding} weights, {shape.dtype} activations",
         "activations": _activations_text(layer, decision),
         "by vLLM": ", ".join(extras),
+        "rival": f"{runner.favourite(record)}, which keeps any range that the plugin does not win"
+        * bool(runner.favourite(record)),
         "cost": BACKENDS[decision.backend].cost(decision.spans[-1].kernels[0], record.work),
         "record": record_json(record),
         "kernels": [kernel_json(decision, tokens) for tokens in token_counts],

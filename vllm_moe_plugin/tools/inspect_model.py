@@ -9,6 +9,7 @@ import json
 import pickle
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,7 +27,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from ..integrations.vllm.describe import describe
 from ..ops.checks import Unsupported
 from .config import read_config
-from .layers import Layer
+from .layers import Built, Layer
 
 DTYPES = {"": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -51,7 +52,7 @@ def _forgive_attention(kind: type) -> None:
     kind.__init__ = __init__  # type: ignore[misc]
 
 
-def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer] | ValueError:
+def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> Built | ValueError:
     config = read_config(model)
     # Its kernels are not here. The parent reads the format from the config.
     config.pop("quantization_config", None)
@@ -59,7 +60,7 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer]
     if trusted and "auto_map" in config:
         source = Path(model).parent if Path(model).is_file() else model
         options = dict(model=str(source), trust_remote_code=True, hf_overrides={"quantization_config": None})
-    config.pop("auto_map", None)
+    untrusted = bool(config.pop("auto_map", None)) and not trusted
     if not config.get("architectures") and config["model_type"] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
     (scratch / "config.json").write_text(json.dumps(config))
@@ -68,7 +69,11 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer]
     vars(torch.cuda).update(Stream=mock.Mock, Event=mock.Mock)
     registry._run_in_subprocess = lambda function: function()  # this process is disposable already
     arguments = EngineArgs(dtype=DTYPES[dtype], skip_tokenizer_init=True, enforce_eager=True, **options)
-    vllm_config = arguments.create_engine_config()
+    try:
+        vllm_config = arguments.create_engine_config()
+    except Exception as error:
+        way_out = "pass --trust-remote-code to run its own code" if untrusted else "mend it, or upgrade vLLM"
+        return ValueError(f"vLLM refuses the config of {model} ({_cause(error, model, scratch)}); {way_out}")
     with set_current_vllm_config(vllm_config), set_default_torch_dtype(vllm_config.model_config.dtype):
         init_distributed_environment(1, 0, f"file://{scratch}/ranks", 0, "gloo")
         initialize_model_parallel()
@@ -83,7 +88,14 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> list[Layer]
             return ValueError(
                 f"{model} chooses {top_k} experts for a token, of {experts}; use 1 to {experts}"
             )
-    return list(map(_layer, runners))
+    others = sum(each.numel() for name, each in built.named_parameters() if ".routed_experts." not in name)
+    return Built(list(map(_layer, runners)), others)
+
+
+def _cause(error: Exception, model: str, scratch: Path) -> str:
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    said = " ".join(str(error).replace(str(scratch), model).split())[:400] or where.line
+    return f"{type(error).__name__}: {said}"
 
 
 def _layer(runner: Any) -> Layer:
@@ -100,11 +112,17 @@ def _layer(runner: Any) -> Layer:
     )
 
 
-if __name__ == "__main__":
-    model, dtype, trusted, answer = sys.argv[1:]
+def main(model: str, dtype: str, trusted: str, answer: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            found: list[Layer] | ValueError | str = inspect(model, dtype, bool(trusted), Path(folder))
+            found = inspect(model, dtype, bool(trusted), Path(folder))
         except Exception as error:
-            found = f"{type(error).__name__}: {' '.join(str(error).replace(folder, model).split())[:400]}"
+            found = ValueError(
+                f"vLLM cannot build {model} without an accelerator ({_cause(error, model, Path(folder))}); "
+                "if it serves on yours, the log will say what the plugin did"
+            )
     Path(answer).write_bytes(pickle.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

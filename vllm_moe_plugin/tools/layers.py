@@ -13,6 +13,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ..ops.checks import Unsupported
 from ..ops.formats.fp8 import BLOCK_SIZES, fp8_name
@@ -21,10 +22,10 @@ from ..ops.spec import Shape, make_activation
 from ..ops.testing.samples import MODELS, in_format
 from ..plan.record import LayerRecord, Scheme
 from ..runners import Runner
-from ..settings import BACKEND, HOST, HOST_ENVIRONMENT
+from ..settings import BACKEND, HOST, HOST_ENVIRONMENT, RESIDENT
 from .config import gguf_file, read_config
 from .output import progress
-from .schemes import scheme_of
+from .schemes import is_left_unquantised, scheme_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Layer:
     output_scale: float = 1.0
     rounds_to: str = ""  # the activations, as the checkpoint would have them
     name: str = field(default="", compare=False)
+
+
+class Built(NamedTuple):
+    layers: list[Layer]
+    other_weights: int = 0  # values outside the routed experts
 
 
 class Model:
@@ -48,17 +54,24 @@ class Model:
             shape, routing = MODELS[name]
             shape = in_format(shape, options.dtype or shape.dtype)
             silu = make_activation("silu", True, False)
-            self.config, self._layers = (
-                {},
-                [Layer(LayerRecord(shape, silu, routing, "", routing.scoring == "sigmoid"))],
-            )
+            record = LayerRecord(shape, silu, routing, "", routing.scoring == "sigmoid")
+            self.config, self._built = {}, Built([Layer(record)])
         else:
             self.config = read_config(name)
-            self._layers = _inspect(name, options)
+            self._built = _inspect(name, options)
+
+    @property
+    def other_weight_bytes(self) -> int:
+        """In 16 bits, unless the checkpoint's are FP8."""
+        method = str((self.config.get("quantization_config") or {}).get("quant_method"))
+        return self._built.other_weights * (1 if method == "fp8" else 2)
 
     def layers(self, runner: Runner, format: str | None = None) -> Counter[Layer]:
         """With how many the model has of each."""
-        return Counter(self._placed(layer, runner, format) for layer in self._layers)
+        placed = (self._placed(layer, runner, format) for layer in self._built.layers)
+        return Counter(
+            _under_aiter(each, runner) if getattr(self.options, "aiter", False) else each for each in placed
+        )
 
     def records(self, runner: Runner, format: str | None = None) -> list[LayerRecord]:
         layers = self.layers(runner, format)
@@ -82,7 +95,7 @@ class Model:
             return replace(layer, record=replace(record, shape=shape))
         try:
             stored = Scheme(format) if format else scheme_of(self.config)
-            if stored is None:
+            if stored is None or (not format and is_left_unquantised(self.config, layer.name)):
                 return replace(layer, record=record)
             shape = in_format(record.shape, stored.format, runner.device.fp8)
             if not format:
@@ -91,6 +104,17 @@ class Model:
         except Unsupported as error:
             return replace(layer, record=None, reason=str(error))
         return replace(layer, record=record, rounds_to=stored.activations)
+
+
+def _under_aiter(layer: Layer, runner: Runner) -> Layer:
+    if (record := layer.record) is None:
+        return layer
+    try:
+        return replace(
+            layer, record=replace(record, shape=runner.under_aiter(record.shape, record.activation))
+        )
+    except Unsupported as error:
+        return replace(layer, record=None, reason=str(error))
 
 
 def _grouped(shape: Shape, scheme: Scheme) -> Shape:
@@ -148,13 +172,14 @@ def _with_whole_blocks(shape: Shape) -> Shape:
     return shape
 
 
-def _inspect(model: str, options: argparse.Namespace) -> list[Layer]:
+def _inspect(model: str, options: argparse.Namespace) -> Built:
     if importlib.util.find_spec("vllm") is None:
         raise ModuleNotFoundError(name="vllm")
     # VLLM_PLUGINS keeps vllm-gaudi's platform out of the child.
     settings = {
         HOST: "1",
         BACKEND: "auto",
+        RESIDENT: "1",
         "VLLM_PLUGINS": "moe",
         "VLLM_NO_USAGE_STATS": "1",
         **HOST_ENVIRONMENT,
@@ -185,11 +210,8 @@ def _inspect(model: str, options: argparse.Namespace) -> list[Layer]:
     if isinstance(found, ValueError):
         raise found
     if isinstance(found, str):
-        raise ValueError(
-            f"vLLM cannot build {model} ({found}); check the config, "
-            "and pass --trust-remote-code if it needs its own code"
-        )
-    if not found:
+        raise ValueError(f"vLLM cannot start here ({found}); mend its installation")
+    if not found.layers:
         raise ValueError(
             f"{model} is dense, or has none of vLLM's MoE layers; pass a mixture-of-experts model"
         )

@@ -1,10 +1,14 @@
 """How a checkpoint stores its experts, from its config alone."""
 
+import re
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ..ops.checks import Unsupported
 from ..ops.formats.fp8 import BLOCK_SIZES, fp8_name
 from ..plan.record import Scheme
+
+SKIP_LISTS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude", "exclude_modules")
 
 
 def scheme_of(config: dict[str, Any]) -> Scheme | None:
@@ -21,6 +25,28 @@ def scheme_of(config: dict[str, Any]) -> Scheme | None:
         return READERS[method](given)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"quantization_config is damaged ({error!r}); fetch the config again") from error
+
+
+def is_left_unquantised(config: dict[str, Any], layer: str) -> bool:
+    """Each producer has its own key for the list, and writes names, parents, globs or `re:` patterns."""
+    given = config.get("quantization_config") or {}
+    given = given | given.get("quantization", {})
+    patterns = [each for key in SKIP_LISTS for each in given.get(key) or ()]
+    patterns += [f"re:{each[2:]}" for each in given.get("dynamic") or () if each.startswith("-:")]  # GPTQ's
+    names = layer, f"{layer}.0.down_proj", f"{layer}.0.w2"
+
+    def matches(pattern: str, name: str) -> bool:
+        if pattern.startswith("re:"):
+            return bool(re.match(pattern[3:], name))
+        return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+    try:
+        # The text model is built alone, with no wrapper's prefix.
+        return any(
+            matches(re.sub(r"language_model\\?\.", "", each), name) for each in patterns for name in names
+        )
+    except (re.error, TypeError) as error:
+        raise ValueError(f"quantization_config lists a bad name ({error}); fetch the config again") from error
 
 
 def _experts_dtype(config: dict[str, Any]) -> str:

@@ -23,10 +23,9 @@ from ...settings import PluginError, logger
 from .describe import OFFLOADED, RUNNERS, describe, parallelism_of
 from .fast_path import AdoptedLayer
 from .gate import GateSite
-from .report import report
+from .offload import pool_of
+from .report import REPORT, Report
 from .upstream import Upstream
-
-REPORT = "_moe_plugin_report"  # where a model keeps the lines that were logged for it
 
 
 class Judged(NamedTuple):
@@ -84,7 +83,10 @@ def _adopt(model: torch.nn.Module, sites: dict[Any, GateSite], vllm_config: Any,
         runner._moe_plugin = layer
     _mark_compile_cache(model, vllm_config, everything)
     seconds = time.monotonic() - start if guard.trials else None
-    vars(model)[REPORT] = report(everything, backend, platform.device.name, seconds)
+    vars(model)[REPORT] = Report(everything, backend, platform.device.name, seconds)
+    if pool := pool_of(model):  # the guard's random tokens say nothing of real ones
+        pool.clear()
+        pool.forget_counts()
 
 
 def _stop_if_need_be(plans: dict[Any, Plan], everything: list[Plan], required: bool) -> None:
@@ -136,7 +138,7 @@ def _judge(runner: Any, vllm_config: Any, platform: Runner, guard: Guard, backen
 def _judge_owned(record: LayerRecord, source: Source, decision: Plan, guard: Guard, rival: Upstream) -> Plan:
     """There is no upstream to race or fall back on, so a failed layer moves to the `torch` back end."""
     verdict = guard.judge(record, source, decision, rival) if decision.backend else decision
-    if (fault := verdict.objection) and not settings.is_forced():
+    if (fault := verdict.objection) and not (settings.is_forced() or record.offloaded):
         logger.warning("moe plugin: trying the slower torch back end, because %s", fault.reason)
         verdict = guard.judge(record, source, plan(record, guard.platform.device, "torch"), rival)
     return Plan.left(fault.reason, hopeless=True) if (fault := verdict.objection) else verdict

@@ -26,7 +26,7 @@ def describe(
     runner: Any, reach: Callable[[LayerWeights], Any] = lambda weights: weights
 ) -> tuple[LayerRecord, Any]:
     """The layer's record, and the source of its weights. Raises Unsupported."""
-    _check_features(runner)
+    check_features(runner)
     config = runner.moe_config
     source = reach(weights_of(runner.routed_experts, runner.router))
     experts = _checked(source)
@@ -37,7 +37,8 @@ def describe(
         raise Unsupported(f"top_k is {top_k}, and the limit is {MAX_TOP_K}")
     work = Work.of(experts, top_k, config.in_dtype)
     biased = routing is not None and source.selection_bias() is not None
-    options = work.expert_bias, work.weight_on_input, work.static_scales, shared, source.converted
+    offloaded = hasattr(runner.routed_experts, "cached_layer")
+    options = work.expert_bias, work.weight_on_input, work.static_scales, shared, source.converted, offloaded
     return LayerRecord(work.shape, work.activation, routing, foreign_router, biased, *options), source
 
 
@@ -84,7 +85,7 @@ def _checked(source: Any) -> Experts:
     return experts
 
 
-def _check_features(runner: Any) -> None:
+def check_features(runner: Any) -> None:
     layer, config = runner.routed_experts, runner.moe_config
     obstacles = {
         f"the model has its own runner, {type(runner).__name__}": type(runner).__name__ not in RUNNERS,

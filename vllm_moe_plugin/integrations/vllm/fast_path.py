@@ -47,9 +47,9 @@ class AdoptedLayer:
     def inlines(self, hidden_states: torch.Tensor) -> bool:
         """Whether to run here and now. Otherwise vLLM's opaque op decides, each time it is called."""
         if self.kernels is not None and not self.always_inlined and torch.compiler.is_compiling():
-            # Foreign code and a second stream do not trace, and a branch on the token count would be frozen.
+            # Foreign code, a second stream and a pool do not trace, and a branch on tokens would be frozen.
             ours_alone = self.kernels.record.routing is not None and self.runner.router.capture_fn is None
-            return ours_alone and self.whole and not self.overlaps
+            return ours_alone and self.whole and not (self.overlaps or self.kernels.record.offloaded)
         return self.serves(hidden_states)
 
     def enter(

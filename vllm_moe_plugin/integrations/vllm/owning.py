@@ -52,6 +52,19 @@ def no_kernel_chosen() -> Iterator[None]:
         yield
 
 
+def built_plain(build: Callable[[], Any]) -> Any:
+    """As on ROCm, AWQ and GPTQ load through MoeWNA16: Marlin's layout is CUDA's."""
+    from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
+
+    with (
+        no_kernel_chosen(),
+        mock.patch.object(auto_awq, "check_moe_marlin_supports_layer", return_value=False),
+        mock.patch.object(auto_gptq, "check_moe_marlin_supports_layer", return_value=False),
+        mock.patch.object(auto_awq.AutoAWQConfig, "get_min_capability", return_value=-1),
+    ):
+        return build()
+
+
 def method_for(layer: Any, build: Callable[[], Any]) -> Any:
     """vLLM's own method, unless the plugin must own the weights. Nothing has been allocated yet."""
     if not may_own(layer):
@@ -134,7 +147,8 @@ def _settle(layer: Any) -> None:
     for prefix in ("w13", "w2"):
         packed = getattr(layer, f"{prefix}_weight_packed", None)
         if getattr(packed, "is_transposed", False):  # older releases; the kernels need contiguous rows
-            packed.data = packed.data.mT.contiguous().mT  # type: ignore[union-attr]
+            home = getattr(layer, "home_of_tables", torch.Tensor.detach)
+            packed.data = home(packed.data.mT.contiguous()).mT  # type: ignore[union-attr]
         if (divisor := getattr(layer, f"{prefix}_weight_global_scale", None)) is not None:
             _derive(layer, f"{prefix}_weight_scale_2", 1 / divisor.data)
         scale = getattr(layer, f"{prefix}_weight_scale", None)

@@ -1,27 +1,72 @@
-"""What a worker logs once its layers are adopted."""
+"""What a worker logs once its layers are adopted, and tells whoever asks."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any
 
-from ...plan.plan import Plan, range_name
+from ...plan.plan import Plan, range_name, token_range
 from ...settings import logger
+from .offload import pool_of
+
+REPORT = "_moe_plugin_report"  # where a model keeps it
 
 
-def report(plans: list[Plan], backend: str, device: str, seconds: float | None) -> list[str]:
+class Report:
     """`seconds` is what the guard took, or None if every verdict was cached."""
-    taken = Counter({backend: 0})
-    taken.update(filter(None, (decision.backend for decision in plans)))
-    lines = [f"moe plugin: {count}/{len(plans)} layers on {name} ({device})" for name, count in taken.items()]
-    for line in lines:
-        logger.info(line)
-    left = Counter((part, span.reason, span.wrong) for each in plans for part, span in each.objections())
-    for (part, reason, wrong), count in left.items():
-        lines.append(f"moe plugin: {count}/{len(plans)} layers left to vLLM{part and ' at '}{part}: {reason}")
-        (logger.warning if wrong else logger.info)(lines[-1])
-    when = "cached" if seconds is None else f"the guard took {seconds:.0f} s"
-    for won, count in Counter(filter(None, map(_won, plans))).items():
-        lines.append(f"moe plugin: {count}/{len(plans)} layers timed beside vLLM ({when}): {won}")
-        logger.info(lines[-1])
-    return lines
+
+    def __init__(self, plans: list[Plan], backend: str, device: str, seconds: float | None) -> None:
+        self.plans, self.taken, self.lines = plans, Counter({backend: 0}), list[str]()
+        self.taken.update(filter(None, (decision.backend for decision in plans)))
+        for name, count in self.taken.items():
+            self._log(count, f"on {name} ({device})")
+        left = Counter((part, span.reason, span.wrong) for each in plans for part, span in each.objections())
+        for (part, reason, wrong), count in left.items():
+            self._log(count, f"left to vLLM{part and ' at '}{part}: {reason}", wrong)
+        when = "cached" if seconds is None else f"the guard took {seconds:.0f} s"
+        for won, count in Counter(filter(None, map(_won, plans))).items():
+            self._log(count, f"timed beside vLLM ({when}): {won}")
+
+    def _log(self, count: int, what: str, wrong: bool = False) -> None:
+        self.lines.append(f"moe plugin: {count}/{len(self.plans)} layers {what}")
+        (logger.warning if wrong else logger.info)(self.lines[-1])
+
+    def figures(self) -> dict[str, Any]:
+        spans = [
+            (token_range(first, span.last), span) for each in self.plans for first, span in each.ranges()
+        ]
+        left, times = (
+            Counter((tokens, span.reason) for tokens, span in spans if not span.kernels),
+            defaultdict(list),
+        )
+        for tokens, span in spans:
+            if span.upstream_us:
+                times[tokens].append((span.our_us[0], span.upstream_us))
+        return {
+            "layers": {**self.taken, "vllm": len(self.plans) - self.taken.total()},
+            "upstream": [
+                dict(tokens=tokens, reason=reason, layers=count) for (tokens, reason), count in left.items()
+            ],
+            "time_ratios": {
+                tokens: sum(ours for ours, _ in each) / sum(theirs for _, theirs in each)
+                for tokens, each in times.items()
+            },
+        }
+
+
+def worker_report(worker: Any) -> dict[str, Any]:
+    """docs/api.md describes it."""
+    found: dict[str, Any] = {
+        "rank": worker.rank,
+        "layers": {},
+        "upstream": [],
+        "time_ratios": {},
+        "offload": None,
+    }
+    for module in worker.get_model().modules():  # Gaudi wraps the model
+        if REPORT in vars(module):
+            found |= vars(module)[REPORT].figures()
+        if pool := pool_of(module):
+            found["offload"] = {"resident": pool.slots / pool.total, **pool.counts()._asdict()}
+    return found
 
 
 def _won(plan: Plan) -> str:

@@ -66,6 +66,7 @@ class LayerWeights:
     def __init__(self, module: Any, activation: Activation, router: Any = None) -> None:
         self.module, self.router, self.storage = module, router, find_storage(module)
         self.activation, self.converted = activation, ""
+        self.cached_layer = getattr(module, "cached_layer", None)  # if its tables are in host memory
         self.options = activation.keywords() | {"weight_on_input": module.apply_router_weight_on_input}
         self._names = [
             name for name in (*vars(module), *module._parameters, *module._buffers) if _is_read(name)

@@ -16,7 +16,8 @@ from ....settings import logger
 from ...gguf.families import MODEL_TYPES, family_of
 from ...gguf.file import GgufFile, opened
 from ...gguf.names import Contents, contents_of
-from .experts import check_experts, load_experts
+from .. import offload
+from .experts import check_experts, expert_bytes, load_experts
 
 # The matrices that may stay packed, by vLLM's module for them. The rest are decoded as they load.
 PACKABLE = {
@@ -46,6 +47,12 @@ class Weights(NamedTuple):
         }
         for place, layer in layers.items():
             check_experts(self.file, place, self.contents.experts.get(place, set()), layer)
+        if offload.loading is not None:
+            sizes = {layer: expert_bytes(self.file, place, layer) for place, layer in layers.items()}
+            packed = sum(
+                self.file.tensor(self.contents.origins[name].tensors[0]).n_bytes for name in self.packed
+            )
+            offload.loading.make_room(model, sizes, packed)
         unused = [
             name
             for place in self.contents.experts.keys() - layers.keys()

@@ -50,6 +50,14 @@ def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> No
         left_as_loaded(layer.quant_method, owned=True)
 
 
+def expert_bytes(file: GgufFile, place: int, layer: Any) -> int:
+    config, whole = (
+        layer.moe_config,
+        sum(file.tensor(name).n_bytes for name in set(file.expert_tensors(place))),
+    )
+    return whole * config.num_local_experts // config.num_experts // config.tp_size
+
+
 def load_experts(file: GgufFile, place: int, layer: Any) -> None:
     config, names, types = layer.moe_config, file.expert_tensors(place), file.expert_types(place)
     rows = torch.arange(config.num_experts) if layer._expert_map is None else layer._expert_map.cpu()
@@ -99,7 +107,8 @@ def _keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> N
     """In place after a reload, because a captured graph holds its address."""
     held = getattr(layer, name, None)
     if held is None or torch.nn.parameter.is_lazy(held):
-        layer.register_parameter(name, torch.nn.Parameter(table.to(device), requires_grad=False))
+        table = layer.home_of_tables(table) if hasattr(layer, "home_of_tables") else table.to(device)
+        layer.register_parameter(name, torch.nn.Parameter(table, requires_grad=False))
     elif (held.shape, held.dtype) == (table.shape, table.dtype):
         held.data.copy_(table)
     else:

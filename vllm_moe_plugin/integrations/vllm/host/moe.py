@@ -3,29 +3,20 @@
 import functools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
-from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
 
 from ....ops import Routing, route
 from ....ops.backends.torch.router import score
 from ....ops.checks import Unsupported
 from ..describe import experts_of
 from ..methods import METHODS
-from ..owning import left_as_loaded, no_kernel_chosen
+from ..owning import built_plain, left_as_loaded
 from .platform import lacks
 
 
 def method_for(layer: Any, build: Callable[[], Any]) -> Any:
-    """As on ROCm, AWQ and GPTQ load through MoeWNA16: Marlin's layout is CUDA's."""
-    with (
-        no_kernel_chosen(),
-        mock.patch.object(auto_awq, "check_moe_marlin_supports_layer", return_value=False),
-        mock.patch.object(auto_gptq, "check_moe_marlin_supports_layer", return_value=False),
-        mock.patch.object(auto_awq.AutoAWQConfig, "get_min_capability", return_value=-1),
-    ):
-        method = build()
+    method = built_plain(build)
     row = METHODS.get(type(method).__name__)
     return left_as_loaded(method, owned=False) if row and not row.online else method
 

@@ -1,6 +1,7 @@
 """The worker and the collectives, without the CPU extension's NUMA binding and shared memory."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -9,12 +10,20 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
 
+from .linear_attention import gated_delta_rule
+
 
 class HostWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        for module in self.get_model().modules():
+            if type(module).__name__ == "QwenGatedDeltaNetAttention":
+                module._forward_core = functools.partial(gated_delta_rule, module)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -1,0 +1,62 @@
+"""Applied in a worker whose experts are offloaded: the pool must never outlive the weights that it copied."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .record import Patch
+
+WORKER = "vllm.v1.worker.gpu_worker:Worker"
+NOTIFIES = "vLLM tells plugins when weights sleep, wake or change"
+
+
+def _pool(worker: Any) -> Any:
+    from ..integrations.vllm.offload import pool_of
+
+    return pool_of(worker.get_model())
+
+
+def _then_clear(upstream: Any) -> Callable[..., Any]:
+    @functools.wraps(upstream)
+    def rewrite(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return upstream(self, *args, **kwargs)
+        finally:
+            if pool := _pool(self):
+                pool.clear()
+
+    return rewrite
+
+
+def _before_sleep(upstream: Any) -> Callable[..., Any]:
+    @functools.wraps(upstream)
+    def sleep(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if pool := _pool(self):
+            pool.sleep()
+        return upstream(self, *args, **kwargs)
+
+    return sleep
+
+
+def _after_waking(upstream: Any) -> Callable[..., Any]:
+    @functools.wraps(upstream)
+    def wake_up(self: Any, tags: list[str] | None = None) -> None:
+        upstream(self, tags)
+        if (pool := _pool(self)) and (tags is None or "weights" in tags):
+            pool.wake()
+
+    return wake_up
+
+
+PATCHES = [
+    Patch(f"{WORKER}.reload_weights", "Empties the pool", NOTIFIES, _then_clear, ("self",)),
+    Patch(f"{WORKER}.update_weights", "Empties the pool", NOTIFIES, _then_clear, ("self",)),
+    Patch(f"{WORKER}.sleep", "Keeps the pool's counts", NOTIFIES, _before_sleep, ("self",)),
+    Patch(
+        f"{WORKER}.wake_up",
+        "Empties the pool, whose memory may be new",
+        NOTIFIES,
+        _after_waking,
+        ("self", "tags"),
+    ),
+]

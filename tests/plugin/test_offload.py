@@ -1,0 +1,198 @@
+"""Real vLLM models, loaded with their experts offloaded."""
+
+import functools
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from vllm.v1.worker.gpu_worker import Worker
+
+from tests.families import build
+from tests.gguf_files import save_gguf, tiny
+from tests.plugin.test_quantised import assert_blocks_match
+from tests.producers import PRODUCERS, save_packed
+from tests.quantised import save_fp8
+from tests.real_vllm import config_for, load, runners_of
+from vllm_moe_plugin import patches, settings
+from vllm_moe_plugin.integrations.vllm import offload
+from vllm_moe_plugin.ops.backends.torch import cpu
+from vllm_moe_plugin.runners import HostRunner
+from vllm_moe_plugin.settings import RESIDENT, PluginError
+
+pytestmark = pytest.mark.seam
+LAYERS, LAYER_BYTES = 8, 6 * 3 * 64 * 32 * 4
+
+
+@pytest.fixture(autouse=True)
+def half(monkeypatch):
+    monkeypatch.setenv(RESIDENT, "0.5")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    (twin := build("olmoe", num_hidden_layers=LAYERS)).save_pretrained(tmp_path)
+    return twin
+
+
+@pytest.mark.parametrize("kind", ["FP8", "AWQ", "CT NVFP4 weight-only", "GGUF"])
+def test_quantised_checkpoints(kind, tmp_path):
+    path, twin = tmp_path, build("olmoe", hidden_size=128, intermediate_size=128).half()
+    if kind == "GGUF":
+        path = save_gguf(
+            twin := tiny("olmoe").half(), tmp_path / "model.gguf", {"0.ffn.*_exps": "Q4_0", "_exps": "Q8_0"}
+        )
+    else:
+        twin = save_fp8(twin, path) if kind == "FP8" else save_packed(twin, path, *PRODUCERS[kind][1:])
+    model, config = load(path, dtype="float16")
+    assert_blocks_match(model, config, twin)
+    assert offload.pool_of(model).slots == 6 and offload.pool_of(model).counts().misses > 0
+
+
+def test_the_card_holds_one_layer_at_a_time_and_the_host_each_byte_once(saved, tmp_path):
+    pinned, held, create = [], [], offload.Loading._create_and_give_back
+
+    def watched(self, *args, **kwargs):
+        create(self, *args, **kwargs)
+        held.append(
+            sum(each.untyped_storage().nbytes() for tables in self.tables.values() for each in tables)
+        )
+
+    with mock.patch.multiple(
+        offload.Loading,
+        _create_and_give_back=watched,
+        in_host_memory=lambda _, table: pinned.append(table) or table,
+    ):
+        model, _ = load(tmp_path)
+    assert len(held) == LAYERS and max(held) < 100
+    assert sum(each.untyped_storage().nbytes() for each in pinned) == LAYERS * LAYER_BYTES
+    assert {runner.routed_experts.w2_weight.data_ptr() for runner in runners_of(model)} < {
+        each.data_ptr() for each in pinned
+    }
+
+
+def with_room(monkeypatch, layers):
+    """A card with room for this many layers' experts, beside all else."""
+    budget = offload.Budget
+    monkeypatch.setattr(
+        offload,
+        "Budget",
+        lambda _, others, working, *rest: budget(
+            others + working + int(layers * LAYER_BYTES), others, working, *rest
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("room", "said"), [(8, "100% of the experts"), (5, "37.5% of the experts are resident: 18 of 48")]
+)
+def test_auto(saved, tmp_path, monkeypatch, log, room, said):
+    monkeypatch.setenv(RESIDENT, "auto")
+    with_room(monkeypatch, room)
+    model, _ = load(tmp_path)
+    pool = offload.pool_of(model)
+    assert any(said in line for line in log) and (pool is None or pool.nbytes <= room * LAYER_BYTES)
+    assert {runner.routed_experts.quant_method.owned for runner in runners_of(model)} == {room < LAYERS}
+
+
+def test_auto_leaves_room_for_the_context(saved, tmp_path, monkeypatch):
+    budgets, budget = [], offload.Budget
+    monkeypatch.setattr(offload, "Budget", lambda *sizes: budgets.append(budget(*sizes)) or budgets[-1])
+    for length in (128, 256):
+        config = config_for(tmp_path, max_model_len=length, max_num_batched_tokens=256)
+        config.cache_config.kv_cache_memory_bytes = None
+        with mock.patch("tests.real_vllm.config_for", return_value=config):
+            load(tmp_path)
+    keys_and_values = LAYERS * 128 * 2 * 64 * 4
+    assert keys_and_values <= budgets[1].working - budgets[0].working <= 1.2 * keys_and_values
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (
+            lambda patch: patch.setenv(RESIDENT, "0.02"),
+            {},
+            "1 of 48 experts, and a token needs 2.*at least 0.042",
+        ),
+        (functools.partial(with_room, layers=5), {}, r"at most 0.375 fits: 1.1 MiB of experts.*Use auto"),
+        (functools.partial(with_room, layers=2), {}, "no room for a pool.*Lower --max-model-len"),
+        (
+            lambda patch: patch.setattr(
+                offload,
+                "psutil",
+                SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=1 << 19, total=1 << 40)),
+            ),
+            {},
+            "need 1.1 MiB of host memory, and 0.5 MiB is free",
+        ),
+        (lambda patch: patch.setattr(HostRunner, "offloads", False), {}, "cannot read host memory"),
+        (lambda patch: patch.setenv(settings.BACKEND, "off"), {}, "is off; drop one"),
+        (None, dict(data_parallel_size=2), "--data-parallel-size is 2"),
+        (None, dict(cpu_offload_gb=4), "--cpu-offload-gb is 4"),
+        (None, dict(offload_group_size=4), "--offload-group-size is 4"),
+    ],
+)
+def test_refused_before_any_weight_is_read(saved, tmp_path, monkeypatch, change, options, message):
+    (tmp_path / "model.safetensors").unlink()
+    if change:
+        change(monkeypatch)
+    with pytest.raises(PluginError, match=f"{RESIDENT} is .*{message}"):
+        load(tmp_path, **options)
+
+
+def test_lora_is_refused(config):
+    config.lora_config = object()
+    with pytest.raises(PluginError, match="LoRA is on; merge"):
+        offload.check_options(config)
+
+
+@pytest.mark.parametrize(
+    ("text", "share"), [("50%", 0.5), (" 0.25 ", 0.25), ("AUTO", "auto"), ("", 1), ("100%", 1)]
+)
+def test_the_setting(monkeypatch, text, share):
+    monkeypatch.setenv(RESIDENT, text)
+    assert settings.resident() == share
+
+
+@pytest.mark.parametrize("text", ["0", "1.5", "half", "-1", "nan", "50", "0,5", "%"])
+def test_a_bad_setting(monkeypatch, text):
+    monkeypatch.setenv(RESIDENT, text)
+    with pytest.raises(ValueError, match=f"is '{text}'; use auto, or a share above 0 and up to 1"):
+        settings.resident()
+
+
+def test_a_wrong_kernel_stops_start_up(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "run_on_cpu", lambda experts, x, *_: torch.zeros_like(x))
+    with pytest.raises(PluginError, match="experts are wrong"):
+        load(tmp_path)
+
+
+def test_a_deep_sleep_and_new_weights(tmp_path, unpatched, monkeypatch):
+    """The CPU has no sleep mode, so here the worker's part is to fill the card's memory with rubbish."""
+    patches.apply(["startup", "runner", "weights", "host"])
+
+    def lose_everything(self, level):
+        for shelf in offload.pool_of(self.get_model()).shelves:
+            for tensor in (shelf.memory, *shelf.state):
+                tensor.fill_(1)
+
+    monkeypatch.setattr(Worker, "sleep", lose_everything)
+    monkeypatch.setattr(Worker, "wake_up", lambda self, tags=None: None)
+    (twin := build("olmoe")).save_pretrained(tmp_path)
+    model, config = load(tmp_path)
+    worker, pool = SimpleNamespace(get_model=lambda: model), offload.pool_of(model)
+    assert_blocks_match(model, config, twin)
+    counts = pool.counts()
+    Worker.sleep(worker, 2)
+    Worker.wake_up(worker, ["kv_cache"])
+    assert pool.counts() == counts and (pool.shelves[0].state.owner == 1).all()
+    Worker.wake_up(worker, ["weights"])
+    assert pool.counts() == counts
+    assert_blocks_match(model, config, twin)
+    table = twin.model.layers[1].mlp.experts.down_proj.neg_()
+    model.load_weights(
+        (f"model.layers.1.mlp.experts.{row}.down_proj.weight", each) for row, each in enumerate(table)
+    )
+    assert_blocks_match(model, config, twin)
+    patches.undo(["offload"])

@@ -1,0 +1,116 @@
+"""transformers' experts interface. It reads a module's weights in place, and needs no vLLM."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.integrations.moe import ExpertsInterface
+
+from ..ops import Experts, run_experts
+from ..ops.backends.prepared import fingerprint
+from ..ops.backends.torch.activation import activate
+from ..ops.spec import OPTIONS, UNGATED, Activation, make_activation
+
+NAME = "vllm_moe"
+WAY_OUT = 'use experts_implementation="grouped_mm"'
+# From far below any limit to far above, and with no two alike.
+PROBES = [sign * 1.37**power for sign in (1, -1) for power in range(-12, 24)]
+
+_activations: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Activation]]" = (
+    weakref.WeakKeyDictionary()
+)
+_bound: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Experts]]" = weakref.WeakKeyDictionary()
+
+
+def register() -> None:
+    ExpertsInterface.register(NAME, forward)
+
+
+def forward(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    activation = _activation_of(module)
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    tables = [getattr(module, name) for name in names + [f"{name}_bias" for name in names] * module.has_bias]
+    if torch.is_grad_enabled() and any(
+        each.requires_grad for each in (hidden_states, top_k_weights, *tables)
+    ):
+        raise ValueError(
+            f"{type(module).__name__} needs gradients, and {NAME} is for inference; "
+            f"run under torch.no_grad(), or {WAY_OUT}"
+        )
+    # Other ranks' experts have ids past the table's end.
+    ids = (
+        top_k_index.masked_fill(top_k_index >= len(tables[1]), -1)
+        if module._is_expert_parallel
+        else top_k_index
+    )
+    x = hidden_states.to(tables[0].dtype)  # they differ under autocast
+    return run_experts(x, _experts(module, tables, activation), top_k_weights, ids).to(hidden_states.dtype)
+
+
+def _experts(module: Any, tables: list[torch.Tensor], activation: tuple[Any, ...]) -> Experts:
+    def build() -> Experts:
+        up, down = (each.mT if module.is_transposed else each for each in tables[:2])
+        biases: dict[str, Any] = dict(zip(("gate_up_bias", "down_bias"), tables[2:], strict=False))
+        return Experts(up, down, **biases, **Activation(*activation).keywords())
+
+    if torch.compiler.is_compiling():
+        return build()
+    case = fingerprint(tables), activation, tuple(map(id, tables))
+    if _bound.get(module, (None,))[0] != case:
+        _bound[module] = case, build()
+    return _bound[module][1]
+
+
+@torch.compiler.assume_constant_result
+def _activation_of(module: Any) -> tuple[Any, ...]:
+    state = _numbers(module), getattr(module, "act_fn", None)
+    if _activations.get(module, (None,))[0] != state:
+        _activations[module] = state, _proven_activation(module)
+    return tuple(_activations[module][1])
+
+
+def _numbers(module: Any) -> list[float]:
+    owners = module, getattr(module, "act_fn", None)
+    values = (each for owner in owners for each in getattr(owner, "__dict__", {}).values())
+    return [each for each in values if type(each) in (int, float) and 0 < each < float("inf")]
+
+
+def _candidates(module: Any) -> Iterator[Activation]:
+    """Every activation that the kernels have, with the module's own numbers as its options."""
+    numbers = [None, 1.0, *dict.fromkeys(_numbers(module))]
+    for name in OPTIONS if module.has_gate else UNGATED:
+        options = [option for option in OPTIONS[name] if module.has_gate and option != "up_offset"]
+        for values in itertools.product(numbers, repeat=len(options)):
+            interleaved = module.has_gate and not module.is_concatenated
+            yield make_activation(
+                name, module.has_gate, interleaved, **dict(zip(options, values, strict=True))
+            )
+
+
+def _proven_activation(module: Any) -> Activation:
+    """Names and attributes vary by family, so the module's own function is run, and must be matched."""
+    name = type(module).__name__
+    if getattr(module, "has_post_expert_norm", False):
+        raise ValueError(f"{name} normalises each expert's output, which {NAME} cannot; {WAY_OUT}")
+    function = module._apply_gate if module.has_gate else module.act_fn
+    if any(True for child in module.children() for _ in child.parameters()):
+        raise ValueError(
+            f"{name} has an activation with weights of its own, which {NAME} cannot run; {WAY_OUT}"
+        )
+    probes = torch.tensor(PROBES, dtype=torch.float32, device="cpu")
+    # Two columns of each half, so that another order of the halves shows.
+    pairs = torch.cartesian_prod(probes, probes)
+    rows = torch.stack([pairs, pairs.flip(0) * 0.9], 2 if module.is_concatenated else 1).flatten(1)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        expected = function(rows.clone())
+        for candidate in _candidates(module):
+            ours = activate(rows.clone(), candidate)
+            if ours.shape == expected.shape and torch.allclose(ours, expected, rtol=1e-4, atol=1e-5):
+                return candidate
+    raise ValueError(
+        f"{name} has an activation that equals none of {NAME}'s ({', '.join(OPTIONS)}); {WAY_OUT}"
+    )
