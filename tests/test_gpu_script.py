@@ -31,6 +31,7 @@ CHECKS = [
     ),
     ("candidates", TINY, lambda it: gpu_checks.every_candidate_is_right(it, (1, 3))),
     ("fence", TINY, lambda it: gpu_checks.stays_inside_its_output(it, (2, 66))),
+    ("offload", TINY, lambda it: gpu_checks.offloads_bit_for_bit(it, (1, 66), 1)),
     ("last expert", TINY, lambda it: gpu_checks.reaches_the_last_expert(it, [1])),
 ]
 
@@ -46,7 +47,7 @@ def test_a_check_passes_and_can_fail(check, monkeypatch):
 
     def with_noise(launches, device):
         run(launches := list(launches), device)
-        if launches[-1].name != "router":
+        if launches[-1].name not in ("router", "plan", "admit", "stage"):
             last = launches[-1].arguments
             (last.get("out") or last["stage"].target).data.normal_()
 

@@ -1,4 +1,4 @@
-"""What offloading costs: a layer's time in and out of the pool, its copies' speed, and its kernels offline."""
+"""What offloading costs: a layer's time in and out of the pool, and the speed of its copies."""
 
 import functools
 import itertools

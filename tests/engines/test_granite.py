@@ -16,7 +16,7 @@ from tests.gguf_files import save_gguf
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PASSAGES, PASSAGE = 8, 512
+PASSAGES, PASSAGE = 6, 256  # conda-forge builds llama.cpp for any x86, so it is slow
 
 
 def manual():

@@ -149,7 +149,7 @@ def test_bad_arguments(cli, arguments, said):
         (b"\x80\x81", "is not JSON"),
         (b"[1]", "has no model_type"),
         (b'{"model_type": "llama", "num_hidden_layers": 1}', "is dense"),
-        (b'{"model_type": "mixtral", "hidden_size": "large"}', "vLLM cannot build"),
+        (b'{"model_type": "mixtral", "hidden_size": "large"}', "vLLM refuses the config of"),
     ],
 )
 def test_bad_configs(cli, tmp_path, content, said):

@@ -173,5 +173,5 @@ def test_a_closed_pipe_ends_quietly(form):
 
 def test_explain_states_the_cost_of_what_intels_op_cannot_express(cli, saved, monkeypatch):
     record = LayerRecord(Shape(128, 2048, 768, 8), make_activation("silu", True, False, limit=7), Routing(8))
-    monkeypatch.setattr(layers, "_inspect", lambda *_: [layers.Layer(record)])
+    monkeypatch.setattr(layers, "_inspect", lambda *_: layers.Built([layers.Layer(record)]))
     assert "16 times the needed FLOPs" in cli("explain", saved(), "--device", "gaudi3")

@@ -54,7 +54,8 @@ def memory_lines(memory: dict[str, Any], runner: Runner) -> list[tuple[str, str]
     lines = [
         (
             "each rank needs",
-            f"about {size['needed']}: {size['expert']} of experts, {size['other_weight']} of other weights, and {size['working']} for a short context",
+            f"about {size['needed']}: {size['expert']} of experts, "
+            f"{size['other_weight']} of other weights, and {size['working']} for a short context",
         ),
         ("the card has", f"{size['card']}, of which vLLM uses {size['usable']}"),
     ]
@@ -65,7 +66,8 @@ def memory_lines(memory: dict[str, Any], runner: Runner) -> list[tuple[str, str]
             *lines,
             (
                 "to serve it",
-                f"set {settings.RESIDENT}=auto: about {memory['resident_share']:.1%} of the experts fit, and all take {size['host']} of host memory",
+                f"set {settings.RESIDENT}=auto: about {memory['resident_share']:.1%} of the experts fit, "
+                f"and all take {size['host']} of host memory",
             ),
         ]
     why = (
