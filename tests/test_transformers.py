@@ -77,6 +77,7 @@ def test_other_ranks_ids_contribute_nothing():
 def test_it_needs_no_vllm():
     code = (
         "import sys; sys.modules.update(vllm=None); import vllm_moe_plugin; "
-        "vllm_moe_plugin.register_transformers(); from tests.test_transformers import *; ours('olmoe')(TOKENS)"
+        "vllm_moe_plugin.register_transformers(); from tests.test_transformers import *; "
+        "ours('olmoe')(TOKENS)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

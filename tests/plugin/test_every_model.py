@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import multiprocessing
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,6 +19,33 @@ import tests.conftest  # noqa: F401  (chooses the host platform before vLLM is i
 from vllm_moe_plugin.tools import layers, main
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
+
+# transformers' defaults lack keys that checkpoints have and vLLM needs. These are typical values.
+ADDED = {
+    "afmoe": dict(score_func="sigmoid", route_norm=True, n_group=1, topk_group=1),
+    "deepseek_v2": dict(n_group=1, topk_group=1, num_experts_per_tok=6),
+    "dots1": dict(
+        n_routed_experts=128,
+        n_shared_experts=2,
+        num_experts_per_tok=6,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+    ),
+    "gemma4_text": dict(enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704),
+    "glm4_moe": dict(head_dim=128),
+    "glm4_moe_lite": dict(first_k_dense_replace=1),
+    "hunyuan_v1_moe": dict(num_experts=64, moe_topk=8, head_dim=128),
+    "hy_v3": dict(first_k_dense_replace=1, expert_hidden_dim=1536, route_norm=True, qk_norm=True),
+    "glm5_next_text": dict(mhc=False),
+    "longcat_flash": dict(mla_scale_q_lora=True, mla_scale_kv_lora=True),
+    "inkling_text": dict(use_embed_norm=True, local_layer_ids=[]),
+    "kimi_linear": dict(mla_use_nope=True),
+    "lfm2_moe": dict(layer_types=["full_attention"] * 32),
+    "mimo_v2_flash": dict(hybrid_layer_pattern=[0] * 48, moe_layer_freq=[1] * 48, layernorm_epsilon=1e-5),
+    "minimax_m2": dict(rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True),
+    "muse_spark_text": dict(num_shared_experts=0),
+    "qwen4_exp_text": dict(output_gate_type="sigmoid"),
+}
 
 
 def default_configs():
@@ -34,18 +62,15 @@ def default_configs():
     for architecture in sorted(types.keys() & ModelRegistry.get_supported_archs()):
         kind = getattr(getattr(transformers, architecture), "config_class", None)
         with contextlib.suppress(ValueError, ImportError, TypeError):  # a few have no default
-            config = (kind or transformers.CONFIG_MAPPING[types[architecture]])()
-            text = config.get_text_config().to_dict()
-            counts = [
-                each
-                for key, each in text.items()
-                if key.endswith(("num_experts", "_local_experts", "_routed_experts"))
-            ]
-            if any(isinstance(each, list) or (each or 0) > 1 for each in counts) or "ffn_config" in text:
-                yield (
-                    architecture,
-                    json.loads(config.to_json_string(use_diff=False)) | {"architectures": [architecture]},
-                )
+            config = json.loads(
+                (kind or transformers.CONFIG_MAPPING[types[architecture]])().to_json_string(False)
+            )
+            text = config.get("text_config") or config
+            text |= ADDED.get(text.get("model_type"), {})
+            if re.search(
+                r'"(\w*num_experts|num_local_experts|n_routed_experts)": (\[|[2-9]|1\d)', json.dumps(config)
+            ):
+                yield architecture, config | {"architectures": [architecture]}
 
 
 def forked(command, **_):

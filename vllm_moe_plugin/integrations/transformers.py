@@ -11,12 +11,15 @@ from transformers.integrations.moe import ExpertsInterface
 from ..ops import Experts, run_experts
 from ..ops.backends.prepared import fingerprint
 from ..ops.backends.torch.activation import activate
+from ..ops.checks import constant
 from ..ops.spec import OPTIONS, UNGATED, Activation, make_activation
 
 NAME = "vllm_moe"
 WAY_OUT = 'use experts_implementation="grouped_mm"'
 # From far below any limit to far above, and with no two alike.
 PROBES = [sign * 1.37**power for sign in (1, -1) for power in range(-12, 24)]
+# Where families keep their activations' options. Which is which is found by trying them.
+OPTION_NAMES = ("limit", "alpha", "swiglu_limit", "swiglu_alpha")
 
 _activations: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Activation]]" = (
     weakref.WeakKeyDictionary()
@@ -31,7 +34,11 @@ def register() -> None:
 def forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    activation = _activation_of(module)
+    name, *options = _activation_text(module, *map(constant, _numbers(module))).split()
+    interleaved = module.has_gate and not module.is_concatenated
+    activation = Activation(
+        name, module.has_gate, interleaved, *[None if each == "None" else float(each) for each in options]
+    )
     names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     tables = [getattr(module, name) for name in names + [f"{name}_bias" for name in names] * module.has_bias]
     if torch.is_grad_enabled() and any(
@@ -51,11 +58,11 @@ def forward(
     return run_experts(x, _experts(module, tables, activation), top_k_weights, ids).to(hidden_states.dtype)
 
 
-def _experts(module: Any, tables: list[torch.Tensor], activation: tuple[Any, ...]) -> Experts:
+def _experts(module: Any, tables: list[torch.Tensor], activation: Activation) -> Experts:
     def build() -> Experts:
         up, down = (each.mT if module.is_transposed else each for each in tables[:2])
         biases: dict[str, Any] = dict(zip(("gate_up_bias", "down_bias"), tables[2:], strict=False))
-        return Experts(up, down, **biases, **Activation(*activation).keywords())
+        return Experts(up, down, **biases, **activation.keywords())
 
     if torch.compiler.is_compiling():
         return build()
@@ -66,22 +73,23 @@ def _experts(module: Any, tables: list[torch.Tensor], activation: tuple[Any, ...
 
 
 @torch.compiler.assume_constant_result
-def _activation_of(module: Any) -> tuple[Any, ...]:
-    state = _numbers(module), getattr(module, "act_fn", None)
+def _activation_text(module: Any, *numbers: float) -> str:
+    """Text, which a compiler takes as a constant. Passing the numbers makes it guard on them."""
+    state = numbers, getattr(module, "act_fn", None), vars(module).get("_apply_gate")
     if _activations.get(module, (None,))[0] != state:
         _activations[module] = state, _proven_activation(module)
-    return tuple(_activations[module][1])
+    found = _activations[module][1]
+    return " ".join(map(str, (found.name, *found[3:])))
 
 
 def _numbers(module: Any) -> list[float]:
-    owners = module, getattr(module, "act_fn", None)
-    values = (each for owner in owners for each in getattr(owner, "__dict__", {}).values())
+    values = [getattr(module, name, None) for name in OPTION_NAMES]
     return [each for each in values if type(each) in (int, float) and 0 < each < float("inf")]
 
 
 def _candidates(module: Any) -> Iterator[Activation]:
     """Every activation that the kernels have, with the module's own numbers as its options."""
-    numbers = [None, 1.0, *dict.fromkeys(_numbers(module))]
+    numbers = [None, *dict.fromkeys(_numbers(module))]
     for name in OPTIONS if module.has_gate else UNGATED:
         options = [option for option in OPTIONS[name] if module.has_gate and option != "up_offset"]
         for values in itertools.product(numbers, repeat=len(options)):

@@ -16,7 +16,7 @@ TEXT_KEYS = re.compile("version|name|path|revision|pattern|ignore|exclude|module
 INHERITED = ("architectures", "model_type", "quantization_config", "dtype", "torch_dtype", "expert_dtype")
 
 
-def read_config(model: str) -> dict[str, Any]:
+def read_config(model: str, text_only: bool = True) -> dict[str, Any]:
     """The text model's config, with the expert count under every usual name."""
     if file := gguf_file(model):
         from ..integrations.gguf.families import config_of
@@ -27,7 +27,7 @@ def read_config(model: str) -> dict[str, Any]:
         config = _with_numbers(read_json(path))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON ({error}); pass the model's config.json") from error
-    if isinstance(config, dict) and isinstance(text := config.get("text_config"), dict):
+    if text_only and isinstance(config, dict) and isinstance(text := config.get("text_config"), dict):
         # The outer architecture is a multimodal wrapper, unless the text model has no type of its own.
         outer = {key: config[key] for key in INHERITED[2 if "model_type" in text else 0 :] if key in config}
         config = outer | {key: value for key, value in text.items() if value is not None or key not in outer}

@@ -10,11 +10,14 @@ import pickle
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from pydantic import ValidationError
+from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
@@ -32,6 +35,13 @@ from .layers import Built, Layer
 DTYPES = {"": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
+class _Absent(torch.nn.Module):
+    """Its layer may go on to configure its parts."""
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name.startswith("_") else mock.MagicMock()
+
+
 def _forgive_attention(kind: type) -> None:
     """The MoE layers are all that matters, and a model's attention may want a GPU."""
     if (
@@ -47,16 +57,33 @@ def _forgive_attention(kind: type) -> None:
         try:
             build(self, *args, **kwargs)
         except Exception:
+            if type(self).__init__ is not __init__ and type(self).__name__.endswith("Attention"):
+                raise  # for the subclass to be forgiven, whole
+            self.__class__ = _Absent
             torch.nn.Module.__init__(self)
 
     kind.__init__ = __init__  # type: ignore[misc]
 
 
+class _ImportFailed(BaseException):
+    """vLLM would swallow an Exception, and say only that it failed to inspect the model."""
+
+
+def _here(inspect_class: Callable[[], Any]) -> Any:
+    """In place of a subprocess: this one is disposable already."""
+    try:
+        return inspect_class()
+    except Exception as error:
+        raise _ImportFailed(error) from error
+
+
 def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> Built | ValueError:
-    config = read_config(model)
+    config, options = read_config(model), dict[str, Any](model=str(scratch))
+    if not config.get("architectures") and config["model_type"] not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        # The text model exists only inside its wrapper.
+        config, options["language_model_only"] = read_config(model, text_only=False), True
     # Its kernels are not here. The parent reads the format from the config.
     config.pop("quantization_config", None)
-    options: dict[str, Any] = dict(model=str(scratch))
     if trusted and "auto_map" in config:
         source = Path(model).parent if Path(model).is_file() else model
         options = dict(model=str(source), trust_remote_code=True, hf_overrides={"quantization_config": None})
@@ -67,7 +94,9 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> Built | Val
 
     torch.nn.Module.__init_subclass__ = classmethod(_forgive_attention)  # type: ignore[assignment, method-assign]
     vars(torch.cuda).update(Stream=mock.Mock, Event=mock.Mock)
-    registry._run_in_subprocess = lambda function: function()  # this process is disposable already
+    flash = "vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"
+    sys.modules.update(dict.fromkeys(flash, mock.MagicMock()))
+    registry._run_in_subprocess = _here
     arguments = EngineArgs(dtype=DTYPES[dtype], skip_tokenizer_init=True, enforce_eager=True, **options)
     try:
         vllm_config = arguments.create_engine_config()
@@ -93,9 +122,21 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> Built | Val
 
 
 def _cause(error: Exception, model: str, scratch: Path) -> str:
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    said = " ".join(str(error).replace(str(scratch), model).split())[:400] or where.line
-    return f"{type(error).__name__}: {said}"
+    said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    said = " ".join(said.replace(str(scratch), model).split())[:400]
+    return f"{type(error).__name__}: {said or traceback.extract_tb(error.__traceback__)[-1].line}"
+
+
+def _why_not_built(error: Exception, model: str, scratch: Path) -> ValueError:
+    if isinstance(error, AttributeError) and isinstance(error.obj, PretrainedConfig):
+        return ValueError(
+            f"the config of {model} has no {error.name}, which vLLM needs; use the published config"
+        )
+    where = Path(traceback.extract_tb(error.__traceback__)[-1].filename).name
+    return ValueError(
+        f"vLLM cannot build {model} on a CPU: {_cause(error, model, scratch)}, in {where}. "
+        "If it serves on your device, the log will say what the plugin did"
+    )
 
 
 def _layer(runner: Any) -> Layer:
@@ -116,11 +157,10 @@ def main(model: str, dtype: str, trusted: str, answer: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         try:
             found = inspect(model, dtype, bool(trusted), Path(folder))
+        except _ImportFailed as failure:
+            found = _why_not_built(failure.args[0], model, Path(folder))
         except Exception as error:
-            found = ValueError(
-                f"vLLM cannot build {model} without an accelerator ({_cause(error, model, Path(folder))}); "
-                "if it serves on yours, the log will say what the plugin did"
-            )
+            found = _why_not_built(error, model, Path(folder))
     Path(answer).write_bytes(pickle.dumps(found))
 
 
