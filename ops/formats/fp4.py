@@ -123,7 +123,7 @@ def _in_hardware(word: tl.tensor, ASSEMBLY: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
+def eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
     if NATIVE:
         values = _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0")
         values += _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0 op_sel:[1,0,0]")
@@ -151,11 +151,11 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
     scales = row_of(matrix.sides[0], expert, row) + piece * (
         matrix.PIECE // matrix.RUN * matrix.sides[0].strides[2]
     )
-    first = _eight_values(matrix, packed[0], NATIVE) + _eight_values(matrix, packed[1], NATIVE)
+    first = eight_values(matrix, packed[0], NATIVE) + eight_values(matrix, packed[1], NATIVE)
     if matrix.PIECE == 16:
         return ((first, half(odd_bytes_as_halves(byte(scales) << 8)) * (256 * GAIN)),)
     else:
-        second = _eight_values(matrix, packed[2], NATIVE) + _eight_values(matrix, packed[3], NATIVE)
+        second = eight_values(matrix, packed[2], NATIVE) + eight_values(matrix, packed[3], NATIVE)
         if matrix.RUN == 32:
             return ((first + second, power_of_two(byte(scales)) * GAIN),)
         else:

@@ -83,7 +83,7 @@ def _activation_text(module: Any, *numbers: float) -> str:
 
 
 def _numbers(module: Any) -> list[float]:
-    values = [getattr(module, name, None) for name in OPTION_NAMES]
+    values: list[Any] = [getattr(module, name, None) for name in OPTION_NAMES]
     return [each for each in values if type(each) in (int, float) and 0 < each < float("inf")]
 
 

@@ -66,6 +66,8 @@ def _vector_tile(gemm: Gemm, experts: int, slots: int, parts: int, profile: Prof
     each, groups = 4, 2 * parts if gemm.format.shuffled else 1
     if profile.arch == "gfx950" and gemm.format.name in ("Q3_K", *("Q4_K", "Q5_K") * (experts == 1)):
         each = 2  # four rows' scales take a few registers too many for four waves
+    if gemm.format.family == "ggml pair":
+        each = 2  # each row is decoded in both types
     widths = [1 << n for n in range(9) if pieces >= 0.9 * math.ceil(pieces / (1 << n)) * (1 << n)]
     across = max(width for width in widths if width <= profile.wave)
     for wider in widths[widths.index(across) + 1 :]:

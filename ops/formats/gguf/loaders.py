@@ -7,11 +7,11 @@ two runs of 16 that share their bytes, and lie 32 columns apart (64 in Q6_K).
 from __future__ import annotations
 
 from ..device import Matrix, jit, power_of_two, row_of, tl
+from ..fp4 import SOFTWARE_GAIN, eight_values
 from ..words import byte, codes, fields, half, hidden, looked_up, low_byte, merged, short, table_of, words
-from .decoders import FP4_LEVELS, IQ4_LEVELS
+from .decoders import IQ4_LEVELS
 
 IQ4 = table_of(bytes(level + 128 for level in IQ4_LEVELS))
-FP4 = table_of(bytes(level + 12 for level in FP4_LEVELS))
 
 
 @jit
@@ -188,7 +188,9 @@ def iq4_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 @jit
 def mxfp4(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    packed, scale = words(matrix, block + 1, 4, 1), power_of_two(byte(block)) * 0.5
-    return (
-        (codes(looked_up(matrix, packed, 0, FP4) + looked_up(matrix, packed, 4, FP4)), scale, scale * -12),
-    )
+    packed, low, high = words(matrix, block + 1, 4, 1), (), ()
+    for index in tl.static_range(4):
+        values = eight_values(matrix, packed[index], False)
+        low += (values[0], values[2], values[4], values[6])
+        high += (values[1], values[3], values[5], values[7])
+    return ((low + high, power_of_two(byte(block)) * SOFTWARE_GAIN),)

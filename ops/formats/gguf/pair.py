@@ -94,7 +94,7 @@ class GgufPair(Weight):
 @jit
 def _floats(block: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     at = block.to(tl.pointer_type(DTYPE))[:, None] + tl.arange(0, 32)[None, :]
-    return ((apart(tl.load(at).to(tl.float32)), 1.0, 0.0),)
+    return ((apart(tl.load(at).to(tl.float32)), 1.0),)
 
 
 @jit
@@ -119,7 +119,7 @@ _PLAIN = {"F32": _f32, "F16": _f16, "BF16": _bf16}
 def _scaled(run: tl.tuple) -> tl.tuple:
     values = ()
     for at in tl.static_range(len(run[0])):
-        values += (run[0][at] * run[1] + run[2],)
+        values += (run[0][at] * run[1] + run[2] if len(run) > 2 else run[0][at] * run[1],)
     return values
 
 
