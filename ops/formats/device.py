@@ -56,6 +56,7 @@ class Matrix(NamedTuple):
     WEAVE: tl.constexpr  # this many neighbouring pieces alternate their runs
     SHUFFLE: tl.constexpr  # elements that stay together in AITER's order, or 0
     AMD: tl.constexpr
+    NATIVE_FP4: tl.constexpr
     # 0, which the compiler cannot see. It would fold a known mask into each byte's shift, at twice the cost.
     zero: int
     # Applied to the products, not to the values. A SCALE_COLUMNS of 0 is one scale for the whole row.
@@ -84,7 +85,7 @@ def as_matrix(
     data, piece = weight.data if data is None else data, weight.format.piece
     # Functions go unwrapped: only then does Triton's cache key follow their source.
     constants = tuple(option if callable(option) else constant(option) for option in options)
-    layout: Any = map(constant, (piece, run or piece, weave, 0, target.amd))
+    layout: Any = map(constant, (piece, run or piece, weave, 0, target.amd, target.native_fp4))
     scales: Any = scale, () if scale is None else _strides(scale), *map(constant, (*scale_block, gain))
     others = tuple(Side(each, _strides(each)) for each in sides)
     head = data, _strides(data), others, constant(weight.shape[2]), unpack, load, constants

@@ -108,9 +108,9 @@ class Fp4Weight(Weight):
     def matrix(self, target: Target) -> Matrix:
         outer, sides = self._outer(), (self.scale.view(torch.uint8),)
         block = self.shape[1] // (1 if outer is None else outer.shape[1]), 0
-        options = min(alignment(self.data), self.format.block_bytes), target.native_fp4
+        aligned = min(alignment(self.data), self.format.block_bytes)
         return as_matrix(
-            self, target, _unpack, *options, sides=sides, run=self.group, scale=outer, scale_block=block
+            self, target, _unpack, aligned, sides=sides, run=self.group, scale=outer, scale_block=block
         )
 
 
@@ -144,7 +144,7 @@ def eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tu
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    NATIVE: tl.constexpr = matrix.OPTIONS[1] and not INTERPRETED
+    NATIVE: tl.constexpr = matrix.NATIVE_FP4 and not INTERPRETED
     GAIN: tl.constexpr = 1.0 if NATIVE else SOFTWARE_GAIN
     at = row_of(matrix, expert, row) + piece * (matrix.PIECE // 2)
     packed = words(matrix, at, matrix.PIECE // 8, matrix.OPTIONS[0])

@@ -6,7 +6,7 @@ two runs of 16 that share their bytes, and lie 32 columns apart (64 in Q6_K).
 
 from __future__ import annotations
 
-from ..device import Matrix, jit, power_of_two, row_of, tl
+from ..device import INTERPRETED, Matrix, jit, power_of_two, row_of, tl
 from ..fp4 import SOFTWARE_GAIN, eight_values
 from ..words import byte, codes, fields, half, hidden, looked_up, low_byte, merged, short, table_of, words
 from .decoders import IQ4_LEVELS
@@ -188,9 +188,10 @@ def iq4_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 @jit
 def mxfp4(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    NATIVE: tl.constexpr = matrix.NATIVE_FP4 and not INTERPRETED
     packed, low, high = words(matrix, block + 1, 4, 1), (), ()
     for index in tl.static_range(4):
-        values = eight_values(matrix, packed[index], False)
+        values = eight_values(matrix, packed[index], NATIVE)
         low += (values[0], values[2], values[4], values[6])
         high += (values[1], values[3], values[5], values[7])
-    return ((low + high, power_of_two(byte(block)) * SOFTWARE_GAIN),)
+    return ((low + high, power_of_two(byte(block)) * (1.0 if NATIVE else SOFTWARE_GAIN)),)
