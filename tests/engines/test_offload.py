@@ -8,7 +8,7 @@ COMPILED = dict(enforce_eager=False, compilation_config=dict(mode=3, backend="ea
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("deepseek_v3", COMPILED), pytest.param("gpt_oss", {}, marks=pytest.mark.slow)],
+    [("deepseek_v3", COMPILED), pytest.param("qwen2_moe", {}, marks=pytest.mark.slow)],
     ids=["compiled", "eager"],
 )
 def test_half_resident_gives_transformers_tokens_also_after_a_reload(family, options, tmp_path, monkeypatch):
