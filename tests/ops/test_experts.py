@@ -256,3 +256,11 @@ def test_the_torch_backend_copies_no_weights(tokens):
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         run_experts(*change(*sample(4, 8, 16, 12)), "triton")
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 32), (9, 32), (9, 30)])
+def test_each_cpu_form_whatever_this_cpu_is(emulated, tokens, width, monkeypatch):
+    monkeypatch.setattr(cpu, "EMULATES_BF16", emulated)
+    expert_map = torch.tensor([4, -1, 0, 2, 1, 3, 5])
+    assert_matches_reference("torch", *sample(tokens, 8, 64, width, 3, biased=True, expert_map=expert_map))

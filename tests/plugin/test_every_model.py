@@ -36,9 +36,14 @@ ADDED = {
     "glm4_moe_lite": dict(first_k_dense_replace=1),
     "hunyuan_v1_moe": dict(num_experts=64, moe_topk=8, head_dim=128),
     "hy_v3": dict(first_k_dense_replace=1, expert_hidden_dim=1536, route_norm=True, qk_norm=True),
-    "glm5_next_text": dict(mhc=False),
+    "glm5_next_text": dict(mhc=False, mla_use_nope=True),
+    "glm4v_moe_text": dict(head_dim=128),
+    "qwen3_vl_moe_text": dict(norm_topk_prob=True),
+    "deepseek_v3": dict(scoring_func="sigmoid", topk_method="noaux_tc"),
+    "deepseek_v32": dict(scoring_func="sigmoid", topk_method="noaux_tc"),
+    "glm_moe_dsa": dict(scoring_func="sigmoid", topk_method="noaux_tc"),
     "longcat_flash": dict(mla_scale_q_lora=True, mla_scale_kv_lora=True),
-    "inkling_text": dict(use_embed_norm=True, local_layer_ids=[]),
+    "inkling_text": dict(use_embed_norm=True, local_layer_ids=[], gate_activation="sigmoid"),
     "kimi_linear": dict(mla_use_nope=True),
     "lfm2_moe": dict(layer_types=["full_attention"] * 32),
     "mimo_v2_flash": dict(hybrid_layer_pattern=[0] * 48, moe_layer_freq=[1] * 48, layernorm_epsilon=1e-5),
@@ -95,7 +100,7 @@ def outcome(config):
             status = main(["explain", folder, "--device", "MI300X", "--json"])
     report = json.loads(out.getvalue().replace(folder, "MODEL"))
     if status:
-        return "Not explained", report["error"]
+        return "Not explained", re.sub(r" \(/[^)]*\)|\. If it serves.*|; (use|mend).*", "", report["error"])
     planned = [each for each in report["layers"] if each["kernels"]]
     return ("Planned", planned[0]["router"]) if planned else ("Left to vLLM", report["layers"][0]["reason"])
 

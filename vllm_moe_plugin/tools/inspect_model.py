@@ -39,7 +39,7 @@ class _Absent(torch.nn.Module):
     """Its layer may go on to configure its parts."""
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name.startswith("_") else mock.MagicMock()
+        return super().__getattr__(name) if name.startswith("_") else mock.MagicMock(weight=torch.empty(0))
 
 
 def _forgive_attention(kind: type) -> None:

@@ -1,9 +1,11 @@
 """The `torch` backend on a CPU, where reading the ids costs nothing: visit only the chosen experts."""
 
 import contextlib
+import itertools
+import platform
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from .activation import activate
 BATCH_VALUES = 1 << 19
 # A matmul call costs about as much as this many rows, so neighbours of like height share one, padded.
 PADDING_ROWS = 4
+EMULATES_BF16 = platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
 _onednn_switch = threading.Lock()
 
 
@@ -33,6 +36,8 @@ def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
     if x.dtype == torch.float16:
         # One expert's output may pass fp16's range, where its weighted share does not.
         return run_on_cpu(experts, x.float(), weights, ids).half()
+    if len(x) == 1 and not experts.weight_on_input:
+        return _one_token(experts, x[0], weights, ids[0].tolist())
     (up, down), local = experts.matrices, experts.local(ids)
     slots = defaultdict(list)
     for slot, expert in enumerate(local.flatten().tolist()):
@@ -43,7 +48,14 @@ def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
         each.format.is_dense and each.data.is_contiguous() and each.data.dtype == x.dtype
         for each in (up, down)
     )
-    runs = _runs(slots, mergeable)
+    # Emulated bf16 pays for padding rows. Then torch's loop over the experts beats ours, if it can read them.
+    grouped = (
+        mergeable
+        and x.dtype == torch.bfloat16
+        and EMULATES_BF16
+        and not (up.shape[2] % 8 or down.shape[2] % 8 or up.data.data_ptr() % 16 or down.data.data_ptr() % 16)
+    )
+    runs, project = _runs(slots, mergeable and not grouped), _project_grouped if grouped else _project
 
     order: list[int] = []
     padding = ids.numel()
@@ -60,9 +72,9 @@ def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
         if experts.weight_on_input:
             rows = (rows * weights.take(source)[:, None].float()).to(x.dtype)
         projected = x.new_empty(height, up.shape[1])
-        _project(rows, up, experts.gate_up_bias, batch, projected)
+        project(rows, up, experts.gate_up_bias, batch, projected)
         rows = activate(projected, experts.nonlinearity)
-        _project(rows, down, experts.down_bias, batch, results[start : start + height])
+        project(rows, down, experts.down_bias, batch, results[start : start + height])
         start += height
 
     row_of_slot = ordered.new_full((padding + 1,), len(order))
@@ -70,6 +82,26 @@ def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
     # One pass gathers, weighs and sums in fp32.
     shares = None if experts.weight_on_input else weights.to(x.dtype).masked_fill(local < 0, 0)
     return F.embedding_bag(row_of_slot[:-1].view(ids.shape), results, mode="sum", per_sample_weights=shares)
+
+
+def _one_token(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: list[int]) -> torch.Tensor:
+    """In few torch calls: the weights flush the caches, so each takes many times as long as usual."""
+    up, down = experts.matrices
+    rows = experts.expert_map.tolist() if experts.expert_map is not None else range(down.shape[0])
+    chosen = {slot: rows[each] for slot, each in enumerate(ids) if 0 <= each < len(rows) and rows[each] >= 0}
+    if not chosen:
+        return x.new_zeros(1, len(x))
+
+    def project(weight: Weight, bias: torch.Tensor | None, inputs: Iterable[torch.Tensor]) -> torch.Tensor:
+        matrices = (weight.decode(row, x.dtype) for row in chosen.values())
+        products = torch.stack(list(map(torch.mv, matrices, inputs)))
+        return products if bias is None else products.add_(bias[list(chosen.values())])
+
+    with _without_onednn():
+        middle = activate(project(up, experts.gate_up_bias, itertools.repeat(x)), experts.nonlinearity)
+        results = project(down, experts.down_bias, middle.unbind())
+    shares = weights if len(chosen) == len(ids) else weights[:, list(chosen)]
+    return (shares.float() @ results.float()).to(x.dtype)
 
 
 def _runs(slots: dict[int, list[int]], mergeable: bool) -> list[Run]:
@@ -109,6 +141,18 @@ def _project(
                 torch.mm(source, weight.decode(first, rows.dtype).T, out=target)
         if bias is not None:
             target.view(count, height, -1).add_(bias[first : first + count, None])
+
+
+def _project_grouped(
+    rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, runs: list[Run], out: torch.Tensor
+) -> None:
+    span, heights = range(runs[0].first, runs[-1].first + 1), {run.first: run.rows for run in runs}
+    sizes = torch.tensor([heights.get(expert, 0) for expert in span], device=rows.device)
+    out.copy_(
+        torch._grouped_mm(rows, weight.data[span.start : span.stop].mT, sizes.cumsum(0, dtype=torch.int32))
+    )
+    if bias is not None:
+        out.add_(bias[span.start : span.stop].repeat_interleave(sizes, 0))
 
 
 @contextlib.contextmanager
