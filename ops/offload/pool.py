@@ -116,6 +116,8 @@ class Pool:
         """Every call starts here, so none changes a slot that a copy is still reading."""
         ahead, self._ahead = self._ahead, None
         if ahead is not None and self._stream is not None:
+            if torch.cuda.is_current_stream_capturing():
+                return None  # a capture begins by waiting for the device, and its replays have no such copy
             torch.cuda.current_stream(self.device).wait_stream(self._stream)
         return ahead
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests import llama_cpp
 from tests.engines.engine import assert_kernels_ran, generate, vllm_serve
 from tests.gguf_files import save_gguf
+from vllm_moe_plugin import register_transformers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -41,6 +42,16 @@ def test_triton_kernels_give_transformers_tokens(granite, tmp_path):
     print(answer["tokens"][0], repr(tokenizer.decode(answer["tokens"][0])))
     assert_kernels_ran(log, layers=24)
     assert "moe plugin: 24/24 layers on triton" in log and answer["tokens"] == [expected.tolist()]
+
+
+def test_transformers_generates_the_same_text(granite):
+    register_transformers()
+    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
+    prompt = tokenizer("The three primary colours are", return_tensors="pt")
+    expected = granite.float().generate(**prompt, max_new_tokens=24, do_sample=False)
+    granite.set_experts_implementation("vllm_moe")
+    print(repr(tokenizer.decode(expected[0])))
+    assert torch.equal(granite.generate(**prompt, max_new_tokens=24, do_sample=False), expected)
 
 
 def test_it_answers_with_three_eighths_of_its_experts_resident(granite, tmp_path, monkeypatch):

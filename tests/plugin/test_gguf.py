@@ -164,6 +164,16 @@ def test_a_bad_file_is_named_before_any_model_is_built(make, message, path, cli)
         config_for(path)
 
 
+def test_the_original_models_config_with_its_own_quantisation(path):
+    save_gguf(twin := tiny("gpt_oss"), path, {"_exps": "MXFP4"})
+    twin.config.quantization_config = dict(quant_method="mxfp4")
+    twin.config.save_pretrained(original := path.parent / "original")
+    model, config = load(path, tokenizer=str(original), dtype="bfloat16")
+    x = torch.randn(1, 3, 64).bfloat16()
+    with step(config):
+        assert_close(model.model.layers[1].mlp(x[0]), twin.model.layers[1].mlp(x.float())[0][0])
+
+
 def test_another_models_config_beside_the_file(path):
     tiny("mixtral").config.save_pretrained(path.parent)
     with pytest.raises(ValueError, match=r"is olmoe, and the config in .* is mixtral"):

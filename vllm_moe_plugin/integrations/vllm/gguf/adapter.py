@@ -125,6 +125,7 @@ class MoeAdapter(GGUFWeightsAdapter):
             )
         tied = "output.weight" not in file.tensors
         config.update({"vocab_size": file.shape_of("token_embd.weight")[0], "tie_word_embeddings": tied})
+        vars(config).pop("quantization_config", None)  # the original model's, by which some choose a loader
         contents = contents_of(file, config)
         if contents.drafting:
             logger.info("moe plugin: not loading the draft layers' tensors: %s", ", ".join(contents.drafting))
