@@ -24,36 +24,41 @@ from vllm_moe_plugin.runners import runner_named
 from vllm_moe_plugin.tools import tune
 
 STORED = Path(__file__).parent / "stored"
-RELEASED = json.loads((STORED / "released-0.1.json").read_text())
+RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(STORED.glob("released-*.json"))}
+every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=list(RELEASES))
+FIRST = RELEASES["released-0.1"]
 
 
-def test_names_arguments_and_attributes():
+@every_release
+def test_names_arguments_and_attributes(release):
     now = released.signatures(ops)
-    for name, parameters in RELEASED["signatures"].items():
+    for name, parameters in release["signatures"].items():
         assert now[name][: len(parameters)] == parameters
         assert all("empty" not in default for *_, default in now[name][len(parameters) :])
-    for name, fields in RELEASED["attributes"].items():
+    for name, fields in release["attributes"].items():
         assert released.attributes(ops)[name][: len(fields)] == fields
 
 
-def test_verbs_and_flags():
+@every_release
+def test_verbs_and_flags(release):
     now = released.flags(tools.parser())
-    for verb, flags in RELEASED["flags"].items():
+    for verb, flags in release["flags"].items():
         for flag, was in flags.items():
             assert set(now[verb][flag]["choices"]) >= set(was["choices"])
             assert now[verb][flag] | {"choices": was["choices"]} == was
 
 
-def test_settings_formats_and_devices():
+@every_release
+def test_settings_formats_and_devices(release):
     load_general_plugins()
-    for name, choices in RELEASED["settings"].items():
+    for name, choices in release["settings"].items():
         assert name in envs.environment_variables
         assert list(settings.CHOICES.get(name, ()))[: len(choices)] == choices
-    assert set(FORMATS) >= set(RELEASED["formats"])
-    assert [runner_named(name).device.name for name in RELEASED["devices"]] == RELEASED["devices"]
+    assert set(FORMATS) >= set(release["formats"])
+    assert [runner_named(name).device.name for name in release["devices"]] == release["devices"]
 
 
-@pytest.mark.parametrize("command", RELEASED["reports"])
+@pytest.mark.parametrize("command", FIRST["reports"])
 def test_json_keys(command, monkeypatch):
     monkeypatch.setitem(samples.MODELS, "tiny", (Shape(8, 64, 32, 2), ops.Routing(2)))
     monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)
@@ -65,13 +70,14 @@ def test_json_keys(command, monkeypatch):
         monkeypatch.setattr(tune, "screening", lambda *_: contextlib.nullcontext(lambda _, tiles: tiles))
     now = released.report_keys(tools.main, command)
     # A key that held null may hold a value now.
-    assert set(RELEASED["reports"][command]) <= {*now, *(path.partition(":")[0] for path in now)}
+    promised = {path for release in RELEASES.values() for path in release["reports"].get(command, ())}
+    assert promised <= {*now, *(path.partition(":")[0] for path in now)}
 
 
 def test_the_demos_json_keys():
     with mock.patch("vllm.LLM") as llm, mock.patch.dict("os.environ"):
         llm().chat.return_value = [mock.Mock(outputs=[mock.Mock(text="Paris")])]
-        assert {f".{key}: str" for key in RELEASED["demo"]} <= set(released.report_keys(tools.main, "demo"))
+        assert {f".{key}: str" for key in FIRST["demo"]} <= set(released.report_keys(tools.main, "demo"))
 
 
 def test_a_version_1_tuning_file_still_serves():
