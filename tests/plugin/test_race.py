@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from vllm_moe_plugin.integrations.vllm import adopt
-from vllm_moe_plugin.integrations.vllm.report import report
+from vllm_moe_plugin.integrations.vllm.report import Report
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches, routing
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
@@ -87,7 +87,7 @@ def test_the_fastest_wins_each_range_and_a_loss_costs_only_that_range(monkeypatc
         pytest.approx((5.6, 5.6, 12)),
         pytest.approx(20),
     )
-    _, left, won = report([verdict], "triton", "gfx942", 41)
+    _, left, won = Report([verdict], "triton", "gfx942", 41).lines
     assert "at 9 to 16 tokens: the plugin takes 1.20 times as long" in left
     assert "(the guard took 41 s): 1 token 3 µs against 20 (vector); 2 tokens 6 µs" in won
 
