@@ -7,6 +7,7 @@ accelerator alone. Arguments: the model, the dtype, whether to trust its code, a
 import functools
 import json
 import pickle
+import re
 import sys
 import tempfile
 import traceback
@@ -26,6 +27,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends import fa_utils
 
 from ..integrations.vllm.describe import describe
 from ..ops.checks import Unsupported
@@ -33,6 +35,7 @@ from .config import read_config
 from .layers import Built, Layer
 
 DTYPES = {"": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+BESIDE_THE_POINT = re.compile(r"(Attention|(Audio|Vision|Perception)(Encoder|Transformer))$")
 
 
 class _Absent(torch.nn.Module):
@@ -42,11 +45,11 @@ class _Absent(torch.nn.Module):
         return super().__getattr__(name) if name.startswith("_") else mock.MagicMock(weight=torch.empty(0))
 
 
-def _forgive_attention(kind: type) -> None:
-    """The MoE layers are all that matters, and a model's attention may want a GPU."""
+def _forgive(kind: type) -> None:
+    """The MoE layers are all that matters, and a model's attention or its towers may want a GPU."""
     if (
         "__init__" not in vars(kind)
-        or not kind.__name__.endswith("Attention")
+        or not BESIDE_THE_POINT.search(kind.__name__)
         or ".models." not in kind.__module__
     ):
         return
@@ -57,7 +60,7 @@ def _forgive_attention(kind: type) -> None:
         try:
             build(self, *args, **kwargs)
         except Exception:
-            if type(self).__init__ is not __init__ and type(self).__name__.endswith("Attention"):
+            if type(self).__init__ is not __init__ and BESIDE_THE_POINT.search(type(self).__name__):
                 raise  # for the subclass to be forgiven, whole
             self.__class__ = _Absent
             torch.nn.Module.__init__(self)
@@ -92,10 +95,11 @@ def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> Built | Val
         config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
     (scratch / "config.json").write_text(json.dumps(config))
 
-    torch.nn.Module.__init_subclass__ = classmethod(_forgive_attention)  # type: ignore[assignment, method-assign]
+    torch.nn.Module.__init_subclass__ = classmethod(_forgive)  # type: ignore[assignment, method-assign]
     vars(torch.cuda).update(Stream=mock.Mock, Event=mock.Mock)
     flash = "vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"
     sys.modules.update(dict.fromkeys(flash, mock.MagicMock()))
+    vars(fa_utils).setdefault("compile_flash_attn_varlen_func_from_specs", None)
     registry._run_in_subprocess = _here
     arguments = EngineArgs(dtype=DTYPES[dtype], skip_tokenizer_init=True, enforce_eager=True, **options)
     try:
