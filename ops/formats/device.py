@@ -54,6 +54,7 @@ class Matrix(NamedTuple):
     PIECE: tl.constexpr
     RUN: tl.constexpr
     WEAVE: tl.constexpr  # this many neighbouring pieces alternate their runs
+    PAIRED: tl.constexpr  # values half a run apart are made together; using them together saves registers
     SHUFFLE: tl.constexpr  # elements that stay together in AITER's order, or 0
     AMD: tl.constexpr
     NATIVE_FP4: tl.constexpr
@@ -77,6 +78,7 @@ def as_matrix(
     load: Any = None,
     run: int = 0,
     weave: int = 1,
+    paired: bool = False,
     scale: torch.Tensor | None = None,
     scale_block: tuple[int, int] = (1, 0),
     gain: float = 1.0,
@@ -85,7 +87,7 @@ def as_matrix(
     data, piece = weight.data if data is None else data, weight.format.piece
     # Functions go unwrapped: only then does Triton's cache key follow their source.
     constants = tuple(option if callable(option) else constant(option) for option in options)
-    layout: Any = map(constant, (piece, run or piece, weave, 0, target.amd, target.native_fp4))
+    layout: Any = map(constant, (piece, run or piece, weave, paired, 0, target.amd, target.native_fp4))
     scales: Any = scale, () if scale is None else _strides(scale), *map(constant, (*scale_block, gain))
     others = tuple(Side(each, _strides(each)) for each in sides)
     head = data, _strides(data), others, constant(weight.shape[2]), unpack, load, constants

@@ -54,6 +54,7 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
         ("gfx942", "aiter_fp8_block128", "deepseek-v3-tp8", "v_mfma"),
         ("gfx950", "aiter_bf16", "olmoe", "v_mfma"),
         ("gfx950", "mxfp4", "olmoe", "v_mfma"),
+        ("gfx950", "MXFP4", "qwen3-30b-a3b", "v_mfma"),
         ("sm_90", "bf16", "olmoe", "mma"),
     ],
 )

@@ -138,9 +138,8 @@ class GgufWeight(Weight):
             return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
         kind = GGML_TYPES[self.ggml_type]
         sides = (codebook(self.ggml_type, self.data.device),) if self.format.codebook else ()
-        return as_matrix(
-            self, target, loaders.unpack, *kind.options, sides=sides, run=kind.run, weave=kind.weave
-        )
+        order: dict[str, Any] = dict(run=kind.run, weave=kind.weave, paired=self.ggml_type == "MXFP4")
+        return as_matrix(self, target, loaders.unpack, *kind.options, sides=sides, **order)
 
 
 def _set_scales(blocks: torch.Tensor, ggml_type: str, scales: list[torch.Tensor]) -> None:

@@ -30,12 +30,19 @@ def _inputs(source: Rows, matrix: Matrix, row: tl.tensor, piece: tl.tensor) -> t
 
 
 @triton.jit
-def _dot(runs: tl.tuple, inputs: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
+def _dot(runs: tl.tuple, inputs: tl.tuple, RUN: tl.constexpr, PAIRED: tl.constexpr) -> tl.tensor:
     for index in tl.static_range(len(runs)):
         run = runs[index]
         product, plain = run[0][0] * inputs[index * RUN], inputs[index * RUN]
         for at in tl.static_range(1, RUN):
-            product = tl.fma(run[0][at], inputs[index * RUN + at], product)
+            if PAIRED:
+                product = tl.fma(
+                    run[0][at // 2 + at % 2 * RUN // 2],
+                    inputs[index * RUN + at // 2 + at % 2 * RUN // 2],
+                    product,
+                )
+            else:
+                product = tl.fma(run[0][at], inputs[index * RUN + at], product)
             if len(run) > 2:
                 plain += inputs[index * RUN + at]  # the compiler shares this sum between the rows
         if len(run) > 1:
@@ -62,9 +69,8 @@ def _step(
 ) -> tl.tuple:
     inputs, sums = _inputs(stage.source, stage.matrix, source_row, piece), ()
     for index in tl.static_range(len(rows)):
-        product = _dot(
-            stage.matrix.UNPACK(stage.matrix, expert, rows[index], piece), inputs, stage.matrix.RUN
-        )
+        runs = stage.matrix.UNPACK(stage.matrix, expert, rows[index], piece)
+        product = _dot(runs, inputs, stage.matrix.RUN, stage.matrix.PAIRED)
         if stage.matrix.scale is not None and (stage.matrix.SCALE_COLUMNS > 0 or not stage.FIRST):
             product *= matrix_scale(stage.matrix, expert, rows[index], piece * stage.matrix.PIECE)
         sums += (tl.where(live, tl.fma(product, share, totals[index]), totals[index]),)
