@@ -1,6 +1,5 @@
 """`IntWeight` and `Fp4Weight`, beside values that are worked out element by element, or by torchao."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -79,7 +78,8 @@ def test_e8m0_scales_survive_the_change_of_encoding(arch, tokens):
         assert_close(run_as_on(arch, x, Experts(*matrices), *choice), expected, fp8_activations=tokens > 64)
 
 
-@pytest.mark.parametrize(("format", "backend"), itertools.product(["int4", "nvfp4"], ["torch", "triton"]))
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
 def test_they_cross_the_custom_op(format, backend):
     arguments = sample(3, 2, 128, 128, format=format)
     torch._dynamo.reset()

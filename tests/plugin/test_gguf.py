@@ -167,6 +167,7 @@ def test_a_bad_file_is_named_before_any_model_is_built(make, message, path, cli)
 def test_the_original_models_config_with_its_own_quantisation(path):
     save_gguf(twin := tiny("gpt_oss"), path, {"_exps": "MXFP4"})
     twin.config.quantization_config = dict(quant_method="mxfp4")
+    twin.config.rope_parameters |= dict(beta_fast=32.0, beta_slow=1.0)  # as published; vLLM has no default
     twin.config.save_pretrained(original := path.parent / "original")
     model, config = load(path, tokenizer=str(original), dtype="bfloat16")
     x = torch.randn(1, 3, 64).bfloat16()
