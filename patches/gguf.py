@@ -80,6 +80,22 @@ def _show_the_model(upstream: Any) -> Any:
 
 @patch(
     PATCHES,
+    "vllm_gguf_plugin.quantization.config:GGUFConfig.get_quant_method",
+    ("self", "layer", "prefix"),
+    reason="Some models give their embedding no name, by which the adapter could ask for it decoded",
+    remove_when="Every supported vLLM names OLMoE's embedding, which 0.30 does not",
+)
+def _name_the_embedding(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def get_quant_method(self: Any, layer: Any, prefix: str) -> Any:
+        unnamed = not prefix and type(layer).__name__ == "VocabParallelEmbedding"
+        return upstream(self, layer, "embed_tokens" if unnamed else prefix)
+
+    return get_quant_method
+
+
+@patch(
+    PATCHES,
     "vllm_gguf_plugin.weights_adapter.default:GGUFWeightsAdapter.map_weights",
     ("self", "weights"),
     reason="For other families, it fails on F16 experts, and decodes gate and up as one type if they differ",
