@@ -23,6 +23,7 @@ class GgmlType(NamedTuple):
     halves: tuple[int, ...] = (0,)  # where a block keeps its fp16 scales; any other byte may be random
     weave: int = 1  # see loaders.py
     run: int = 32
+    paired: bool = False
 
     @property
     def options(self) -> tuple[Any, int, int]:
@@ -53,7 +54,7 @@ GGML_TYPES = {
     "IQ2_XXS": GgmlType(256, 66, decoders.iq2_xxs),
     "IQ1_M": GgmlType(256, 56, decoders.iq1_m, (), run=8),
     "IQ1_S": GgmlType(256, 50, decoders.iq1_s),
-    "MXFP4": GgmlType(32, 17, decoders.mxfp4, ()),
+    "MXFP4": GgmlType(32, 17, decoders.mxfp4, (), paired=True),
 }
 
 
@@ -138,7 +139,7 @@ class GgufWeight(Weight):
             return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
         kind = GGML_TYPES[self.ggml_type]
         sides = (codebook(self.ggml_type, self.data.device),) if self.format.codebook else ()
-        order: dict[str, Any] = dict(run=kind.run, weave=kind.weave, paired=self.ggml_type == "MXFP4")
+        order: dict[str, Any] = dict(run=kind.run, weave=kind.weave, paired=kind.paired)
         return as_matrix(self, target, loaders.unpack, *kind.options, sides=sides, **order)
 
 

@@ -31,18 +31,16 @@ def _inputs(source: Rows, matrix: Matrix, row: tl.tensor, piece: tl.tensor) -> t
 
 @triton.jit
 def _dot(runs: tl.tuple, inputs: tl.tuple, RUN: tl.constexpr, PAIRED: tl.constexpr) -> tl.tensor:
+    PARTS: tl.constexpr = 2 if PAIRED else 1  # of a run, which take turns
     for index in tl.static_range(len(runs)):
         run = runs[index]
         product, plain = run[0][0] * inputs[index * RUN], inputs[index * RUN]
         for at in tl.static_range(1, RUN):
-            if PAIRED:
-                product = tl.fma(
-                    run[0][at // 2 + at % 2 * RUN // 2],
-                    inputs[index * RUN + at // 2 + at % 2 * RUN // 2],
-                    product,
-                )
-            else:
-                product = tl.fma(run[0][at], inputs[index * RUN + at], product)
+            product = tl.fma(
+                run[0][at // PARTS + at % PARTS * RUN // PARTS],
+                inputs[index * RUN + at // PARTS + at % PARTS * RUN // PARTS],
+                product,
+            )
             if len(run) > 2:
                 plain += inputs[index * RUN + at]  # the compiler shares this sum between the rows
         if len(run) > 1:
