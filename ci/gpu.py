@@ -1,34 +1,37 @@
-"""Check, replay and time the kernels on a GPU. Needs only torch and Triton. Run as `python -m ci.gpu`."""
+"""Check, replay, race and time the kernels on a GPU. Run as `python -m ci.gpu`."""
 
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import json
-import statistics
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from vllm_moe_plugin.ops import Routing
 from vllm_moe_plugin.ops.backends.triton.cards import profile_of
-from vllm_moe_plugin.ops.backends.triton.tiles import is_decode
+from vllm_moe_plugin.ops.checks import DTYPES
 from vllm_moe_plugin.ops.formats.base import FORMATS
-from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing import bench
-from vllm_moe_plugin.ops.testing.offload import time_offload
-from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
-from vllm_moe_plugin.tools.rivals import gguf_source, vllm_source
+from vllm_moe_plugin.ops.measure import bench
+from vllm_moe_plugin.ops.measure.offload import time_offload
+from vllm_moe_plugin.ops.measure.samples import MODELS, in_format
+from vllm_moe_plugin.ops.spec import Shape, make_activation
+from vllm_moe_plugin.plan.record import LayerRecord
+from vllm_moe_plugin.runners import runner_on
+from vllm_moe_plugin.tools.rivals.installed import installed_rivals
+from vllm_moe_plugin.tools.serving import timed_points
+from vllm_moe_plugin.tools.survey import summary
 from vllm_moe_plugin.versions import versions
 
 from . import gpu_checks as checks
 
 # A name, the layer to build, and the check to run on it.
 Check = tuple[str, tuple[Shape, Routing], Callable[[checks.Layer], None]]
-LARGE_BYTES = 100e6  # from here on, decode should run near copy bandwidth
 
 
 def all_checks(models: Sequence[str], formats: Sequence[str], fp8: torch.dtype | None) -> Iterator[Check]:
@@ -65,7 +68,7 @@ def all_checks(models: Sequence[str], formats: Sequence[str], fp8: torch.dtype |
     yield "tune and resume", tuned, lambda it: checks.tunes_and_resumes(it, 60)
 
 
-def run_checks(wanted: Iterator[Check], device: torch.device) -> dict[str, str]:
+def run_checks(wanted: Iterable[Check], device: torch.device) -> dict[str, str]:
     outcomes = {}
     for name, layer, check in wanted:
         try:
@@ -77,50 +80,25 @@ def run_checks(wanted: Iterator[Check], device: torch.device) -> dict[str, str]:
     return outcomes
 
 
-def contenders_from(vllm: Path | None, gguf: Path | None, device: torch.device) -> dict[str, bench.Contender]:
-    contenders = {bench.PLUGIN: bench.plugin("triton")}
-    if vllm:
-        source = vllm_source.cut_from(vllm, profile_of(device), torch.cuda.get_device_name(device))
-        for library in vllm.glob("_moe_C*.so"):
-            torch.ops.load_library(str(library))
-        contenders["vLLM"] = functools.partial(vllm_source.baseline, source)
-    if gguf:
-        for name, native in (("GGUF plugin, native", True), ("GGUF plugin, Triton", False)):
-            contenders[name] = functools.partial(gguf_source.baseline, gguf, native)
-    return contenders
+def races(options: argparse.Namespace, fp8: torch.dtype | None) -> Iterator[Check]:
+    for model, format in itertools.product(options.models, options.formats):
+        layer = in_format(MODELS[model][0], format, fp8), MODELS[model][1]
+        yield f"{model} {format}, start-up", layer, lambda it: checks.races_real_vllm(it, (1, 16, 512))
 
 
-def summary(results: Sequence[bench.Result], ceilings: bench.Ceilings) -> dict[str, float]:
-    """The figures that docs/performance.md sets targets for."""
-    ratios: dict[str, list[float]] = {}
-    bandwidth: dict[str, list[float]] = {}
-    for each in results:
-        decode = is_decode(each.tokens)
-        if each.contender != bench.PLUGIN and each.ratio and (decode or each.tokens >= 512):
-            key = f"{each.format} {'decode' if decode else 'prefill'} beside {each.contender}"
-            ratios.setdefault(key, []).append(each.ratio)
-        read = each.gb_s * each.timing.median_us * 1e3 if each.gb_s and each.timing else 0
-        if each.contender == bench.PLUGIN and decode and each.gb_s and read > LARGE_BYTES:
-            bandwidth.setdefault(each.format, []).append(each.gb_s / ceilings.copy_gb_s)
-    return {
-        **{f"{key}, geometric mean": statistics.geometric_mean(values) for key, values in ratios.items()},
-        **{f"{key}, worst": min(values) for key, values in ratios.items()},
-        **{f"{key} decode, least share of copy bandwidth": min(values) for key, values in bandwidth.items()},
-    }
-
-
-def run_timings(
-    options: argparse.Namespace, contenders: dict[str, bench.Contender], device: torch.device
-) -> Iterator[bench.Result]:
-    for model in options.models:
-        for format in options.formats:
-            shape, routing = MODELS[model]
-            work = bench.Workload(in_format(shape, format, profile_of(device).fp8), routing, device)
-            for point in bench.bench(model, work, contenders, options.tokens):
-                for each in point:
-                    said = f"{each.timing.median_us:.1f} us" if each.timing else each.problem
-                    print(model, format, each.tokens, each.routing, each.contender, said, flush=True)
-                    yield each
+def run_timings(options: argparse.Namespace, device: torch.device) -> Iterator[bench.Result]:
+    runner = runner_on(device)
+    for model, format in itertools.product(options.models, options.formats):
+        shape = in_format(MODELS[model][0], format, runner.device.fp8)
+        record = LayerRecord(shape, make_activation("silu", True, False), MODELS[model][1])
+        rivals = installed_rivals(device, DTYPES[shape.dtype])
+        for point in timed_points(
+            model, record, runner, "triton", rivals, options.tokens, candidates=True, launches=True
+        ):
+            for each in point:
+                said = f"{each.timing.median_us:.1f} us" if each.timing else each.problem
+                print(model, format, each.tokens, each.routing, each.contender, said, each.kernel, flush=True)
+                yield each
 
 
 def offload_timings(options: argparse.Namespace, device: torch.device) -> dict[str, dict[str, float]]:
@@ -134,7 +112,7 @@ def offload_timings(options: argparse.Namespace, device: torch.device) -> dict[s
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("check", "time"))
+    parser.add_argument("--only", choices=("check", "race", "time"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
         "--formats",
@@ -146,25 +124,27 @@ def main() -> int:
     parser.add_argument(
         "--resident", type=float, default=0.375, help="the share at which offloading is timed"
     )
-    parser.add_argument("--vllm", type=Path, help="an unpacked vllm package, to time beside")
-    parser.add_argument("--gguf", type=Path, help="an unpacked vllm_gguf_plugin package; needs --vllm")
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU here; `vllm-moe audit` compiles the kernels without one")
-    if options.gguf and not options.vllm:
-        parser.error("--gguf uses vLLM's router; pass --vllm too")
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if options.only == "race" and not has_vllm:
+        parser.error("--only race needs vLLM; install it")
     device = torch.device("cuda")
     report: dict[str, object] = {"device": torch.cuda.get_device_name(), "versions": versions()}
     report["command"], failed = sys.argv[1:], False
     try:
-        if options.only != "time":
-            wanted = all_checks(options.models, options.formats, profile_of(device).fp8)
-            report["checks"] = outcomes = run_checks(wanted, device)
-            failed = set(outcomes.values()) != {"ok"}
-        if options.only != "check":
+        fp8, wanted = profile_of(device).fp8, list[Check]()
+        if options.only in (None, "check"):
+            wanted += all_checks(options.models, options.formats, fp8)
+        if options.only in (None, "race") and has_vllm:
+            wanted += races(options, fp8)
+        report["checks"] = outcomes = run_checks(wanted, device)
+        failed = any(outcome != "ok" for outcome in outcomes.values())
+        if options.only in (None, "time"):
             ceilings = bench.measure_ceilings(device, torch.bfloat16)
-            results = list(run_timings(options, contenders_from(options.vllm, options.gguf, device), device))
+            results = list(run_timings(options, device))
             report |= dict(ceilings=ceilings._asdict(), results=list(map(dataclasses.asdict, results)))
             report["summary"] = summary(results, ceilings)
             report["offload"] = offload = offload_timings(options, device)

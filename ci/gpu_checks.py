@@ -12,27 +12,27 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.prepared import Recipe
+from vllm_moe_plugin.ops.backends.prepared import Prepared, Recipe
+from vllm_moe_plugin.ops.backends.routers import BoundRouter
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launch, tuning
 from vllm_moe_plugin.ops.backends.triton.cards import profile_of
-from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
-from vllm_moe_plugin.ops.backends.triton.tiles import VECTOR, form_of, kernel_with, multiplies_in_fp8
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
 from vllm_moe_plugin.ops.checks import DTYPES
-from vllm_moe_plugin.ops.offload import Pool
-from vllm_moe_plugin.ops.spec import Shape, Work
-from vllm_moe_plugin.ops.testing import tune
-from vllm_moe_plugin.ops.testing.bench import Workload
-from vllm_moe_plugin.ops.testing.compare import (
+from vllm_moe_plugin.ops.measure import tune
+from vllm_moe_plugin.ops.measure.bench import Workload
+from vllm_moe_plugin.ops.measure.compare import (
     ROUTING_TOLERANCE,
     routing_error,
     row_error,
     spread_rows,
     tolerance,
 )
-from vllm_moe_plugin.ops.testing.offload import on_host
-from vllm_moe_plugin.ops.testing.samples import Sampler
-from vllm_moe_plugin.ops.testing.timing import capture
+from vllm_moe_plugin.ops.measure.offload import on_host
+from vllm_moe_plugin.ops.measure.samples import Sampler
+from vllm_moe_plugin.ops.measure.timing import capture
+from vllm_moe_plugin.ops.offload import Pool
+from vllm_moe_plugin.ops.spec import Shape, Work
 
 Batch = tuple[torch.Tensor, torch.Tensor]  # x and logits
 
@@ -42,6 +42,9 @@ class Layer:
         self.shape, self.routing, self.device, self.sampler = shape, routing, device, Sampler(device)
         self.experts: Experts = self.sampler.experts(shape)
         self.bias = self.sampler.normal(shape.experts) / 10 if routing.scoring == "sigmoid" else None
+        work = Work.of(self.experts, shape.top_k, DTYPES[shape.dtype])
+        self.prepared = Prepared(self.experts, Recipe.default(TritonBackend(), work, profile_of(device)))
+        self.router = BoundRouter(TritonBackend(), routing)
 
     def batch(self, tokens: int) -> Batch:
         x = self.sampler.normal(tokens, self.shape.hidden, dtype=DTYPES[self.shape.dtype])
@@ -51,20 +54,23 @@ class Layer:
         return route(logits, self.routing, self.bias, "triton")
 
     def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        return run_experts(x, self.experts, *self.choose(logits), "triton")
+        """As the fast path runs it, with the default tiles."""
+        return self.router.joined_with(self.prepared, x, logits, self.bias)[0]
 
     def limit(self, tokens: int) -> float:
-        in_fp8 = multiplies_in_fp8(self.shape, tokens, profile_of(self.device))
+        in_fp8 = default_tiles(self.shape, tokens, profile_of(self.device)).fp8_activations
         return tolerance(DTYPES[self.shape.dtype], in_fp8)
 
-    def verify(self, out: torch.Tensor, x: torch.Tensor, logits: torch.Tensor, rows: int = 256) -> None:
+    def verify(
+        self, out: torch.Tensor, x: torch.Tensor, logits: torch.Tensor, rows: int = 256, limit: float = 0
+    ) -> None:
         tokens = len(x)
         out, x, logits = (spread_rows(each, rows) for each in (out, x, logits))
         weights, ids = self.choose(logits)
         error = routing_error(weights, ids, logits, self.routing, self.bias)
         assert error <= ROUTING_TOLERANCE, f"router error {error:.3g} at {tokens} tokens"
         error = row_error(out, run_experts(x, self.experts, weights, ids, "reference"))
-        assert error <= self.limit(tokens), f"experts error {error:.3g} at {tokens} tokens"
+        assert error <= (limit or self.limit(tokens)), f"experts error {error:.3g} at {tokens} tokens"
 
 
 def matches_reference(layer: Layer, token_counts: Sequence[int]) -> None:
@@ -100,12 +106,12 @@ def repeats_bit_for_bit(layer: Layer, token_counts: Sequence[int], runs: int = 2
 
 def every_candidate_is_right(layer: Layer, token_counts: Sequence[int]) -> None:
     """All that the guard may choose between, not only the default."""
-    card, shape = profile_of(layer.device), layer.shape
+    card, work = profile_of(layer.device), layer.prepared.recipe.work
     for x, logits in map(layer.batch, token_counts):
-        for kernel in TritonBackend().candidates(Work.of(layer.experts, shape.top_k, x.dtype), card, len(x)):
+        for kernel in TritonBackend().candidates(work, card, len(x)):
             with poisoned_scratch():
-                out = BoundExperts(layer.experts, shape, card, kernel)(x, *layer.choose(logits))
-            layer.verify(out, x, logits)
+                out = TritonBackend().prepare(layer.experts, work, card, kernel)(x, *layer.choose(logits))
+            layer.verify(out, x, logits, limit=tolerance(x.dtype, bool(kernel.activation_quant)))
 
 
 def replays_with_new_routes(layer: Layer, tokens: int, replays: int = 512) -> None:
@@ -129,7 +135,7 @@ def stays_inside_its_output(layer: Layer, token_counts: Sequence[int]) -> None:
         logits = logits[:1].expand_as(logits) if crowded else logits
         fenced = x.new_full((tokens + 2, x.shape[1] + 128), 77)
         out, tiles = fenced[1:-1, 64:-64], default_tiles(layer.shape, tokens, card)
-        bound = BoundExperts(layer.experts, layer.shape, card, kernel_with(tiles, layer.shape, tokens, card))
+        bound = BoundExperts(layer.experts, layer.shape, card, tiles)
         launch.run(bound.launches(x, *layer.choose(logits), out), layer.device)
         layer.verify(out, x, logits, rows=2)
         out.fill_(77)
@@ -150,8 +156,42 @@ def launches_few_kernels(layer: Layer, token_counts: Sequence[int]) -> None:
             layer(*batch)
             torch.cuda.synchronize()
         names = [event.name for event in run.events() or () if event.device_type.name == "CUDA"]
-        form = form_of(default_tiles(layer.shape, len(batch[0]), profile_of(layer.device)))
-        assert 0 < len(names) <= (3 if form == VECTOR else 5), f"{len(batch[0])} tokens: {names}"
+        tokens = len(batch[0])
+        assert 0 < len(names) <= (4 if tokens <= 16 else 5 if tokens <= 64 else 7), (
+            f"{tokens} tokens: {names}"
+        )
+
+
+def races_real_vllm(layer: Layer, token_counts: Sequence[int]) -> None:
+    """The start-up of a server, for one layer: vLLM's own layer is adopted, raced, and then called."""
+    from vllm.config import set_current_vllm_config
+    from vllm.forward_context import set_forward_context
+
+    from vllm_moe_plugin import patches
+    from vllm_moe_plugin.integrations.vllm.adopt import adopt
+    from vllm_moe_plugin.integrations.vllm.report import REPORT
+    from vllm_moe_plugin.tools.rivals.vllm_layer import build
+
+    assert (problem := patches.apply(["runner"])) is None, problem
+    runner, config = build(layer.experts, layer.routing, layer.bias, DTYPES[layer.shape.dtype])
+    model = torch.nn.ModuleList([runner])
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
+        set_current_vllm_config(config),
+        torch.no_grad(),
+    ):
+        adopt(model, config)
+        print(*(report := vars(model)[REPORT]).lines, sep="\n")
+        (plan,) = report.plans
+        assert not any(span.wrong or span.unsettled for span in plan.spans), plan
+        if plan.backend or plan.spans[0].upstream_us:  # or vLLM has a layout that only it reads
+            assert all(span.upstream_us for span in plan.spans), "vLLM was not timed in every range"
+        for x, logits in map(layer.batch, token_counts):
+            with set_forward_context(None, config):
+                layer.verify(
+                    runner(x, logits), x, logits, limit=tolerance(x.dtype, bool(layer.shape.fp8_encoding))
+                )
 
 
 def tunes_and_resumes(layer: Layer, seconds: float) -> None:

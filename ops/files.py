@@ -49,6 +49,17 @@ def read_file(path: Path, kind: str, version: int) -> dict[str, Any] | None:
     return content
 
 
+def decoded(kind: Any, stored: object, path: Path) -> Any:
+    """What was read from `path`, as a record of that type."""
+    import pydantic  # slow to import, and most processes find no file
+
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(stored)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise UnusableFile(f"{path} has a damaged entry ({first['msg']}, at {first['loc']})") from error
+
+
 def write_file(path: Path, kind: str, version: int, **content: Any) -> None:
     """Replace the file in one step. The caller holds its lock."""
     draft = path.with_suffix(".draft")

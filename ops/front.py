@@ -71,7 +71,8 @@ def run_experts(
     cached, tables = (experts, experts.experts) if isinstance(experts, CachedExperts) else (None, experts)
     check_type("experts", tables, Experts)
     chosen = backend_named(backend, x.device)
-    check_inputs(x, tables, weights, ids, None if cached is None else cached.device)
+    check_tokens(x, tables, None if cached is None else cached.device)
+    _check_choice_of_experts(x, tables, weights, ids)
     if x.numel() == 0:
         return torch.empty_like(x)
     top_k = ids.shape[-1]
@@ -117,22 +118,22 @@ def _prepared(experts: Experts, backend: Backend, top_k: int, x: torch.Tensor) -
     return prepared
 
 
-def check_inputs(
-    x: torch.Tensor,
-    experts: Experts,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-    device: torch.device | None = None,
-) -> None:
+def check_tokens(x: torch.Tensor, experts: Experts, device: torch.device | None = None) -> None:
     check_choice("the dtype of x", x.dtype, FLOAT_DTYPES)
-    check_choice("the dtype of weights", weights.dtype, FLOAT_DTYPES)
-    check_choice("the dtype of ids", ids.dtype, (torch.int32, torch.int64))
     up, down = experts.matrices
     for name, weight in (("gate_up", up), ("down", down)):
         if weight.format.family == "dense" and weight.data.dtype != x.dtype:
             raise ValueError(f"x is {x.dtype} and {name} is {weight.data.dtype}; convert one to the other")
-    check_device(device or up.data.device, x=x, weights=weights, ids=ids)
+    check_device(device or up.data.device, x=x)
     check_shape("x", x, (*x.shape[:-1], down.shape[1]), "the experts' hidden size last")
+
+
+def _check_choice_of_experts(
+    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor
+) -> None:
+    check_choice("the dtype of weights", weights.dtype, FLOAT_DTYPES)
+    check_choice("the dtype of ids", ids.dtype, (torch.int32, torch.int64))
+    check_device(x.device, weights=weights, ids=ids)
     top_k = ids.shape[-1] if ids.dim() else 0
     if not 1 <= top_k <= MAX_TOP_K:
         raise ValueError(f"ids holds {top_k} experts for each token; use from 1 to {MAX_TOP_K}")

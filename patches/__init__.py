@@ -6,7 +6,7 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from . import gaudi, gguf, host, metrics, offload, runner, startup, weights
+from . import gguf, host, late, metrics, offload, runner, startup, weights
 from .record import MovedSeam, Patch
 
 SUPPORTED = ">=0.30,<0.36"
@@ -16,7 +16,8 @@ GROUPS: dict[str, list[Patch]] = {
     "weights": weights.PATCHES,
     "offload": offload.PATCHES,
     "metrics": metrics.PATCHES,
-    "gaudi": gaudi.PATCHES,
+    "sleep": late.SLEEP,
+    "gaudi": late.GAUDI,
     "gguf": gguf.PATCHES,
     "host": host.PATCHES,
 }
@@ -26,6 +27,7 @@ WHEN = {
     "weights": "Where it acts unasked, or by a named back end",
     "offload": "Where experts are offloaded",
     "metrics": "In the process that builds an engine, where the plugin acts",
+    "sleep": "In a worker with sleep mode",
     "gaudi": "On Gaudi",
     "gguf": "Where it acts beside vllm-gguf-plugin",
     "host": "On the host platform",

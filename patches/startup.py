@@ -2,9 +2,11 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
 from .. import settings
+from . import late
 from .record import Patch, patch
 
 PATCHES: list[Patch] = [
@@ -106,6 +108,26 @@ def _add_report(_: None) -> Any:
 
 @patch(
     PATCHES,
+    "vllm.v1.worker.worker_base:WorkerBase.__init__",
+    ("self", "vllm_config"),
+    reason="Applies sleep mode's patch, only in the workers that need it",
+    remove_when="vLLM calls plugins after loading a model",
+)
+def _see_worker(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def __init__(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        from . import apply
+
+        upstream(self, vllm_config, *args, **kwargs)
+        pooled = late.loads_in_a_pool(vllm_config) and "vllm.v1.worker.gpu_worker" in sys.modules
+        if pooled and (problem := apply(["sleep"])):
+            settings.logger.warning("moe plugin: nothing is timed in sleep mode: %s", problem)
+
+    return __init__
+
+
+@patch(
+    PATCHES,
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.__init__",
     ("self", "load_config"),
     reason="Plans the layers after any loader has finished, including those that override `load_model`",
@@ -124,7 +146,7 @@ def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any
     from vllm.platforms import current_platform
 
     from ..runners import acts_unasked, at_home
-    from . import apply, gaudi
+    from . import apply
 
     load = functools.partial(type(loader).load_model, loader, vllm_config, model_config, *args, **kwargs)
     if settings.offloads() and not _is_draft(vllm_config, model_config):
@@ -139,18 +161,20 @@ def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any
     if not (flagged or acts_unasked(current_platform)):
         return model
     runner = at_home(current_platform)
-    late = [runner.late_adoption] if runner and runner.late_adoption else []
+    later = [runner.late_adoption] if runner and runner.late_adoption else []
     # Where the plugin is not at home, the flag is first seen here.
-    if problem := apply(["runner", *late]):
+    if problem := apply(["runner", *later]):
         if flagged or settings.is_forced():
             raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
         settings.logger.warning("moe plugin: inactive: %s", problem)
         return model
     from ..integrations.vllm.adopt import adoption
 
-    adopt = adoption(model, vllm_config, required=flagged and not _is_draft(vllm_config, model_config))
-    if late:
-        gaudi.waiting.append(adopt)
+    waits = bool(later or late.in_memory_pool)
+    required = flagged and not _is_draft(vllm_config, model_config)
+    adopt = adoption(model, vllm_config, required, may_capture=waits or not late.loads_in_a_pool(vllm_config))
+    if waits:
+        late.waiting.append(adopt)
     else:
         adopt()
     return model

@@ -1,17 +1,19 @@
 """Small random layers, and the comparison that every test uses."""
 
+import functools
 from dataclasses import fields, replace
 
 import torch
 
 from vllm_moe_plugin.ops import Fp8Weight, Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.base import ANY_COUNT, DECODE_TOKENS, Kernel
+from vllm_moe_plugin.ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig, Tile
 from vllm_moe_plugin.ops.checks import DTYPES
+from vllm_moe_plugin.ops.measure.compare import row_error, tolerance
+from vllm_moe_plugin.ops.measure.samples import Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
-from vllm_moe_plugin.ops.testing.samples import Sampler, in_format
 from vllm_moe_plugin.plan.plan import Plan, Span
 
+grouped, vector = functools.partial(Tile, "grouped"), functools.partial(Tile, "vector")
 ACTIVATIONS = [
     dict(activation="silu"),
     dict(activation="silu", limit=0.8),
@@ -51,6 +53,13 @@ def sample(
     return sampler.normal(tokens, hidden, dtype=DTYPES[dtype]), table, weights, ids
 
 
+def contender(backend):
+    """For `bench`."""
+    return lambda experts, routing, bias: (
+        lambda x, logits: run_experts(x, experts, *route(logits, routing, bias, backend), backend)
+    )
+
+
 def moved(value, device):
     """A tensor, an Fp8Weight or an Experts on another device."""
     if isinstance(value, torch.Tensor):
@@ -79,4 +88,6 @@ def by_phase(backend, reason="", decode=True, prefill=True, **why):
     if backend is None:
         return Plan((Span(reason=reason, **why),))
     kept = {DECODE_TOKENS: decode, ANY_COUNT: prefill}
-    return Plan(tuple(Span(n, (Kernel(backend),)) if kept[n] else Span(n, (), reason, **why) for n in kept))
+    return Plan(
+        tuple(Span(n, (KernelConfig(backend),)) if kept[n] else Span(n, (), reason, **why) for n in kept)
+    )

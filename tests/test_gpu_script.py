@@ -1,24 +1,26 @@
 """A rehearsal of ci/gpu.py in the interpreter, so that no GPU time goes on the script's own faults."""
 
-import importlib.util
+import argparse
+import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from ci import gpu, gpu_checks
-from tests.samples import assert_close
-from tests.stand_ins import moe_c
-from tests.stand_ins.card import rounding_as_hardware
-from vllm_moe_plugin.ops import Routing, run_experts
-from vllm_moe_plugin.ops.backends.triton import launch
+from tests.real_vllm import config_for
+from vllm_moe_plugin.ops import Routing
+from vllm_moe_plugin.ops.backends.triton import TritonBackend, launch, launches
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing import bench
-from vllm_moe_plugin.ops.testing.samples import in_format
-from vllm_moe_plugin.ops.testing.timing import Timing
-from vllm_moe_plugin.tools.rivals import gguf_source, vllm_source
+from vllm_moe_plugin.ops.measure import bench
+from vllm_moe_plugin.ops.measure.samples import MODELS
+from vllm_moe_plugin.ops.measure.timing import Timing
+from vllm_moe_plugin.ops.spec import Shape, make_activation
+from vllm_moe_plugin.plan import race
+from vllm_moe_plugin.plan.record import LayerRecord
+from vllm_moe_plugin.runners import HostRunner, RocmRunner, runner_on
+from vllm_moe_plugin.tools import main, serving, survey
+from vllm_moe_plugin.tools.rivals import vllm_layer
 
 CPU = torch.device("cpu")
 TINY = Shape(4, 32, 32, 2), Routing(2, "sigmoid", True, 2, 1)
@@ -34,10 +36,6 @@ CHECKS = [
     ("offload", TINY, lambda it: gpu_checks.offloads_bit_for_bit(it, (1, 66), 1)),
     ("last expert", TINY, lambda it: gpu_checks.reaches_the_last_expert(it, [1])),
 ]
-
-
-def package(name):
-    return Path(importlib.util.find_spec(name).origin).parent
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check[0])
@@ -61,42 +59,77 @@ def test_every_listed_layer_can_be_built():
     assert len(layers) == len(listed) and layers["weights past 2^31 elements"].experts.gate_up.numel() > 2**31
 
 
-@pytest.mark.parametrize(
-    ("format", "tokens", "routing"),
-    [
-        ("fp16", 1, Routing(2)),
-        ("fp16", 9, Routing(2, "sigmoid", True, 2, 1, 2.5)),
-        ("fp8", 3, Routing(2)),
-        ("fp8_block128", 3, Routing(2)),
-        ("Q8_0", 2, Routing(2)),
-    ],
-)
-def test_the_baselines_compute_the_same_layer(format, tokens, routing, monkeypatch):
-    layer = gpu_checks.Layer(in_format(Shape(8, 128, 128, 2, "fp16"), format), routing, CPU)
-    described, (x, logits) = (layer.experts, routing, layer.bias), layer.batch(tokens)
-    with moe_c.loaded(package("vllm")), rounding_as_hardware():
-        if format == "Q8_0":
-            monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # its launcher refuses the interpreter
-            forward = gguf_source.baseline(package("vllm_gguf_plugin"), False, *described)
-        else:
-            forward = vllm_source.baseline(
-                vllm_source.cut_from(package("vllm"), PROFILES["sm_90"]), *described
-            )
-        out = forward(x, logits)
-    assert_close(out, run_experts(x, layer.experts, *layer.choose(logits), "reference"), "fp8" in format)
+@pytest.fixture
+def small(monkeypatch):
+    """The standard layers' formats, at sizes that the interpreter can run. No time is real."""
+
+    def once(contenders, *_, **__):
+        for first, *_ in contenders:
+            first()
+        return [Timing(2.0 + place, 1, 9) for place in range(len(contenders))]
+
+    monkeypatch.setitem(MODELS, "tiny", (Shape(4, 256, 256, 2), Routing(2)))
+    monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)
+    monkeypatch.setattr(survey, "measure_ceilings", lambda *_: bench.Ceilings(1000, 1))
+    for module in (bench, race, serving):
+        monkeypatch.setattr(module, "time_side_by_side", once)
+    return monkeypatch
 
 
-def test_vllm_gets_its_tuned_config():
-    tuned, default = (
-        vllm_source.config_for(
-            vllm_source.cut_from(package("vllm"), PROFILES["sm_90"], name),
-            gpu_checks.Layer(*gpu.MODELS["mixtral-8x7b"], torch.device("meta")).experts,
-            2,
-            1,
-        )
-        for name in ("NVIDIA H200", "unknown")
+def test_the_survey_runs_to_its_table_on_a_cpu(small, capsys, tmp_path):
+    small.setattr(HostRunner, "surveyed", ((("tiny", "bf16"), ("tiny", "Q4_K")), (1, 4)))
+    assert main(["survey", "--plot", str(tmp_path / "times.png")]) == 0
+    out = capsys.readouterr().out
+    assert out.count("| tiny |") == 4 and "4 of 4 points" in out and (tmp_path / "times.png").stat().st_size
+    assert "transformers eager | 3.0 | 1.50 |" in out and f"{'█' * 16}|{'█' * 8} 1.50x" in out
+
+
+def test_the_survey_keeps_its_budget(small, capsys):
+    small.setattr(HostRunner, "surveyed", ((("tiny", "bf16"),), (1, 4)))
+    assert survey.survey(runner_on(CPU), "torch", argparse.Namespace(budget=0, json=False, plot=None)) == 0
+    assert "1 of 2 points" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_survey_is_rehearsed_on_the_triton_kernels(small, capsys, broken):
+    formats = ["bf16"] if broken else [format for _, format in RocmRunner.surveyed[0]]
+    small.setattr(HostRunner, "surveyed", ([("tiny", format) for format in formats], (4,)))
+    small.setattr(HostRunner, "trial_sizes", lambda *_: [4])
+    if broken:
+        small.setattr(launches.BoundExperts, "__call__", lambda _, x, *rest, **__: x)
+    assert (
+        survey.survey(runner_on(CPU), "triton", argparse.Namespace(budget=600, json=True, plot=None))
+        == broken
     )
-    assert tuned != default
+    ours = [each for each in json.loads(capsys.readouterr().out)["results"] if each["contender"] == "plugin"]
+    assert [each["format"] for each in ours] == formats
+    assert all("wrong" in each["problem"] if broken else "triton grouped" in each["kernel"] for each in ours)
+
+
+def test_the_winner_is_timed_with_each_candidate_and_each_launch(small):
+    shape, card = Shape(4, 32, 16, 1), RocmRunner(PROFILES["gfx1151"], CPU)
+    record = LayerRecord(shape, make_activation("silu", True, False), Routing(1))
+    small.setattr(TritonBackend, "compile", lambda *_: None)
+    # The last to be offered is the fastest.
+    small.setattr(
+        race, "time_side_by_side", lambda runs, *_, **__: [Timing(9 - n, 0, 0) for n in range(len(runs))]
+    )
+    small.setattr(race.Race, "_with_best_pair", lambda _, trials, rounds: trials)
+    (point,) = serving.timed_points("tiny", record, card, "triton", {}, [1], ["even"], True, True)
+    names = [each.contender.removeprefix("launch: ") for each in point]
+    assert (
+        names[:2] == ["plugin", "plugin 2"] and "grouped" in point[0].kernel and "vector" in point[1].kernel
+    )
+    assert names[-5:] == ["gate", "route_and_schedule", "grouped_up", "grouped_down", "sum_slots"]
+
+
+def test_the_start_up_race_is_rehearsed(small):
+    config_for()
+    small.setattr(vllm_layer, "_one_rank", lambda: None)
+    check = ("race", (Shape(4, 32, 32, 2), Routing(2)), lambda it: gpu_checks.races_real_vllm(it, (1, 5)))
+    assert "vLLM was not timed" in gpu.run_checks([check], CPU)["race"]
+    small.setattr(HostRunner, "can_time", lambda _: True)
+    assert gpu.run_checks([check], CPU) == {"race": "ok"}
 
 
 def test_the_summary():
@@ -109,7 +142,7 @@ def test_the_summary():
         result(1, "plugin", 1, 800),
         result(2, "plugin", 1),
     ]
-    assert gpu.summary(results, bench.Ceilings(1000, 1)) == {
+    assert survey.summary(results, bench.Ceilings(1000, 1)) == {
         "bf16 decode beside vLLM, geometric mean": 1,
         "bf16 decode beside vLLM, worst": 0.5,
         "bf16 decode, least share of copy bandwidth": 0.8,

@@ -56,7 +56,9 @@ def test_the_wheel_and_the_sdist(dist):
     assert [each for each in about.get_all("Requires-Dist") if "extra" not in each] == [
         "filelock",
         "packaging",
+        "pydantic>=2",
         "rich",
+        "tqdm",
     ]
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         assert any(name.endswith("/py.typed") for name in sdist.getnames())

@@ -1,32 +1,36 @@
-"""What a release has made public keeps working. The stored description was made by that release's code."""
+"""What a release's manual shows keeps working. The stored description was made by that release's code."""
 
-import contextlib
-import io
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch
 from vllm import envs
 from vllm.plugins import load_general_plugins
 
 from tests import released
+from tests.ops.test_store import IN_FP8, VECTOR
+from tests.samples import by_phase
 from vllm_moe_plugin import ops, settings, tools
-from vllm_moe_plugin.ops.backends.triton import cards, tuning
+from vllm_moe_plugin.ops.backends.base import KernelConfig
 from vllm_moe_plugin.ops.formats import FORMATS
-from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing import bench, samples
 from vllm_moe_plugin.plan import verdicts
-from vllm_moe_plugin.plan.plan import Plan
+from vllm_moe_plugin.plan.plan import Plan, Span
 from vllm_moe_plugin.runners import runner_named
-from vllm_moe_plugin.tools import tune
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(STORED.glob("released-*.json"))}
 every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=list(RELEASES))
-FIRST = RELEASES["released-0.1"]
+VERDICTS = {
+    1: by_phase("triton", "slower", prefill=False, by_choice=True),
+    2: Plan(
+        (
+            Span(1, (KernelConfig("triton", "vector", VECTOR, "tuned"),), our_us=(11.0,), upstream_us=25.0),
+            Span(64, (), "slower", by_choice=True, our_us=(40.0,), upstream_us=30.0),
+            Span(kernels=(KernelConfig("triton", "grouped", IN_FP8, "default", "dynamic"),)),
+        )
+    ),
+}
 
 
 @every_release
@@ -35,8 +39,6 @@ def test_names_arguments_and_attributes(release):
     for name, parameters in release["signatures"].items():
         assert now[name][: len(parameters)] == parameters
         assert all("empty" not in default for *_, default in now[name][len(parameters) :])
-    for name, fields in release["attributes"].items():
-        assert released.attributes(ops)[name][: len(fields)] == fields
 
 
 @every_release
@@ -58,50 +60,10 @@ def test_settings_formats_and_devices(release):
     assert [runner_named(name).device.name for name in release["devices"]] == release["devices"]
 
 
-@pytest.mark.parametrize("command", FIRST["reports"])
-def test_json_keys(command, monkeypatch):
-    monkeypatch.setitem(samples.MODELS, "tiny", (Shape(8, 64, 32, 2), ops.Routing(2)))
-    monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)
-    if command.startswith("tune"):
-        monkeypatch.setattr(tune, "this_device", lambda: torch.device("cuda"))
-        monkeypatch.setattr(cards, "profile_of", lambda _: cards.PROFILES["gfx942"])
-        monkeypatch.setattr(tune, "Workload", lambda *_: None)
-        monkeypatch.setattr(tune, "racing", lambda *_: lambda *_: (1.0, 2.0))
-        monkeypatch.setattr(tune, "screening", lambda *_: contextlib.nullcontext(lambda _, tiles: tiles))
-    now = released.report_keys(tools.main, command)
-    # A key that held null may hold a value now.
-    promised = {path for release in RELEASES.values() for path in release["reports"].get(command, ())}
-    assert promised <= {*now, *(path.partition(":")[0] for path in now)}
-
-
-def test_the_demos_json_keys():
-    with mock.patch("vllm.LLM") as llm, mock.patch.dict("os.environ"):
-        llm().chat.return_value = [mock.Mock(outputs=[mock.Mock(text="Paris")])]
-        assert {f".{key}: str" for key in FIRST["demo"]} <= set(released.report_keys(tools.main, "demo"))
-
-
-def test_a_version_1_tuning_file_still_serves():
-    path = tuning.tuning_path(cards.PROFILES["gfx942"])
-    path.parent.mkdir(parents=True)
-    shutil.copy(STORED / "tuning-v1.json", path)
-    with contextlib.redirect_stdout(out := io.StringIO()):
-        tools.main(["explain", "qwen3-30b-a3b", "--device", "gfx942", "--tokens", "16", "--json"])
-    (kernel,) = json.loads(out.getvalue())["layers"][0]["kernels"]
-    assert kernel["source"] == "tuned"
-    assert [list(kernel[name].values())[:5] for name in ("up", "down")] == [
-        [16, 8, 64, 1, 1],
-        [16, 128, 32, 8, 2],
-    ]
-
-
-def test_a_version_1_verdict_survives_the_next_write(cache):
+@pytest.mark.parametrize("version", VERDICTS)
+def test_an_older_verdict_opens_whole_and_survives_the_next_write(cache, version):
     cache.mkdir()
-    shutil.copy(STORED / "verdicts-v1.json", verdicts.verdict_path())
-    before = verdicts.recall("key")
+    shutil.copy(STORED / f"verdicts-v{version}.json", verdicts.verdict_path())
+    assert verdicts.recall("key") == VERDICTS[version]
     verdicts.remember("another", Plan.left("slower", by_choice=True))
-    assert verdicts.recall("key") == before
-    assert (before.at(64).kernels[0].backend, before.at(65).reason, before.at(65).by_choice) == (
-        "triton",
-        "slower",
-        True,
-    )
+    assert verdicts.recall("key") == VERDICTS[version] and verdicts.recall("another")

@@ -1,45 +1,81 @@
 """The contract of a back end."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..spec import Experts, Routing, SharedSlots, Work
 
 DECODE_TOKENS = 64
+JOINED_TOKENS = 16  # up to this many, a back end may route and schedule in one launch
 ANY_COUNT = 1 << 31  # where the last range of token counts ends
 
 # From x [tokens, H], routing weights and ids [tokens, k], to the weighted sum. There is at least one token.
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Choice = tuple[torch.Tensor, torch.Tensor]  # routing weights and ids
+Routed = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a layer's result, and its choice
 # From logits [tokens, E], a selection bias, and a mask of the rows that choose no expert.
 Router = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor | None], Choice]
 Device = Any  # a back end's own frozen description of its hardware, with a `name` and an `fp8` encoding
 
 
-class Tile(NamedTuple):
-    rows: int  # slots; 1 is the vector form
-    columns: int  # weight rows; half gate and half up in a gated first GEMM
-    depth: int
-    warps: int
-    stages: int
-    splits: int = 1  # programs that share the depth; only in the second grouped GEMM
+@dataclass(frozen=True)
+class Tile:
+    """How one GEMM is launched. Tuning files store these fields by name."""
+
+    form: str
+    BLOCK_M: int  # slots
+    BLOCK_N: int  # weight rows; half gate and half up in a gated first GEMM
+    BLOCK_K: int
+    num_warps: int = 4
+    num_stages: int = 2
+    split_k: int = (
+        1  # ways that the depth is shared: by a program's waves in the first GEMM, else by programs
+    )
+    non_temporal: bool = False  # whether the weights' loads ask not to be kept in cache
+    # AMD's compiler options.
+    kpack: int = 1
+    waves_per_eu: int = 0
+    matrix_instr_nonkdim: int = 16  # the side of Instinct's matrix instruction; 0 is the compiler's choice
+    pingpong: bool = False  # on gfx942, whether waves take turns to load and multiply, at a cost in registers
+
+    def __str__(self) -> str:
+        plain = Tile(self.form, self.BLOCK_M, self.BLOCK_N, self.BLOCK_K, self.num_warps, self.num_stages)
+        options = [
+            name if value is True else f"{name}={value}"
+            for name, value in vars(self).items()
+            if value != getattr(plain, name)
+        ]
+        sizes = f"{self.BLOCK_M}x{self.BLOCK_N}x{self.BLOCK_K} w{self.num_warps} s{self.num_stages}"
+        return " ".join([sizes, *options])
 
 
-class Tiles(NamedTuple):
+@dataclass(frozen=True)
+class Tiles:
     up: Tile
     down: Tile
+    fp8_activations: bool = False
+
+    @property
+    def form(self) -> str:
+        return self.up.form if self.up.form == self.down.form else f"{self.up.form}+{self.down.form}"
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True)
+class KernelConfig:
     """One way to run a range of token counts."""
 
     backend: str
     form: str = ""
     tiles: Tiles | None = None
     source: str = ""  # of the tiles
-    rounding: str = ""  # "static" or "dynamic" where activations are rounded to FP8
+    activation_quant: str = ""  # "static" or "dynamic" where activations are rounded to FP8
+
+    def __str__(self) -> str:
+        name = f"{self.backend} {self.form}".strip()
+        return f"{name}, FP8 activations" if self.tiles and self.activation_quant else name
 
 
 class Backend:
@@ -55,16 +91,20 @@ class Backend:
         """Where each range of token counts ends, in order. One kernel serves a whole range."""
         return [DECODE_TOKENS, ANY_COUNT]
 
-    def candidates(self, work: Work, device: Device, tokens: int) -> list[Kernel]:
+    def candidates(self, work: Work, device: Device, tokens: int) -> list[KernelConfig]:
         """For the range that ends at `tokens`, the likeliest to be fastest first. Raises Unsupported."""
-        return [Kernel(self.name)]
+        return [KernelConfig(self.name)]
 
-    def prepare(self, experts: Experts, work: Work, device: Device, kernel: Kernel) -> Run:
+    def suggested(self, work: Work, device: Device, tokens: int, tiles: Tiles) -> KernelConfig | None:
+        """A candidate from tiles that someone else has tuned, if this back end can launch them."""
+        return None
+
+    def prepare(self, experts: Experts, work: Work, device: Device, kernel: KernelConfig) -> Run:
         """Do all that does not depend on the tokens. Raises Unsupported."""
         raise NotImplementedError
 
     def prepare_scattered(
-        self, experts: Experts, places: torch.Tensor, work: Work, device: Device, kernel: Kernel
+        self, experts: Experts, places: torch.Tensor, work: Work, device: Device, kernel: KernelConfig
     ) -> Run | None:
         """For tables in which row `places[e]` holds the layer's row e, if this back end can read those."""
         return None
@@ -72,13 +112,25 @@ class Backend:
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         raise NotImplementedError
 
+    def route_and_run(
+        self,
+        router: Router,
+        run: Run,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        bias: torch.Tensor | None,
+        padding: torch.Tensor | None,
+    ) -> Routed:
+        """Where the router is opaque. Both are this back end's own, so it may join their launches."""
+        raise NotImplementedError
+
+    def compile(self, runs: Iterable[tuple[Run, int]]) -> None:
+        """Build ahead, side by side, what each run would compile when first given that many tokens."""
+
     def is_opaque(self, place: torch.device) -> bool:
         """Whether a compiler must not look inside, because the code reads the token count or the ids."""
         return False
 
-    def label(self, kernel: Kernel, tokens: int) -> str:
-        return f"{self.name} {kernel.form}".strip()
-
-    def cost(self, kernel: Kernel, work: Work) -> str:
+    def cost(self, kernel: KernelConfig, work: Work) -> str:
         """What a user should know of a form that does more work than the layer needs."""
         return ""

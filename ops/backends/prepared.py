@@ -18,7 +18,7 @@ import torch
 from ..checks import check_choice, constant
 from ..formats import KINDS
 from ..spec import Activation, Experts, Work
-from .base import Backend, Device, Kernel, Run
+from .base import Backend, Device, KernelConfig, Run
 from .hpu import HpuBackend
 from .reference import ReferenceBackend
 from .torch import TorchBackend
@@ -43,7 +43,7 @@ class Recipe:
 
     work: Work
     device: Device
-    steps: tuple[tuple[int, Kernel], ...]
+    steps: tuple[tuple[int, KernelConfig], ...]
     key: str = field(default="", compare=False, repr=False)
 
     @classmethod
@@ -76,7 +76,7 @@ class Prepared:
         """Bind every range now, and let the custom op find the result."""
         for place in range(len(self._edges)):
             self._bind(place)
-        layout, tensors = _flatten(self.experts)
+        layout, tensors = flatten(self.experts)
         _bound[layout, self.recipe.key, fingerprint(tensors)] = self
         return self
 
@@ -86,9 +86,12 @@ class Prepared:
         self._runs[place] = run
         return run
 
+    def run_for(self, tokens: int) -> Run:
+        place = bisect.bisect_left(self._edges, tokens)
+        return self._runs[place] or self._bind(place)
+
     def __call__(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        place = bisect.bisect_left(self._edges, x.shape[0])
-        return (self._runs[place] or self._bind(place))(x, weights, ids)
+        return self.run_for(x.shape[0])(x, weights, ids)
 
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> tuple[object, ...]:
@@ -102,9 +105,9 @@ def run_traced(
     """What a compiler sees of a call: the kernel's own operations, or one op."""
     backend = plan.backend if isinstance(plan, Recipe) else plan
     if backend.is_opaque(x.device):
-        layout, tensors = _flatten(experts)
+        layout, tensors = flatten(experts)
         return _op(x, weights, ids, tensors, layout, plan.key if isinstance(plan, Recipe) else plan.name)
-    recipe = _recipe(plan, experts, x, ids)
+    recipe = _recipe(plan, experts, x, ids.shape[1])
     for last, kernel in recipe.steps:
         if x.shape[0] <= last:
             return BACKENDS[kernel.backend].prepare(experts, recipe.work, recipe.device, kernel)(
@@ -113,13 +116,13 @@ def run_traced(
     raise ValueError(f"x has {x.shape[0]} tokens; use at most {recipe.steps[-1][0]}")
 
 
-def _recipe(plan: Recipe | Backend, experts: Experts, x: torch.Tensor, ids: torch.Tensor) -> Recipe:
+def _recipe(plan: Recipe | Backend, experts: Experts, x: torch.Tensor, top_k: int) -> Recipe:
     if isinstance(plan, Recipe):
-        return plan.fitted(experts, ids.shape[1], x.dtype)
-    return Recipe.default(plan, Work.of(experts, ids.shape[1], x.dtype), plan.describe(x.device))
+        return plan.fitted(experts, top_k, x.dtype)
+    return Recipe.default(plan, Work.of(experts, top_k, x.dtype), plan.describe(x.device))
 
 
-def _flatten(experts: Experts) -> tuple[str, list[torch.Tensor]]:
+def flatten(experts: Experts) -> tuple[str, list[torch.Tensor]]:
     """A string and some tensors, which is what a custom op can carry."""
     constants = [{name: constant(value) for name, value in w.constants.items()} for w in experts.matrices]
     matrices = [
@@ -144,6 +147,16 @@ def _unflatten(layout: str, tensors: list[torch.Tensor]) -> Experts:
 _parsed = functools.cache(ast.literal_eval)
 
 
+def prepared_from(
+    tensors: list[torch.Tensor], layout: str, plan: str, x: torch.Tensor, top_k: int
+) -> Prepared:
+    """Inside a custom op."""
+    if prepared := _bound.get((layout, plan, fingerprint(tensors))):
+        return prepared
+    experts = _unflatten(layout, tensors)
+    return Prepared(experts, _recipe(BACKENDS.get(plan) or _recipes[plan], experts, x, top_k))
+
+
 @torch.library.custom_op("vllm_moe::experts", mutates_args=())
 def _op(
     x: torch.Tensor,
@@ -155,13 +168,9 @@ def _op(
 ) -> torch.Tensor:
     if not x.shape[0]:
         return x.new_empty(x.shape)
-    prepared = _bound.get((layout, plan, fingerprint(tensors)))
-    if prepared is None:
-        experts = _unflatten(layout, tensors)
-        if plan in BACKENDS:
-            experts.check_ids(ids)  # which the public function could not do while it was traced
-        prepared = Prepared(experts, _recipe(BACKENDS.get(plan) or _recipes[plan], experts, x, ids))
-    return prepared(x, weights, ids)
+    if plan in BACKENDS and ids.is_cpu:  # the public function could not check them while it was traced
+        _unflatten(layout, tensors).check_ids(ids)
+    return prepared_from(tensors, layout, plan, x, ids.shape[1])(x, weights, ids)
 
 
 _op.register_fake(lambda x, *rest: x.new_empty(x.shape))

@@ -48,7 +48,8 @@ def _load(
     expert: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     DTYPE: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    return to_operand(stored_tile(matrix, expert, rows, start, DEPTH), DTYPE)
+    return to_operand(stored_tile(matrix, expert, rows, start, BLOCK_K, MASKED), DTYPE)

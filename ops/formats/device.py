@@ -6,7 +6,9 @@ row and a piece for each lane, and returns the piece's runs. A run is `(codes,)`
 is `code * scale + offset`. So a kernel can scale a run's sum in place of each of its values.
 
 A format that a matrix instruction can take nearly as stored also has `LOAD(matrix, expert, rows, start,
-DEPTH, DTYPE)`, which returns [rows, DEPTH] values from column `start` on.
+BLOCK_K, DTYPE, MASKED)`, which returns [BLOCK_K, rows] values from column `start` on. One that the card
+multiplies by an operation of its own has `DOT(matrix, a, total, expert, rows, start, MASKED)`, which adds one
+step's product to `total`. MASKED marks a step that passes the row's end.
 """
 
 from __future__ import annotations
@@ -34,6 +36,8 @@ class Target(NamedTuple):
     native_fp8: torch.dtype | None
     amd: bool  # its loads need no alignment, and it has v_perm_b32
     native_fp4: bool
+    non_temporal: bool = False  # whether the weights' loads ask not to be kept in cache
+    pipelined: bool = False
 
 
 class Side(NamedTuple):
@@ -41,16 +45,19 @@ class Side(NamedTuple):
 
     data: Any
     strides: tuple[tl.constexpr, ...]
+    INDEX: tl.constexpr  # the type of an offset within one expert
 
 
 class Matrix(NamedTuple):
     data: Any
     strides: tuple[tl.constexpr, ...]
+    INDEX: tl.constexpr
     sides: tuple[Side, ...]
     COLUMNS: tl.constexpr
     UNPACK: Any
     LOAD: Any
-    OPTIONS: tuple[Any, ...]
+    DOT: Any
+    OPTIONS: Any  # the format's own named tuple of constants
     PIECE: tl.constexpr
     RUN: tl.constexpr
     WEAVE: tl.constexpr  # this many neighbouring pieces alternate their runs
@@ -58,6 +65,7 @@ class Matrix(NamedTuple):
     SHUFFLE: tl.constexpr  # elements that stay together in AITER's order, or 0
     AMD: tl.constexpr
     NATIVE_FP4: tl.constexpr
+    CACHE: tl.constexpr  # the cache modifier of the weights' loads
     # 0, which the compiler cannot see. It would fold a known mask into each byte's shift, at twice the cost.
     zero: int
     # Applied to the products, not to the values. A SCALE_COLUMNS of 0 is one scale for the whole row.
@@ -72,10 +80,12 @@ def as_matrix(
     weight: Any,
     target: Target,
     unpack: Any,
-    *options: Any,
+    options: Any = (),
+    *,
     data: torch.Tensor | None = None,
     sides: tuple[torch.Tensor, ...] = (),
     load: Any = None,
+    dot: Any = None,
     run: int = 0,
     weave: int = 1,
     paired: bool = False,
@@ -85,13 +95,36 @@ def as_matrix(
 ) -> Matrix:
     """`data` is `weight.data` by default, and a run is a whole piece."""
     data, piece = weight.data if data is None else data, weight.format.piece
-    # Functions go unwrapped: only then does Triton's cache key follow their source.
-    constants = tuple(option if callable(option) else constant(option) for option in options)
-    layout: Any = map(constant, (piece, run or piece, weave, paired, 0, target.amd, target.native_fp4))
-    scales: Any = scale, () if scale is None else _strides(scale), *map(constant, (*scale_block, gain))
-    others = tuple(Side(each, _strides(each)) for each in sides)
-    head = data, _strides(data), others, constant(weight.shape[2]), unpack, load, constants
-    return Matrix._make((*head, *layout, 0, *scales))
+    return Matrix(
+        **_side(data)._asdict(),
+        sides=tuple(map(_side, sides)),
+        COLUMNS=constant(weight.shape[2]),
+        UNPACK=unpack,
+        LOAD=load,
+        DOT=dot,
+        OPTIONS=as_constants(options),
+        PIECE=constant(piece),
+        RUN=constant(run or piece),
+        WEAVE=constant(weave),
+        PAIRED=constant(paired),
+        SHUFFLE=constant(0),
+        AMD=constant(target.amd),
+        NATIVE_FP4=constant(target.native_fp4),
+        CACHE=constant(".cg" if target.non_temporal else ""),
+        zero=0,
+        scale=scale,
+        scale_strides=() if scale is None else _side(scale).strides,
+        SCALE_ROWS=constant(scale_block[0]),
+        SCALE_COLUMNS=constant(scale_block[1]),
+        GAIN=constant(gain),
+    )
+
+
+def as_constants(value: Any) -> Any:
+    """Of a named tuple. Functions go unwrapped: only then does Triton's cache key follow their source."""
+    if hasattr(value, "_make"):
+        return value._make(map(as_constants, value))
+    return value if value is None or value == () or callable(value) else constant(value)
 
 
 def alignment(data: torch.Tensor) -> int:
@@ -99,17 +132,24 @@ def alignment(data: torch.Tensor) -> int:
     return math.gcd(16, data.data_ptr(), *data.stride()[:2])
 
 
-def _strides(tensor: torch.Tensor) -> tuple[tl.constexpr, ...]:
+def _side(tensor: torch.Tensor) -> Side:
     """As constants, strides show the compiler any alignment, not only multiples of 16."""
-    return tuple(map(constant, tensor.stride()))
+    span = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
+    index = tl.int32 if span * tensor.element_size() < 1 << 31 else tl.int64
+    return Side(tensor, tuple(map(constant, tensor.stride())), constant(index))
+
+
+@jit
+def truncated(values: tl.tensor) -> tl.tensor:
+    """fp32 to bf16, towards zero."""
+    return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @jit
 def to_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == DTYPE and values.dtype != tl.bfloat16:
         # Most AMD cards round to bf16 in software; half-away rounding is one add.
-        bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
-        return ((bits + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        return truncated(values.to(tl.float32).to(tl.uint32, bitcast=True) + 0x8000)
     else:
         return values.to(DTYPE)
 
@@ -122,13 +162,13 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @jit
 def row_of(table: Side, expert: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return table.data + expert * table.strides[0] + row.to(tl.int64) * table.strides[1]
+    return table.data + expert * table.strides[0] + row.to(table.INDEX) * table.strides[1]
 
 
 @jit
 def element(matrix: Matrix, expert: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     if matrix.SHUFFLE == 0:
-        return row_of(matrix, expert, row) + column.to(tl.int64) * matrix.strides[2]
+        return row_of(matrix, expert, row) + column.to(matrix.INDEX) * matrix.strides[2]
     else:
         tile = (column // matrix.SHUFFLE * 16 + row % 16) * matrix.SHUFFLE
         return row_of(matrix, expert, row // 16 * 16) + tile + column % matrix.SHUFFLE
@@ -136,25 +176,32 @@ def element(matrix: Matrix, expert: tl.tensor, row: tl.tensor, column: tl.tensor
 
 @jit
 def stored_tile(
-    matrix: Matrix, expert: tl.tensor, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr
+    matrix: Matrix,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    column = (start + tl.arange(0, DEPTH))[None, :]
-    at = element(matrix, expert, rows[:, None], column)
-    if matrix.COLUMNS % DEPTH == 0:
-        return tl.load(at)
+    column = (start + tl.arange(0, BLOCK_K))[:, None]
+    at = element(matrix, expert, rows[None, :], column)
+    if MASKED:
+        return tl.load(at, column < matrix.COLUMNS, 0.0, cache_modifier=matrix.CACHE)
     else:
-        return tl.load(at, column < matrix.COLUMNS, 0.0)
+        return tl.load(at, cache_modifier=matrix.CACHE)
 
 
 @jit
 def stored_piece(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tensor:
     """[lanes, PIECE], of a table with one element for each value."""
     within = tl.arange(0, matrix.PIECE)[None, :]
-    at = element(matrix, expert, row, piece * matrix.PIECE)[:, None] + within.to(tl.int64) * matrix.strides[2]
+    at = element(matrix, expert, row, piece * matrix.PIECE)[:, None]
+    at += within.to(matrix.INDEX) * matrix.strides[2]
     if matrix.COLUMNS % matrix.PIECE == 0:
-        return tl.load(at)
+        return tl.load(at, cache_modifier=matrix.CACHE)
     else:
-        return tl.load(at, piece[:, None] * matrix.PIECE + within < matrix.COLUMNS, 0.0)
+        inside = piece[:, None] * matrix.PIECE + within < matrix.COLUMNS
+        return tl.load(at, inside, 0.0, cache_modifier=matrix.CACHE)
 
 
 @jit

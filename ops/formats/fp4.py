@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -21,7 +22,17 @@ from .words import byte, half, hidden, permute, words
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # A code, moved into an fp16's fields, is its value over this.
-SOFTWARE_GAIN = constant(2.0**14)
+SOFTWARE_GAIN = 2.0**14
+_SOFTWARE_GAIN, _LARGEST = constant(SOFTWARE_GAIN), constant(torch.finfo(torch.float32).max)
+
+
+class _Options(NamedTuple):
+    aligned: int
+
+
+def late_gain(target: Target) -> float:
+    """The sum makes up MXFP4's gain, which would overflow a large scale. Operands in fp16 lack the range."""
+    return 1.0 if target.native_fp4 or target.operands == torch.float16 else SOFTWARE_GAIN
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +120,51 @@ class Fp4Weight(Weight):
         outer, sides = self._outer(), (self.scale.view(torch.uint8),)
         block = self.shape[1] // (1 if outer is None else outer.shape[1]), 0
         aligned = min(alignment(self.data), self.format.block_bytes)
+        is_mx = self.group == 32
         return as_matrix(
-            self, target, _unpack, aligned, sides=sides, run=self.group, scale=outer, scale_block=block
+            self,
+            target,
+            _unpack,
+            _Options(aligned),
+            sides=sides,
+            # Elsewhere Triton unpacks in software, at greater length than `_unpack`.
+            dot=_dot_scaled if is_mx and target.native_fp4 and target.operands == torch.bfloat16 else None,
+            run=self.group,
+            scale=outer,
+            scale_block=block,
+            gain=late_gain(target) if is_mx else 1.0,
         )
+
+
+@jit
+def _dot_scaled(
+    matrix: Matrix,
+    a: tl.tensor,
+    total: tl.tensor,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    MASKED: tl.constexpr,
+) -> tl.tensor:
+    pair, group = start // 2 + tl.arange(0, a.shape[1] // 2), start // 32 + tl.arange(0, a.shape[1] // 32)
+    codes = row_of(matrix, expert, rows)[None, :] + pair[:, None]
+    scales = row_of(matrix.sides[0], expert, rows)[:, None] + group[None, :] * matrix.sides[0].strides[2]
+    if MASKED:
+        b = tl.load(codes, pair[:, None] < matrix.COLUMNS // 2, 0, cache_modifier=matrix.CACHE)
+        scale = tl.load(scales, group[None, :] < matrix.COLUMNS // 32, 0)
+    else:
+        b, scale = tl.load(codes, cache_modifier=matrix.CACHE), tl.load(scales)
+    return tl.dot_scaled(a, None, "bf16", b, scale, "e2m1", total, fast_math=True)
+
+
+@jit
+def mx_scale(matrix: Matrix, exponent: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """For what `eight_values` gives. It stays finite, so that a block of zeros is zero under any scale."""
+    EARLY: tl.constexpr = 1.0 if NATIVE else _SOFTWARE_GAIN / matrix.GAIN
+    if EARLY == 1.0:
+        return power_of_two(exponent)
+    else:
+        return tl.minimum(power_of_two(exponent) * EARLY, _LARGEST)
 
 
 @jit
@@ -145,9 +198,9 @@ def eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tu
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     NATIVE: tl.constexpr = matrix.NATIVE_FP4 and not INTERPRETED
-    GAIN: tl.constexpr = 1.0 if NATIVE else SOFTWARE_GAIN
+    GAIN: tl.constexpr = 1.0 if NATIVE else _SOFTWARE_GAIN
     at = row_of(matrix, expert, row) + piece * (matrix.PIECE // 2)
-    packed = words(matrix, at, matrix.PIECE // 8, matrix.OPTIONS[0])
+    packed = words(matrix, at, matrix.PIECE // 8, matrix.OPTIONS.aligned)
     scales = row_of(matrix.sides[0], expert, row) + piece * (
         matrix.PIECE // matrix.RUN * matrix.sides[0].strides[2]
     )
@@ -157,7 +210,7 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
     else:
         second = eight_values(matrix, packed[2], NATIVE) + eight_values(matrix, packed[3], NATIVE)
         if matrix.RUN == 32:
-            return ((first + second, power_of_two(byte(scales)) * GAIN),)
+            return ((first + second, mx_scale(matrix, byte(scales), NATIVE)),)
         else:
             both = odd_bytes_as_halves(
                 (byte(scales) << 8) | (byte(scales + matrix.sides[0].strides[2]) << 24)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..checks import FLOAT_DTYPES, check_choice, check_device, check_optional_tensors, check_tensors
 from .base import FORMATS, Draw, Format, Fp8Scales, Index, Size, Weight, check_table
-from .device import Matrix, Target, apart, as_matrix, element, jit, stored_piece, stored_tile, tl
+from .device import Matrix, Target, apart, as_matrix, element, jit, stored_piece, stored_tile, tl, truncated
 from .words import half, words
 
 FN, FNUZ, E8M0 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu
 BLOCK_SIZES = (32, 64, 128)
+
+
+class _Options(NamedTuple):
+    early_gain: float  # applied to each value, where `Matrix.GAIN` is applied to the sum
+    fnuz: bool
 
 
 def fp8_name(block_columns: int) -> str:
@@ -130,10 +136,10 @@ class Fp8Weight(Weight):
             self,
             target,
             _unpack_words if by_words else _unpack,
-            early,
-            self.data.dtype == FNUZ,
+            _Options(early_gain=early, fnuz=self.data.dtype == FNUZ),
             data=self.data if native else self.data.view(torch.int8),
-            load=_load,
+            # By words takes a third of the instructions, but a pipeline would hold those in registers.
+            load=None if by_words and not target.pipelined else _load,
             scale=grid.view(torch.uint8) if grid.dtype == E8M0 else grid,
             scale_block=self.block or (1, 0),
             gain=lost / early,
@@ -160,13 +166,13 @@ def _widened(matrix: Matrix, values: tl.tensor) -> tl.tensor:
     """With no FP8 hardware: an e4m3 byte, moved into an fp16's fields, is its value over a power of two."""
     if values.dtype == tl.int8:
         bits = (values.to(tl.int16) << 7) & ~0x4000
-        if matrix.OPTIONS[1]:
+        if matrix.OPTIONS.fnuz:
             bits = tl.where(values == -128, tl.full((), 0x7E00, tl.int16), bits)
         else:
             bits |= (bits + 0x80) & 0x4000  # only NaN's seven ones carry into the exponent
         values = bits.to(tl.float16, bitcast=True)
-        if matrix.OPTIONS[0] != 1.0:
-            values *= matrix.OPTIONS[0]
+        if matrix.OPTIONS.early_gain != 1.0:
+            values *= matrix.OPTIONS.early_gain
     return values
 
 
@@ -188,8 +194,8 @@ def _unpack_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.t
     for index in tl.static_range(4):
         even, odd = odd_bytes_as_halves(packed[index] << 8), odd_bytes_as_halves(packed[index])
         values += (half(even), half(odd), half(even >> 16), half(odd >> 16))
-    if matrix.OPTIONS[0] != 1.0:
-        return ((values, matrix.OPTIONS[0]),)
+    if matrix.OPTIONS.early_gain != 1.0:
+        return ((values, matrix.OPTIONS.early_gain),)
     else:
         return ((values,),)
 
@@ -200,12 +206,12 @@ def _load(
     expert: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     DTYPE: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    values = _widened(matrix, stored_tile(matrix, expert, rows, start, DEPTH))
+    values = _widened(matrix, stored_tile(matrix, expert, rows, start, BLOCK_K, MASKED))
     if tl.bfloat16 == DTYPE:
-        bits32 = values.to(tl.float32).to(tl.uint32, bitcast=True)
-        return (bits32 >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # exact: three mantissa bits
+        return truncated(values.to(tl.float32))  # exact: three mantissa bits
     else:
         return values.to(DTYPE)

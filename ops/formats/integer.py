@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -21,6 +22,14 @@ from .words import alternating, byte, codes, fields, hidden, words
 
 # By the group that each is sampled with. A table takes the first whose group divides its own.
 GROUPS = {"": 128, "_group32": 32, "_fine": 1}
+
+
+class _Options(NamedTuple):
+    bits: int
+    group: int
+    zeros_packed: int
+    aligned: int
+    signed: bool
 
 
 def int_name(bits: int, group: int) -> str:
@@ -124,15 +133,15 @@ class IntWeight(Weight):
 
     def matrix(self, target: Target) -> Matrix:
         sides, slow = (self.scale,) if self.zero is None else (self.scale, self.zero), self.format.slow
-        options = (
-            self.bits,
-            self.group,
-            self.zeros_packed,
-            alignment(self.data),
-            self.data.dtype == torch.int8,
+        options = _Options(
+            bits=self.bits,
+            group=self.group,
+            zeros_packed=self.zeros_packed,
+            aligned=alignment(self.data),
+            signed=self.data.dtype == torch.int8,
         )
         unpack = _unpack_each if slow else _unpack
-        return as_matrix(self, target, unpack, *options, sides=sides, run=int(slow))
+        return as_matrix(self, target, unpack, options, sides=sides, run=int(slow))
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,8 +165,8 @@ class LoadedIntWeight(IntWeight):
 
 @jit
 def _scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tuple:
-    BITS: tl.constexpr = matrix.OPTIONS[0]
-    PACKED: tl.constexpr = matrix.OPTIONS[2]
+    BITS: tl.constexpr = matrix.OPTIONS.bits
+    PACKED: tl.constexpr = matrix.OPTIONS.zeros_packed
     scale = tl.load(row_of(matrix.sides[0], expert, row) + group * matrix.sides[0].strides[2]).to(tl.float32)
     if len(matrix.sides) == 1:
         return scale, scale * -(2 ** (BITS - 1))
@@ -170,12 +179,12 @@ def _scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: 
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    packed = words(matrix, row_of(matrix, expert, row) + piece * 16, 4, matrix.OPTIONS[3])
-    scale, offset = _scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS[1] // matrix.PIECE))
-    if matrix.OPTIONS[0] == 4:
+    packed = words(matrix, row_of(matrix, expert, row) + piece * 16, 4, matrix.OPTIONS.aligned)
+    scale, offset = _scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS.group // matrix.PIECE))
+    if matrix.OPTIONS.bits == 4:
         values = alternating(codes(fields(matrix, packed, 0, 15)), codes(fields(matrix, packed, 4, 15)))
     else:
-        flip = hidden(matrix, 0x80808080 * matrix.OPTIONS[4])  # a signed byte, plus 128
+        flip = hidden(matrix, 0x80808080 * matrix.OPTIONS.signed)  # a signed byte, plus 128
         values = codes((packed[0] ^ flip, packed[1] ^ flip, packed[2] ^ flip, packed[3] ^ flip))
     return ((values, scale, offset),)
 
@@ -183,12 +192,12 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
 @jit
 def _unpack_each(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     """For any group and any strides: every value is a run of its own."""
-    BITS: tl.constexpr = matrix.OPTIONS[0]
+    BITS: tl.constexpr = matrix.OPTIONS.bits
     runs = ()
     for index in tl.static_range(matrix.PIECE):
         column = tl.minimum(piece * matrix.PIECE + index, matrix.COLUMNS - 1)
-        stored = byte(row_of(matrix, expert, row) + (column * BITS // 8).to(tl.int64) * matrix.strides[2])
-        code = ((stored >> (column * BITS % 8).to(tl.uint32)) & (2**BITS - 1)) ^ (128 * matrix.OPTIONS[4])
-        scale, offset = _scale_and_offset(matrix, expert, row, column // matrix.OPTIONS[1])
+        stored = byte(row_of(matrix, expert, row) + (column * BITS // 8).to(matrix.INDEX) * matrix.strides[2])
+        code = ((stored >> (column * BITS % 8).to(tl.uint32)) & (2**BITS - 1)) ^ (128 * matrix.OPTIONS.signed)
+        scale, offset = _scale_and_offset(matrix, expert, row, column // matrix.OPTIONS.group)
         runs += (((code.to(tl.float32),), scale, offset),)
     return runs

@@ -14,7 +14,8 @@ def words(matrix: Matrix, at: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.conste
         each = at.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, COUNT)[None, :]
         if matrix.AMD:
             each = tl.multiple_of(each, (16, 16))  # untrue, but only then does Triton load them at once
-        return apart(tl.load(each))
+        # Shorter loads are of headers and codebooks, which other lanes read again.
+        return apart(tl.load(each, cache_modifier=matrix.CACHE if COUNT == 4 else ""))
     else:
         found = ()
         for index in tl.static_range(COUNT):

@@ -10,6 +10,7 @@ import triton.language as tl
 from ..backends.triton import launch
 from ..backends.triton.kernels.operands import Slots, local_expert
 from ..backends.triton.launch import Launch, next_power_of_2
+from ..backends.triton.launches import empty_slots
 from . import policy
 from .policy import State
 
@@ -134,11 +135,14 @@ def stage(
 
 def _table(host: torch.Tensor, pool: torch.Tensor, target: torch.Tensor) -> Table:
     size = math.gcd(4, host.data_ptr(), host.stride(0), host.shape[1])
-    words = [
-        each.view({4: torch.int32, 2: torch.int16, 1: torch.uint8}[size]) for each in (host, pool, target)
-    ]
-    return Table._make(
-        [*words, *(const(each // size) for each in (host.stride(0), pool.stride(0), host.shape[1]))]
+    word = {4: torch.int32, 2: torch.int16, 1: torch.uint8}[size]
+    return Table(
+        host=host.view(word),
+        pool=pool.view(word),
+        target=target.view(word),
+        HOST_STRIDE=const(host.stride(0) // size),
+        STRIDE=const(pool.stride(0) // size),
+        WORDS=const(host.shape[1] // size),
     )
 
 
@@ -148,31 +152,14 @@ class TritonMover(policy.Mover):
         self.device, (self.layers, self.count) = self.state.owner.device, self.state.slot_of.shape
         self.grid, block = ((1,), 1 << 16) if self.device.type == "cpu" else ((COPY_PROGRAMS,), COPY_BLOCK)
         self.copying = dict(state=self.state, first=self.layer * self.count, BLOCK=block, num_warps=4)
-        self.admitting = Launch("admit", admit, self.grid, dict(self.copying, tables=self._tables(self.pool)))
+        self.admitting = Launch(admit, self.grid, dict(self.copying, tables=self._tables(self.pool)))
 
     def _tables(self, targets: list[torch.Tensor]) -> tuple[Table, ...]:
         return tuple(map(_table, self.host, self.pool, targets))
 
     def planning(self, ids: torch.Tensor, admit: bool, prefetched: bool) -> Launch:
-        expert_map, (tokens, top_k), count = self.expert_map, ids.shape, len(self.state.owner)
-        sizes: Any = map(
-            const,
-            (
-                top_k,
-                next_power_of_2(top_k),
-                self.count if expert_map is None else len(expert_map),
-                self.count,
-            ),
-        )
-        slots = Slots(
-            ids,
-            ids.stride(),
-            ids,
-            ids.stride(),
-            expert_map,
-            0 if expert_map is None else expert_map.stride(0),
-            *sizes,
-        )
+        (tokens, top_k), count = ids.shape, len(self.state.owner)
+        slots = empty_slots(top_k, self.count, self.expert_map)._replace(ids=ids, id_strides=ids.stride())
         arguments = dict(
             state=self.state,
             slots=slots,
@@ -185,13 +172,13 @@ class TritonMover(policy.Mover):
         arguments.update(
             BLOCK_IDS=512, BLOCK_SLOTS=next_power_of_2(count), num_warps=8 if count <= 8192 else 16
         )
-        return Launch("plan", plan, (1,), arguments)
+        return Launch(plan, (1,), arguments)
 
     def staging(self, staging: list[torch.Tensor], everything: bool) -> Launch:
         arguments = dict(
             self.copying, tables=self._tables(staging), everything=int(everything), EXPERTS=self.count
         )
-        return Launch("stage", stage, self.grid, arguments)
+        return Launch(stage, self.grid, arguments)
 
     def plan(self, ids: torch.Tensor, admit: bool, prefetched: bool) -> None:
         launch.run([self.planning(ids, admit, prefetched)], self.device)

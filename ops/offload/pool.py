@@ -168,6 +168,17 @@ class CachedLayer:
         assert self.staging is not None
         self.mover(in_triton).stage(self.staging, everything=True)
 
+    def staging_rows(self) -> list[torch.Tensor]:
+        size = self.count * sum(self.shelf.layout)
+        return self.staging or carved(self.shelf.memory.new_empty(size), self.shelf.layout, self.count)
+
+    def staged(self) -> Experts:
+        """The whole layer on the device, until the pool next uses its staging memory."""
+        self.pool.take_prefetched()
+        rows = self.staging_rows()
+        self.mover(self.pool.device.type == "cuda").stage(rows, everything=True)
+        return held_in(self.experts, rows, self.placed)
+
     def prepare(self, recipe: Recipe) -> Run:
         return _Call(self, recipe)
 
@@ -197,11 +208,7 @@ class _Call:
             run = self.in_place[bisect.bisect_left(self.edges, tokens)]
             if run and min(ids.numel(), layer.count) <= layer.shelf.slots:
                 return run(x, weights, ids)
-        rows = layer.staging or carved(
-            x.new_empty(layer.count * sum(layer.shelf.layout), dtype=torch.uint8),
-            layer.shelf.layout,
-            layer.count,
-        )
+        rows = layer.staging_rows()
         if not prefetched:
             self.mover.stage(rows, everything=False)
         dense = self.recipe.work.shape.experts_hit(tokens) >= PREFETCH_SHARE * layer.count

@@ -4,7 +4,6 @@ python -m tests.benchmarks.call_time [CHECKOUT ...] times this checkout beside t
 """
 
 import configparser
-import importlib
 import os
 import statistics
 import subprocess
@@ -22,17 +21,11 @@ def measure():
     import tests.conftest  # noqa: F401, I001  (chooses the host platform before vLLM is imported)
     import torch
     from tests.real_vllm import Block, config_for
-    from vllm_moe_plugin import ops
+    from vllm_moe_plugin.ops.backends.triton import launch as launcher
 
     os.environ["VLLM_MOE_PLUGIN_BACKEND"] = "triton"
     block = Block(config_for(dtype="bfloat16"), experts=32, top_k=8, owns_gate=False).adopted()
-    # Release 0.1 keeps its launcher elsewhere.
-    launcher = getattr(ops, "_launch", None) or importlib.import_module(
-        f"{ops.__name__}.backends.triton.launch"
-    )
     x, logits = block.tokens(1), torch.randn(1, 32)
-    # With no launch the ids are never written, and release 0.1 checks their range on a CPU.
-    torch.Tensor.aminmax = lambda ids: (0, 0)
     launcher.run = lambda launches, device: list(launches)
     with torch.inference_mode():
         return (

@@ -7,7 +7,7 @@ from tests.engines.engine import assert_kernels_ran, generate
 from tests.families import FAMILIES, NEW_TOKENS, PROMPTS, build, greedy_tokens
 from tests.producers import PRODUCERS, save_gpt_oss, save_packed
 from tests.quantised import save_fp8
-from vllm_moe_plugin.ops.testing.compare import row_error
+from vllm_moe_plugin.ops.measure.compare import row_error
 
 ACTIVE = "moe plugin: 2/2 layers on triton"
 IN_CI = ("olmoe", "qwen2_moe", "deepseek_v3")
@@ -42,7 +42,7 @@ def test_with_vllms_compiler(family, tmp_path, monkeypatch):
     answer, log = generate(tmp_path, dict(model=tmp_path, **compiler))
     assert_kernels_ran(log)
     assert ACTIVE in log and answer["tokens"] == greedy_tokens(model)
-    assert "torch.ops.vllm_moe.experts" in log and "torch.ops.vllm.moe_forward" not in log
+    assert "torch.ops.vllm_moe.layer" in log and "torch.ops.vllm.moe_forward" not in log
 
 
 def test_a_silent_bypass_fails_on_the_count(tmp_path):

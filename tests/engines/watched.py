@@ -15,9 +15,9 @@ class Worker(HostWorker):
         warmed = super().compile_or_warm_up_model()
         run = getattr(BoundExperts.__call__, "__wrapped__", BoundExperts.__call__)
 
-        def counted(*arguments):
+        def counted(*arguments, **options):
             os.write(2, f"{CALL}\n".encode())
-            return run(*arguments)
+            return run(*arguments, **options)
 
         counted.__wrapped__, BoundExperts.__call__ = run, counted
         return warmed

@@ -2,29 +2,30 @@
 
 import dataclasses
 import itertools
+import json
+import re
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-from tests.samples import ACTIVATIONS
+from tests.samples import ACTIVATIONS, grouped
 from vllm_moe_plugin.ops import Experts, Fp8Weight, IntWeight, Routing
-from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.base import Tiles
 from vllm_moe_plugin.ops.backends.triton.cards import AMD_TARGETS, PROFILES
-from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.backends.triton.routing import FusedRouter
-from vllm_moe_plugin.ops.backends.triton.tiles import kernel_with
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
 from vllm_moe_plugin.ops.formats.fp8 import E8M0, FN
 from vllm_moe_plugin.ops.formats.integer import LoadedIntWeight
+from vllm_moe_plugin.ops.measure.assembly import in_a_format, read_instructions, statistics, weight_loop
+from vllm_moe_plugin.ops.measure.audit import Case, audit_case, compiling_pool
+from vllm_moe_plugin.ops.measure.offline import compile_for, meta_launches
+from vllm_moe_plugin.ops.measure.samples import MODELS, Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape, SharedSlots
-from vllm_moe_plugin.ops.testing.assembly import statistics
-from vllm_moe_plugin.ops.testing.audit import Case, audit_case, compiling_pool
-from vllm_moe_plugin.ops.testing.limits import LEAST_OCCUPANCY
-from vllm_moe_plugin.ops.testing.offline import compile_for, meta_launches
-from vllm_moe_plugin.ops.testing.samples import MODELS, Sampler, in_format
-from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side, package_folder
+from vllm_moe_plugin.tools import floors, main
+from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side, tuned_configs
 
 pytestmark = pytest.mark.xdist_group("audit")
 
@@ -63,15 +64,17 @@ def test_the_chosen_tiles_compile_within_the_cards_limits(in_child, arch, format
     assert [finding.breaches for finding in findings if finding.breaches] == []
     found = [instruction in each.statistics.matrix_instruction for each in findings if each.tile]
     assert found == [tokens > 1] * 2
+    if arch != "sm_90":
+        assert {each.statistics.weight_load_bits for each in findings if each.tile} == {128}
 
 
 @pytest.mark.parametrize(
     ("tile", "breach"),
-    [(Tile(16, 256, 128, 8, 3), "shared memory, of 65536"), (Tile(16, 16, 32, 4, 2), "-bit weight loads")],
+    [(grouped(16, 256, 128, 8, 3), "shared memory, of 65536"), (grouped(256, 256, 64, 8, 2), "spilled")],
 )
 def test_a_bad_tile_is_a_breach(in_child, tile, breach):
     findings = in_child(audit_case, case("gfx942", "bf16", 1, tiles=Tiles(tile, tile)))
-    assert breach in " ".join(findings[2].breaches)
+    assert breach in " ".join(findings[1].breaches)
 
 
 def assembly(arch, tokens, options):
@@ -103,41 +106,69 @@ def test_a_real_fence_is_seen(in_child, arch):
     assert in_child(fences_of_an_atomic, arch) > 0
 
 
-@pytest.mark.parametrize(
-    ("format", "tokens", "tiles", "breach"),
-    [
-        ("Q4_K", 1, Tiles(*[Tile(16, 64, 128, 4, 2)] * 2), "an issue share of"),
-        ("bf16", 8, Tiles(*[Tile(1, 4, 512, 1, 1)] * 2), "under even routing"),
-        ("Q4_K", 1, Tiles(*[Tile(16, 256, 128, 2, 1)] * 2), "an occupancy of"),
-    ],
-)
-def test_a_costly_form_is_a_breach(in_child, format, tokens, tiles, breach):
-    findings = in_child(audit_case, case("gfx942", format, tokens, tiles=tiles))
-    assert breach in " ".join(next(each for each in findings if each.tile).breaches)
+def loop_of(arch, format, tile, fp8_activations=False):
+    profile = PROFILES[arch]
+    compile_for(profile)
+    shape = in_format(Shape(8, 2048, 2048, 2), format, profile.fp8)
+    launches = meta_launches(shape, 512, Tiles(tile, tile, fp8_activations), profile)
+    listings = [each.compile().asm["amdgcn"] for each in launches if each.gemm]
+    return [[each.text for each in weight_loop(read_instructions(text, in_a_format))] for text in listings]
 
 
-@pytest.mark.parametrize(
-    "arch", ["gfx950", *(pytest.param(a, marks=pytest.mark.slow) for a in AMD_TARGETS if a != "gfx950")]
-)
-def test_the_least_occupancy_is_half_of_vllms(in_child, arch):
-    both = [
-        in_child(compile_side_by_side, package_folder("vllm"), case(arch, name, 4))
-        for name in ("bf16", "fp8_block128")
-    ]
-    assert 2 * LEAST_OCCUPANCY[arch] >= max(each.vllm.occupancy for each in both) > 0
+def test_the_options_reach_the_machine_code(in_child):
+    for format, option, mark in [
+        ("bf16", dict(non_temporal=True), " nt"),
+        ("Q4_K", dict(non_temporal=True), " nt"),
+        ("bf16", dict(kpack=2), "ds_read_b128"),
+        ("bf16", dict(pingpong=True), "s_setprio"),
+    ]:
+        tiles = grouped(64, 64, 128), grouped(64, 64, 128, **option)
+        assert [mark in " ".join(in_child(loop_of, "gfx942", format, each)[0]) for each in tiles] == [
+            False,
+            True,
+        ]
+
+
+@pytest.mark.parametrize(("format", "most"), [("fp8", 0), ("fp8_block128", 32 + 8)])
+def test_fp8_rescales_once_a_block_and_never_by_channel(in_child, format, most):
+    """A lane holds 32 sums, in four rows."""
+    for loop in in_child(loop_of, "gfx942", format, grouped(128, 128, 128, 8), True):
+        multiplies = [text for text in loop if re.match(r"v_(pk_)?(mul|fmac?|add)_f32", text)]
+        assert most // 2 <= sum(2 if "_pk_" in text else 1 for text in multiplies) <= most
 
 
 @pytest.mark.parametrize("format", ["bf16", "Q4_K"])
 def test_upstreams_kernels_get_the_same_figures(in_child, format):
-    theirs = in_child(compile_side_by_side, package_folder("vllm"), case("gfx942", format, 1)).vllm
+    theirs = in_child(compile_side_by_side, case("gfx942", format, 1))[0].theirs
     assert None not in dataclasses.astuple(theirs) and theirs.issue_share > 0
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", pytest.param("gfx1100", marks=pytest.mark.slow)])
 def test_fp8_decode_is_a_quarter_of_vllms_instructions_without_fp8_hardware(in_child, arch):
-    package = package_folder("vllm")
-    both = in_child(compile_side_by_side, package, case(arch, "fp8_block128", 4))
-    assert 0 < 4 * both.plugin.instructions <= both.vllm.instructions
+    for both in in_child(compile_side_by_side, case(arch, "fp8_block128", 4)):
+        assert 0 < 4 * both.ours.loop_vector_instructions <= both.theirs.loop_vector_instructions
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block128"])
+def test_the_floors_hold_at_vllms_commonest_tile_and_can_be_missed(in_child, format):
+    ((config, _),) = tuned_configs("gfx942", format).most_common(1)
+    for both in in_child(
+        compile_side_by_side, case("gfx942", format, 512, "mixtral-8x7b"), json.loads(config)
+    ):
+        theirs = both.theirs
+        worse = dataclasses.replace(
+            theirs,
+            loop_vector_instructions=2 * theirs.loop_vector_instructions + 5,
+            loop_loads=2 * theirs.loop_loads + 5,
+            occupancy=theirs.occupancy - 2,
+        )
+        assert floors.misses(both) == [] and len(floors.misses(both._replace(ours=worse))) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_every_floor_holds_on_every_target():
+    assert main(["audit", "--beside-vllm"]) == 0
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])
@@ -149,7 +180,7 @@ def test_fp8_hardware_never_makes_decode_longer_than_widening_by_hand(in_child, 
 
 
 def test_what_ptx_does_not_tell_is_not_reported_as_zero(in_child):
-    gemm = in_child(audit_case, case("sm_90", "bf16", 16))[2]
+    gemm = in_child(audit_case, case("sm_90", "bf16", 16))[1]
     assert gemm.statistics.shared_bytes > 0 and not gemm.breaches
     assert (gemm.statistics.registers, gemm.statistics.spills) == (None, None)
 
@@ -171,9 +202,9 @@ def compiled_rarities():
         options = dict(gated=False, gate_up_bias=draw.normal(4, 256), down_bias=draw.normal(4, 256))
         experts = Experts(table, table, weight_on_input=tokens == 1, **options)
         shape, x = Shape.of(experts, 2, torch.bfloat16), draw.normal(tokens, 256, dtype=torch.bfloat16)
-        kernel = kernel_with(default_tiles(shape, tokens, profile), shape, tokens, profile)
+        tiles = default_tiles(shape, tokens, profile)
         weights = draw.normal(tokens, 2)
-        launches += BoundExperts(experts, shape, profile, kernel).launches(x, weights, weights.int(), x)
+        launches += BoundExperts(experts, shape, profile, tiles).launches(x, weights, weights.int(), x)
     return [statistics(launch.compile()).spills for launch in launches]
 
 

@@ -11,7 +11,7 @@ from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.torch import cpu, static
 from vllm_moe_plugin.ops.backends.triton import launches
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.testing.compare import row_error, tolerance
+from vllm_moe_plugin.ops.measure.compare import row_error, tolerance
 
 each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 decode_and_prefill = pytest.mark.parametrize("tokens", [3, 70])

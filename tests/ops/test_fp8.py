@@ -8,8 +8,8 @@ from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Experts, Fp8Weight, run_experts
 from vllm_moe_plugin.ops.backends.reference import run_reference
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.testing.compare import row_error
-from vllm_moe_plugin.ops.testing.samples import with_static_scales
+from vllm_moe_plugin.ops.measure.compare import row_error
+from vllm_moe_plugin.ops.measure.samples import with_static_scales
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 FORMATS = ["fp8", "fp8_block32", "fp8_block64", "fp8_block128"]

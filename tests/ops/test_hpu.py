@@ -8,8 +8,8 @@ from tests.samples import ACTIVATIONS, ROUTINGS, assert_close, moved, sample
 from vllm_moe_plugin.ops import Experts, Fp8Weight, route, run_experts
 from vllm_moe_plugin.ops.backends.hpu.chip import CHIPS
 from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Recipe, run_traced
+from vllm_moe_plugin.ops.measure.samples import with_static_scales
 from vllm_moe_plugin.ops.spec import Work
-from vllm_moe_plugin.ops.testing.samples import with_static_scales
 
 both_modes = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 # Five of twelve experts, not in order.

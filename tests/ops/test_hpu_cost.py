@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_moe_plugin.ops import run_experts
+from vllm_moe_plugin.ops.measure.samples import Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing.samples import Sampler, in_format
 
 
 class Cost(TorchDispatchMode):

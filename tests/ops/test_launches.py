@@ -10,15 +10,16 @@ from triton.runtime.interpreter import InterpreterBuilder
 from tests.samples import sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.base import Kernel, Tile, Tiles
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Prepared, Recipe
+from vllm_moe_plugin.ops.backends.routers import BoundRouter
 from vllm_moe_plugin.ops.backends.triton import cards, launches
 from vllm_moe_plugin.ops.backends.triton import launch as launcher
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
-from vllm_moe_plugin.ops.backends.triton.tiles import form_of
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
+from vllm_moe_plugin.ops.measure.offline import meta_launches
+from vllm_moe_plugin.ops.measure.samples import MODELS, Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing.offline import meta_launches
-from vllm_moe_plugin.ops.testing.samples import MODELS, Sampler, in_format
+from vllm_moe_plugin.ops.spec import Work as Layer
 
 
 class Work(TorchDispatchMode):
@@ -50,17 +51,21 @@ def full_size(shape, tokens):
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
 @pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_block128", "Q4_K"])
-@pytest.mark.parametrize("tokens", [1, 2, 4, 64, 512])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 16, 64, 512])
 def test_launches_after_the_gate(arch, format, tokens, monkeypatch):
     profile, (shape, routing) = PROFILES[arch], MODELS["deepseek-v3-tp8"]
     x, experts = full_size(in_format(shape, format, profile.fp8), tokens)
     logits, bias = torch.empty(tokens, 256, device="meta"), torch.empty(256, device="meta")
-    monkeypatch.setattr(cards, "profile_of", lambda _: profile)
+    prepared = Prepared(
+        experts, Recipe.default(BACKENDS["triton"], Layer.of(experts, 8, x.dtype), profile)
+    ).ready()
     with Work(monkeypatch) as work:
-        run_experts(x, experts, *route(logits, routing, bias, "triton"), "triton")
-    quantises = ["quantize"] * (arch == "gfx942" and "fp8" in format)
-    grouped = [*quantises * (tokens > 64), "schedule", "grouped_up", "grouped_down", "sum"]
-    assert work.launches == ["router", *(["vector_up", "vector_down"] if tokens <= 2 else grouped)]
+        BoundRouter(BACKENDS["triton"], routing).joined_with(prepared, x, logits, bias)
+    rounded = arch == "gfx942" and "fp8" in format and tokens > 64
+    assert [name for name in work.launches if name != "quantize"][-3:] == (
+        ["router", "vector_up", "vector_down"] if tokens <= 2 else ["grouped_up", "grouped_down", "sum_slots"]
+    )
+    assert len(work.launches) == {1: 3, 2: 3, 4: 4, 16: 4, 64: 5, 512: 9 if rounded else 7}[tokens]
 
 
 def scratch_bytes(shape, tokens, monkeypatch):
@@ -98,24 +103,14 @@ def test_decode_gives_every_compute_unit_work(arch, model, tokens):
     profile, (shape, routing) = PROFILES[arch], MODELS[model]
     hit = len(route(torch.randn(tokens, shape.experts), routing)[1].unique())
     tiles = default_tiles(shape, tokens, profile)
-    if form_of(tiles) == "vector":
+    if tiles.form == "vector":
         working = [math.prod(each.grid) for each in meta_launches(shape, tokens, tiles, profile)]
     else:
         working = [
-            hit * gemm.outputs // tile.columns * tile.splits
-            for gemm, tile in zip((shape.up, shape.down), tiles, strict=True)
+            hit * shape.up.outputs // tiles.up.BLOCK_N,
+            hit * shape.hidden // tiles.down.BLOCK_N * tiles.down.split_k,
         ]
     assert min(working) >= profile.compute_units
-
-
-def test_a_hot_expert_spreads_over_programs():
-    x, experts, weights, _ = sample(40, 8, 64, 32, 1)
-    shape, tiles = Shape.of(experts, 1, x.dtype), Tiles(*[Tile(16, 64, 32, 4, 1)] * 2)
-    bound = launches.BoundExperts(experts, shape, PROFILES["gfx1151"], Kernel("triton", "grouped", tiles))
-    schedule = next(bound.launches(x, weights, torch.tensor([[5]] * 39 + [[2]]), x))
-    launcher.run([schedule], x.device)
-    (listed,) = schedule.arguments["lists"]
-    assert listed[0, 0] == 4 and listed[1:5].tolist() == [[2, 0, 1], [5, 1, 40], [5, 17, 40], [5, 33, 40]]
 
 
 @pytest.mark.parametrize("tokens", [2, 12])

@@ -1,17 +1,16 @@
-"""How `audit` reads assembly, and that each of its limits can be breached."""
+"""How `audit` reads assembly, and that each of its gates can be breached."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from vllm_moe_plugin.ops.backends.base import Tile
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
-from vllm_moe_plugin.ops.testing import assembly
-from vllm_moe_plugin.ops.testing.limits import gemm_breaches
-from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
-from vllm_moe_plugin.ops.testing.traffic import read_ratio, read_ratios
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
+from vllm_moe_plugin.ops.measure import assembly
+from vllm_moe_plugin.ops.measure.audit import breaches
+from vllm_moe_plugin.ops.measure.samples import MODELS
+from vllm_moe_plugin.ops.measure.traffic import read_ratio, read_ratios
 
 # A scan of the ids, then the weights' loop, whose second block has been moved after its exit.
 LISTING = """
@@ -45,7 +44,8 @@ def test_the_issue_share_of_a_loop_counted_by_hand():
     instructions = assembly.read_instructions(LISTING, assembly.in_a_format)
     # and, cvt and fmac, on 64 lanes that load 16 bytes each. An MI300X: 304 units, 2.1 GHz, 5,300 GB/s.
     by_hand = 3 * 64 / 1024 / (304 * 64 * 2.1 / 5300)
-    assert assembly.issue_share(instructions, "gfx942", 64, 1024, steps=7) == pytest.approx(by_hand)
+    assert assembly.step_costs(instructions, steps=7) == (3, 1, 1)
+    assert 3 * 64 / 1024 / assembly.lane_budget("gfx942") == pytest.approx(by_hand)
     assert [each.weight_bits for each in instructions][:6] == [0, 0, 0, 0, 128, 0]
 
 
@@ -55,37 +55,18 @@ def test_reads_counted_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("arch", "format", "figure", "limit", "beyond", "breach"),
-    [
-        ("gfx1100", "Q4_K", "issue_share", 0.6, 0.61, "issue share"),
-        ("gfx1201", "fp8", "issue_share", 0.6, 0.61, "issue share"),
-        ("gfx1100", "Q8_0", "issue_share", 0.6, 0.61, "issue share"),
-        ("gfx90a", "Q4_K", "issue_share", 1.0, 1.01, "issue share"),
-        ("gfx1100", "Q6_K", "issue_share", 1.0, 1.01, "issue share"),
-        ("gfx950", "Q4_K", "issue_share", 1.56, 1.57, "issue share"),
-        ("gfx942", "bf16", "fences", 0, 1, "device-wide fences"),
-        ("gfx942", "bf16", "read_ratio_even", 1.15, 1.16, "under even routing"),
-        ("gfx942", "bf16", "read_ratio_skewed", 1.5, 1.51, "under skewed routing"),
-        ("gfx950", "bf16", "occupancy", 4, 3, "an occupancy of 3"),
-    ],
+    ("figure", "limit", "breach"),
+    [("shared_bytes", 65536, "shared memory"), ("spills", 0, "spilled"), ("fences", 0, "device-wide fences")],
 )
-def test_a_limit_is_a_breach(arch, format, figure, limit, beyond, breach):
-    shape, fine = (
-        in_format(MODELS["olmoe"][0], format),
-        assembly.Statistics(0, occupancy=8, weight_load_bits=128),
-    )
-
-    def breaches(value):
-        found = replace(fine, **{figure: value})
-        return gemm_breaches(found, Tile(1, 4, 512, 1, 1), shape.up, shape, 1, PROFILES[arch])
-
-    (found,) = breaches(beyond)
-    assert breach in found and breaches(limit) == []
+def test_facts_are_gates_and_models_are_not(figure, limit, breach):
+    slow = assembly.Statistics(0, occupancy=1, issue_share=9.0, read_ratio_even=4.0)
+    (found,) = breaches(replace(slow, **{figure: limit + 1}), PROFILES["gfx942"])
+    assert breach in found and breaches(replace(slow, **{figure: limit}), PROFILES["gfx942"]) == []
 
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32, 64])
 def test_every_decode_range_reads_its_experts_about_once(model, tokens):
     shape = MODELS[model][0]
-    even, skewed = read_ratios(shape, tokens, default_tiles(shape, tokens, PROFILES["gfx942"]).up.rows)
+    even, skewed = read_ratios(shape, tokens, default_tiles(shape, tokens, PROFILES["gfx942"]).up.BLOCK_M)
     assert 1 <= even <= 1.15 and 1 <= skewed <= 1.5

@@ -11,8 +11,8 @@ from tests.samples import assert_close, sample
 from vllm_moe_plugin.ops import Experts, Routing, run_experts
 from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.formats import FORMATS, KINDS
+from vllm_moe_plugin.ops.measure.samples import MODELS
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing.samples import MODELS
 from vllm_moe_plugin.tools import main
 
 

@@ -11,9 +11,9 @@ from vllm_moe_plugin.ops import CachedExperts, Experts, run_experts
 from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Recipe
 from vllm_moe_plugin.ops.backends.triton import launch
 from vllm_moe_plugin.ops.formats import FORMATS
+from vllm_moe_plugin.ops.measure.samples import with_static_scales
 from vllm_moe_plugin.ops.offload import Pool
 from vllm_moe_plugin.ops.spec import Work
-from vllm_moe_plugin.ops.testing.samples import with_static_scales
 
 BOTH = pytest.mark.parametrize("backend", ["torch", "triton"])
 ON_TRITON_IN_CI = ("bf16", "fp8_block128", "int4", "nvfp4", "MXFP4", "IQ2_XS", "aiter_fp8")
@@ -154,7 +154,7 @@ def test_prefill_copies_ahead_and_takes_what_the_pool_has(launched):
     assert torch.equal(runs[1](x, weights, ids), expected) and torch.equal(
         pool.shelves[0].state.owner, owners
     )
-    grouped = ["schedule", "grouped_up", "grouped_down", "sum"]
+    grouped = ["schedule", "grouped_up", "grouped_down", "sum_slots"]
     assert launched == ["plan", "stage", "stage", *grouped, "plan", *grouped]
     assert pool.counts().bytes_copied - before == 6 * (first.gate_up[0].nbytes + first.down[0].nbytes)
 

@@ -1,17 +1,15 @@
-import math
 import random
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from tests.samples import grouped
+from vllm_moe_plugin.ops.backends.base import Tiles
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES, profile_from
-from vllm_moe_plugin.ops.backends.triton.defaults import _fit, default_tiles
-from vllm_moe_plugin.ops.backends.triton.tiles import why_unsound
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles, fitted, offered_tiles, why_unsound
 from vllm_moe_plugin.ops.formats.base import FORMATS
+from vllm_moe_plugin.ops.measure.samples import MODELS, in_format
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing.samples import MODELS, in_format
 
 
 def card(arch, units, gib, name="", wave=64, integrated=False):
@@ -25,13 +23,14 @@ UNKNOWN = card("gfx1030", 40, 16, wave=32)
 @pytest.mark.parametrize("profile", [*PROFILES.values(), UNKNOWN], ids=lambda profile: profile.arch)
 def test_any_shape_gets_a_sound_tile(profile):
     pick = random.Random(0)
-    for _ in range(1500):
+    for _ in range(600):
         format, experts = pick.choice(list(FORMATS)), pick.choice([1, 8, 60, 256, 1024])
         unit = FORMATS[format].block_values if FORMATS[format].is_packed else pick.choice([1, 32, 128])
         sizes = unit * pick.randint(1, 60), unit * pick.randint(1, 60), pick.randint(1, min(experts, 32))
         shape = Shape(experts, *sizes, pick.choice(["bf16", "fp16", "fp32"]), gated=pick.random() < 0.8)
         shape, tokens = in_format(shape, format, profile.fp8), int(2 ** pick.uniform(0, 14))
-        assert why_unsound(default_tiles(shape, tokens, profile), shape, tokens, profile) is None, shape
+        for tiles in offered_tiles(shape, tokens, profile):
+            assert why_unsound(tiles, shape, tokens, profile) is None, shape
 
 
 @pytest.mark.fault(row=18)
@@ -44,11 +43,9 @@ def test_every_untuned_token_count_has_a_sound_block_fp8_tile(arch):
 
 @pytest.mark.fault(row=17)
 def test_a_tile_that_overflows_is_refused_and_shrunk():
-    shape, profile, large = MODELS["mixtral-8x7b"][0], PROFILES["gfx942"], Tile(128, 256, 128, 8, 4)
+    shape, profile, large = MODELS["mixtral-8x7b"][0], PROFILES["gfx942"], grouped(128, 256, 128, 8, 4)
     assert "of 65536 shared bytes" in why_unsound(Tiles(large, large), shape, 4096, profile)
-    fitted = _fit(large, shape.up, shape, 4096, profile)
-    assert math.prod(fitted) < math.prod(large)
-    assert why_unsound(Tiles(fitted, fitted), shape, 4096, profile) is None
+    assert why_unsound(fitted(Tiles(large, large), shape, 4096, profile), shape, 4096, profile) is None
 
 
 @pytest.mark.fault(row=24)
@@ -66,11 +63,31 @@ def test_partitions_nvidia_and_unknown_cards():
     assert profile_from(SimpleNamespace(**h100, is_integrated=False)) == PROFILES["sm_90"]
 
 
-def test_instinct_and_radeon_get_their_own_tiles():
-    shape = MODELS["qwen3-30b-a3b"][0]
-    for tokens in (1, 4096):
-        assert len({default_tiles(shape, tokens, PROFILES[arch]) for arch in ("gfx942", "gfx1100")}) == 2
-    assert PROFILES["gfx942"].fp8 == torch.float8_e4m3fnuz
+@pytest.mark.parametrize(
+    ("arch", "format", "tokens", "measured"),
+    [
+        ("gfx942", "bf16", 64, (16, 64, 128, 4, 2)),
+        ("gfx942", "fp8", 64, (16, 64, 256, 4, 2)),
+        ("gfx942", "mxfp4", 64, (16, 64, 256, 4, 1)),
+        ("gfx942", "bf16", 4096, (128, 128, 64, 8, 2)),
+        ("gfx942", "fp8", 4096, (128, 256, 128, 8, 2)),
+        ("gfx942", "fp8_block128", 4096, (128, 128, 128, 8, 2)),
+        ("gfx950", "mxfp4", 64, (16, 64, 512, 4, 2)),
+        ("gfx1201", "fp8_block128", 64, (16, 128, 128, 8, 2)),
+    ],
+)
+def test_defaults_are_the_tiles_that_others_measured(arch, format, tokens, measured):
+    profile = PROFILES[arch]
+    tile = default_tiles(in_format(MODELS["qwen3-30b-a3b"][0], format, profile.fp8), tokens, profile).up
+    assert (tile.BLOCK_M, tile.BLOCK_N, tile.BLOCK_K, tile.num_warps, tile.num_stages) == measured
+
+
+def test_candidates_differ_in_kind():
+    profile = PROFILES["gfx942"]
+    offered = offered_tiles(in_format(MODELS["qwen3-30b-a3b"][0], "fp8", profile.fp8), 4, profile)
+    for option in ("form", "non_temporal", "kpack", "split_k", "BLOCK_K"):
+        assert len({getattr(tiles.up, option) for tiles in offered}) > 1
+    assert [tiles.fp8_activations for tiles in offered] == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,28 @@
 import itertools
 import math
+from dataclasses import astuple, replace
 
 import pytest
 import torch
 
+from tests.ops.test_store import tiles_for
+from tests.samples import grouped
 from vllm_moe_plugin.ops import Routing
-from vllm_moe_plugin.ops.backends.base import Tile, Tiles
+from vllm_moe_plugin.ops.backends.base import Tiles
 from vllm_moe_plugin.ops.backends.triton import TritonBackend
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles, vector_tiles
-from vllm_moe_plugin.ops.backends.triton.tiles import why_unsound
-from vllm_moe_plugin.ops.backends.triton.tuning import read_entries, tiles_for
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles, offered_tiles, why_unsound
+from vllm_moe_plugin.ops.backends.triton.tuning import Entry, read_entries, save_entry
+from vllm_moe_plugin.ops.measure import bench
+from vllm_moe_plugin.ops.measure import tune as tuner
 from vllm_moe_plugin.ops.spec import Shape, Work
-from vllm_moe_plugin.ops.testing import bench
-from vllm_moe_plugin.ops.testing import tune as tuner
 
 CARD, SHAPE = PROFILES["gfx1151"], Shape(256, 2048, 512, 8)
 DEFAULT = default_tiles(SHAPE, 16, CARD)
-BEST = Tiles(DEFAULT.up._replace(columns=16, warps=2), DEFAULT.down._replace(depth=32))
+BEST = Tiles(
+    replace(DEFAULT.up, BLOCK_N=16, num_warps=2, waves_per_eu=2),
+    replace(DEFAULT.down, BLOCK_K=32, non_temporal=False),
+)
 
 
 class Card:
@@ -27,9 +32,8 @@ class Card:
         self.best, self.spills, self.wrong, self.raced = best, spills, wrong, []
 
     def time(self, tiles):
-        return 10 + sum(
-            abs(math.log2(a / b)) for a, b in zip(sum(tiles, ()), sum(self.best, ()), strict=True)
-        )
+        sizes = (astuple(each.up)[1:] + astuple(each.down)[1:] for each in (tiles, self.best))
+        return 10 + sum(abs(math.log2((1 + a) / (1 + b))) for a, b in zip(*sizes, strict=True))
 
     def race(self, tokens, tiles):
         self.raced.append((tokens, tiles))
@@ -56,10 +60,10 @@ def test_the_default_stays_unless_it_is_beaten():
 
 
 def test_compile_results_prune_before_timing_and_wrong_results_never_win():
-    card = Card(spills=lambda tiles: tiles.up.warps == 2, wrong=lambda tiles: tiles.down.depth == 32)
+    card = Card(spills=lambda tiles: tiles.up.num_warps == 2, wrong=lambda tiles: tiles.down.BLOCK_K == 32)
     *_, last = card.tune()
-    assert not any(tiles.up.warps == 2 for _, tiles in card.raced)
-    assert (last.tiles.up.columns, last.tiles.down.depth) == (16, 64)
+    assert not any(tiles.up.num_warps == 2 for _, tiles in card.raced)
+    assert (last.tiles.up.BLOCK_N, last.tiles.down.BLOCK_K) == (16, 64)
 
 
 def test_the_budget_is_kept_and_shared():
@@ -71,9 +75,9 @@ def test_the_budget_is_kept_and_shared():
 @pytest.mark.fault(row=25)
 def test_an_interrupted_search_resumes_without_repeating_itself():
     first, second = Card(), Card()
-    *_, kept = itertools.islice(first.tune(60), 12)
+    *_, kept = itertools.islice(first.tune(), 24)
     assert read_entries(CARD) == [kept] and kept.tuned_us < kept.default_us
-    *_, last = second.tune(60)
+    *_, last = second.tune()
     assert not set(first.raced) & set(second.raced)
     assert last.tiles == BEST
 
@@ -82,8 +86,8 @@ def test_the_real_race_checks_the_result_first(monkeypatch):
     monkeypatch.setattr(bench, "ROTATED_BYTES", 1)
     monkeypatch.setattr(bench.Workload, "_turns", lambda *_: 1)
     work = bench.Workload(Shape(2, 32, 32, 1), Routing(1), torch.device("cpu"))
-    race, tiles = tuner.racing(work, CARD), Tiles(*[Tile(16, 64, 32, 2, 1)] * 2)
-    monkeypatch.setattr(tuner, "default_tiles", lambda *_: tiles)
+    race, tiles = tuner.racing(work, CARD), Tiles(*[grouped(16, 64, 32, 2, 1)] * 2)
+    monkeypatch.setattr(tuner, "offered_tiles", lambda *_: [tiles])
     assert len(race(1, tiles)) == 2
     right = tuner.BoundExperts.__call__
     monkeypatch.setattr(tuner.BoundExperts, "__call__", lambda *arguments: 2 * right(*arguments))
@@ -91,14 +95,22 @@ def test_the_real_race_checks_the_result_first(monkeypatch):
 
 
 def test_the_real_screen_refuses_a_tile_that_spills():
-    spilling = Tiles(*[Tile(16, 256, 32, 1, 1)] * 2)
+    spilling = Tiles(*[grouped(16, 256, 32, 1, 1)] * 2)
     with tuner.screening(SHAPE, CARD) as screen:
         assert list(screen(16, [DEFAULT, spilling])) == [True, False]
 
 
 def test_the_search_crosses_to_the_other_form():
-    vector = vector_tiles(SHAPE, 8, CARD)
-    best = vector._replace(up=vector.up._replace(columns=2 * vector.up.columns))
+    vector = next(tiles for tiles in offered_tiles(SHAPE, 8, CARD) if tiles.form == "vector")
+    best = replace(default_tiles(SHAPE, 8, CARD), down=replace(vector.down, BLOCK_N=2 * vector.down.BLOCK_N))
     *_, last = Card(best).tune(tokens=(8,))
-    assert default_tiles(SHAPE, 8, CARD).up.rows > 1 and last.tiles == best
-    assert TritonBackend().candidates(Work(SHAPE, None), CARD, 8)[0][1:4] == ("vector", best, "tuned")
+    first = TritonBackend().candidates(Work(SHAPE, None), CARD, 8)[0]
+    assert last.tiles == best and (first.form, first.tiles, first.source) == ("grouped+vector", best, "tuned")
+
+
+def test_what_other_kernels_measured_is_raced_again():
+    slow = replace(DEFAULT, up=replace(DEFAULT.up, BLOCK_M=64))
+    save_entry(CARD, Entry(SHAPE, 16, slow, (slow, BEST), 100.0, 1.0, revision="other"))
+    card = Card()
+    *_, last = card.tune()
+    assert card.raced[0] == (16, slow) and last.tiles == BEST

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.real_vllm import config_for
+from vllm_moe_plugin.ops.measure import samples
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing import samples
 from vllm_moe_plugin.tools import main
 
 

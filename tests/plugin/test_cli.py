@@ -13,7 +13,7 @@ from vllm_moe_plugin.ops.backends.torch import cpu
 from vllm_moe_plugin.ops.backends.triton import cards
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tuning import tuning_path
-from vllm_moe_plugin.ops.testing import bench
+from vllm_moe_plugin.ops.measure import bench
 from vllm_moe_plugin.tools import audit, tune
 from vllm_moe_plugin.tools.config import EXPERT_COUNTS, read_config
 from vllm_moe_plugin.tools.explain import record_json
@@ -30,8 +30,8 @@ def test_explain_r1_on_an_mi300x(cli):
     assert layer["format"] == "fp8_block128 (e4m3fnuz) weights, bf16 activations"
     assert layer["by vLLM"] == "shared experts, output scale 2.5"
     first, *_, last = layer["kernels"]
-    assert (first["kernel"], first["source"]) == ("triton decode", "default")
-    assert last["kernel"] == "triton prefill, FP8 activations"
+    assert (first["kernel"], first["source"]) == ("triton vector", "default")
+    assert last["kernel"] == "triton grouped, FP8 activations"
 
 
 def test_explain_r1_on_a_gaudi_3(cli):
@@ -118,7 +118,7 @@ def test_an_interrupted_tune_reports_and_keeps_what_it_had(cli, monkeypatch):
 def test_audit_exits_by_its_findings(cli, monkeypatch):
     arguments = "audit", "olmoe", "--device", "gfx942", "--tokens", 1
     assert "3 kernels compiled, 0 in breach" in cli(*arguments)
-    case, large = audit.Case, Tile(16, 256, 128, 8, 3)
+    case, large = audit.Case, Tile("grouped", 16, 256, 128, 8, 3)
     monkeypatch.setattr(audit, "Case", lambda *fields, **named: case(*fields, Tiles(large, large), **named))
     assert not cli(*arguments, "--json", status=1)["passed"]
 

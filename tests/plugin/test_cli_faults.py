@@ -14,8 +14,8 @@ from transformers import AutoConfig, Qwen3MoeConfig
 from tests.producers import PRODUCERS
 from vllm_moe_plugin.ops import Routing
 from vllm_moe_plugin.ops.backends.torch import cpu
+from vllm_moe_plugin.ops.measure import samples
 from vllm_moe_plugin.ops.spec import Shape, make_activation
-from vllm_moe_plugin.ops.testing import samples
 from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.tools import layers, main
 

@@ -85,7 +85,7 @@ def test_a_graph_traced_at_prefill_chooses_decode_kernels(config, launched, opti
     block = Block(config, **options).adopted()
     with step(config):
         compiled, counter = traced_once(block, block.tokens(80))
-        assert launched[-1] == "sum"
+        assert launched[-1] == "sum_slots"
         x = block.tokens(1)
         assert_close(compiled(x), block.expected(x))
     assert (launched[-1], counter.frame_count) == ("vector_down", 1)
@@ -102,7 +102,7 @@ def test_a_range_left_to_upstream_stays_there_in_a_traced_graph(config, launched
         assert launched == []
         x = block.tokens(3)
         assert_close(compiled(x), block.expected(x))
-    assert launched == ["router", "schedule", "grouped_up", "grouped_down", "sum"]
+    assert launched == ["route_and_schedule", "grouped_up", "grouped_down", "sum_slots"]
 
 
 def test_a_swapped_gate_compiles(config, backend):

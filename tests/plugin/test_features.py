@@ -146,7 +146,7 @@ def stored_by(name):
 
 def taken_by_aiter(block):
     vars(block.layer.quant_method).update(
-        as_loaded=False, unquantized_backend=enum.Enum("Kernel", "AITER").AITER
+        as_loaded=False, unquantized_backend=enum.Enum("KernelConfig", "AITER").AITER
     )
 
 

@@ -11,7 +11,7 @@ from tests.samples import assert_close
 from vllm_moe_plugin import patches
 from vllm_moe_plugin.integrations.vllm import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops.testing.compare import row_error
+from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.plan.plan import Plan
 
 pytestmark = [pytest.mark.seam, pytest.mark.fault(row=1)]

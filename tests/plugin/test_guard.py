@@ -1,8 +1,6 @@
 import json
 import random
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +12,8 @@ from tests.samples import assert_close
 from tests.samples import by_phase as Plan
 from vllm_moe_plugin.integrations.vllm import adopt, upstream
 from vllm_moe_plugin.ops.backends.triton import launches
-from vllm_moe_plugin.ops.testing.timing import Timing
-from vllm_moe_plugin.plan import guard, trial, verdicts
+from vllm_moe_plugin.ops.measure.timing import Timing
+from vllm_moe_plugin.plan import race, trial, verdicts
 from vllm_moe_plugin.plan.layer import PreparedLayer
 from vllm_moe_plugin.plan.plan import strictest
 from vllm_moe_plugin.runners.host import HostRunner
@@ -41,8 +39,9 @@ def break_kernel(monkeypatch):
     right = launches.BoundExperts.__call__
 
     def install(name, when=lambda tokens: True):
-        def run(bound, x, *rest):
-            return BREAKAGES[name](right, bound, x, *rest) if when(len(x)) else right(bound, x, *rest)
+        def run(bound, x, weights, ids, **rest):
+            out = right(bound, x, weights, ids, **rest)  # which may also route
+            return BREAKAGES[name](right, bound, x, weights, ids) if when(len(x)) else out
 
         monkeypatch.setattr(launches.BoundExperts, "__call__", run)
 
@@ -102,7 +101,7 @@ def timed(monkeypatch):
             return [Timing(ratio, 0, 0), Timing(1, 0, 0)]
 
         monkeypatch.setattr(HostRunner, "can_time", lambda *_: True)
-        monkeypatch.setattr(guard, "time_side_by_side", side_by_side)
+        monkeypatch.setattr(race, "time_side_by_side", side_by_side)
 
     return install
 
@@ -195,14 +194,8 @@ def test_a_newer_cache_is_left_whole(cache, log):
     assert verdicts.verdict_path().read_text() == newer and "not cached" in log[0]
 
 
-def test_a_version_1_cache_opens_whole(cache):
-    cache.mkdir()
-    shutil.copy(Path(__file__).parents[1] / "stored/verdicts-v1.json", verdicts.verdict_path())
-    assert verdicts.recall("key") == Plan("triton", "slower", prefill=False, by_choice=True)
-
-
 def test_writers_at_once_lose_nothing():
     keys = [str(number) for number in range(24)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda key: verdicts.remember(key, Plan(key)), keys))
-    assert [verdicts.recall(key) for key in keys] == list(map(Plan, keys))
+        list(pool.map(lambda key: verdicts.remember(key, Plan(None, key)), keys))
+    assert [verdicts.recall(key) for key in keys] == [Plan(None, key) for key in keys]

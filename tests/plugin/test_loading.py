@@ -1,5 +1,6 @@
 """What surrounds adoption: other models of the same server, vLLM's caches, and its memory options."""
 
+import contextlib
 import copy
 import types
 from unittest import mock
@@ -9,14 +10,16 @@ import torch
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.v1.worker.gpu_worker import Worker
 
 from tests.real_vllm import Block, config_for, on_plugin
 from tests.samples import by_phase
 from vllm_moe_plugin import patches
-from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.testing import timing
-from vllm_moe_plugin.plan import guard
-from vllm_moe_plugin.runners import RocmRunner
+from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
+from vllm_moe_plugin.ops.measure import timing
+from vllm_moe_plugin.ops.measure.timing import Timing
+from vllm_moe_plugin.plan import guard, race
+from vllm_moe_plugin.runners import HostRunner
 from vllm_moe_plugin.settings import PluginError
 
 pytestmark = pytest.mark.seam
@@ -62,10 +65,40 @@ def test_weights_that_only_seem_to_be_on_the_card_are_left(config, log):
     assert on_plugin(block.adopted()) == [False] and "offloaded to the CPU" in log[1]
 
 
-@pytest.mark.parametrize("option", ["", "enable_sleep_mode", "enable_cumem_allocator"])
-def test_nothing_is_timed_inside_a_memory_pool(option):
-    config = types.SimpleNamespace(model_config=types.SimpleNamespace(**{option: True}))
-    assert RocmRunner(PROFILES["gfx942"], torch.device("cuda")).can_time(config) == (not option)
+@pytest.mark.parametrize("option", ["enable_sleep_mode", "enable_cumem_allocator"])
+@pytest.mark.parametrize("in_a_worker", [True, False])
+def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_worker, monkeypatch, log):
+    events = []
+
+    class Loader(DenseLoader):
+        def load_model(self, vllm_config, model_config):
+            return Block(config)
+
+    @contextlib.contextmanager
+    def memory_pool(tag):
+        events.append("open")
+        yield
+        events.append("closed")
+
+    def timed(runs, place, samples):
+        events.append("timed")
+        return [Timing(1, 0, 0)] * len(runs)
+
+    def load(**_):
+        Loader(config.load_config).load_model(config, config.model_config)
+
+    setattr(config.model_config, option, True)
+    monkeypatch.setattr(HostRunner, "can_time", lambda _: True)
+    monkeypatch.setattr(race, "time_side_by_side", timed)
+    if in_a_worker:
+        worker = HostWorker(config, 0, 0, "")
+        worker.model_runner = mock.Mock(load_model=load, intermediate_tensors=None)
+        worker._maybe_get_memory_pool_context = memory_pool
+        Worker.load_model(worker)
+    else:
+        load()
+    assert "1/1 layers on torch" in log[0]
+    assert list(dict.fromkeys(events)) == (["open", "closed", "timed"] if in_a_worker else [])
 
 
 def test_a_failed_capture_restores_the_stream(monkeypatch):

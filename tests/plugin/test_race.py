@@ -1,21 +1,24 @@
 """The race between a card's candidates and upstream, by a clock that the contenders advance."""
 
-import contextlib
 import functools
+import json
 import types
 from dataclasses import replace
 
 import pytest
 import torch
+from vllm.model_executor.layers.fused_moe import fused_moe
 
-from vllm_moe_plugin.integrations.vllm import adopt
+from tests.samples import grouped
+from vllm_moe_plugin.integrations.vllm import adopt, tuned
 from vllm_moe_plugin.integrations.vllm.report import Report
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches, routing
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.measure import timing
+from vllm_moe_plugin.ops.offload import CachedLayer, Pool
 from vllm_moe_plugin.ops.spec import Shape, make_activation
-from vllm_moe_plugin.ops.testing import timing
-from vllm_moe_plugin.plan import guard
+from vllm_moe_plugin.plan import guard, race
 from vllm_moe_plugin.plan.plan import plan
 from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.runners import RocmRunner
@@ -25,25 +28,33 @@ RECORD = LayerRecord(Shape(64, 64, 32, 2), make_activation("silu", True, False),
 CARD = RocmRunner(PROFILES["gfx942"], torch.device("cpu"))
 
 
-class Track:
-    """A card on which the vector form takes 2.8 µs a token, the grouped form 12, and upstream `theirs`."""
+def by_form(tiles, tokens):
+    return sum(1.4 * tokens if tile.form == "vector" else 6 for tile in (tiles.up, tiles.down))
 
-    name, undisturbed = "upstream", contextlib.nullcontext
 
-    def __init__(self, monkeypatch, theirs=lambda tokens: 20, wrong=lambda kernel: False):
+class Track(race.Rival):
+    """A card on which a GEMM takes 1.4 µs a token in the vector form and 6 in the grouped one."""
+
+    name = "upstream"
+
+    def __init__(self, monkeypatch, theirs=lambda tokens: 20, wrong=lambda tiles: False, ours=by_form):
         self.now, self.readings, self.theirs, self.source = 0.0, 0, theirs, RandomLayer(RECORD, CARD)
         self.guard = guard.Guard(CARD, 128, timed=True)
 
-        def kernel(bound, x, weights, ids):
-            self.now += 1e-6 * (2.8 * len(x) if bound.kernel.form == "vector" else 12)
-            return run_experts(x, bound.experts, weights, ids) * (2 if wrong(bound.kernel) else 1)
+        def kernel(bound, x, weights, ids, router=None):
+            if router:
+                weights[:], ids[:] = route(router.arguments["logits"].data, RECORD.routing)
+            ids = ids if bound.slots.places is None else bound.slots.places[ids]
+            self.now += 1e-6 * ours(bound.tiles, len(x))
+            return run_experts(x, bound.experts, weights, ids) * (2 if wrong(bound.tiles) else 1)
 
         monkeypatch.setattr(launches.BoundExperts, "__call__", kernel)
+        monkeypatch.setattr(TritonBackend, "compile", lambda *_: None)
         monkeypatch.setattr(
             routing.FusedRouter, "__call__", lambda router, logits, *_: route(logits, router.routing)
         )
         timer = functools.partial(timing.time_side_by_side, sample_seconds=0, clock=self.clock)
-        monkeypatch.setattr(guard, "time_side_by_side", timer)
+        monkeypatch.setattr(race, "time_side_by_side", timer)
 
     def clock(self):
         self.readings += 1
@@ -53,14 +64,13 @@ class Track:
         self.now += 1e-6 * self.theirs(len(batch.x))
         return run_experts(batch.x, self.source.experts(), *route(batch.logits, RECORD.routing))
 
-    def whole_layer(self, routed):
-        return routed
-
     def can_run(self, batch):
         return True
 
-    def judge(self):
-        return self.guard.judge(RECORD, self.source, plan(RECORD, CARD.device, "triton"), self)
+    def judge(self, record=RECORD):
+        verdict = self.guard.judge(record, self.source, plan(record, CARD.device, "triton"), self)
+        self.guard.store(record, verdict)
+        return verdict
 
 
 def forms(verdict, *token_counts):
@@ -83,17 +93,15 @@ def test_the_fastest_wins_each_range_and_a_loss_costs_only_that_range(monkeypatc
         None,
         "grouped",
     ]
-    assert (verdict.at(2).our_us, verdict.at(2).upstream_us) == (
-        pytest.approx((5.6, 5.6, 12)),
-        pytest.approx(20),
-    )
+    times = verdict.at(2).our_us
+    assert (times[0], times[-1], verdict.at(2).upstream_us) == pytest.approx((5.6, 12, 20))
     _, left, won = Report([verdict], "triton", "gfx942", 41).lines
     assert "at 9 to 16 tokens: the plugin takes 1.20 times as long" in left
     assert "(the guard took 41 s): 1 token 3 µs against 20 (vector); 2 tokens 6 µs" in won
 
 
 def test_a_quick_but_wrong_candidate_never_wins(monkeypatch, log):
-    verdict = Track(monkeypatch, wrong=lambda kernel: kernel.form == "vector").judge()
+    verdict = Track(monkeypatch, wrong=lambda tiles: "vector" in tiles.form).judge()
     assert forms(verdict, 1) == ["grouped"] and "one candidate is dropped" in log[0]
 
 
@@ -101,7 +109,14 @@ def test_ranks_agree_and_a_restart_times_nothing(monkeypatch):
     ranks, verdicts = [], []
     for theirs in (lambda tokens: 20, slow_at_16):
         ranks.append(Track(monkeypatch, theirs))
-        verdicts.append(adopt.Judged(ranks[-1].judge(), RECORD))
+        verdicts.append(
+            adopt.Judged(
+                ranks[-1].guard.judge(
+                    RECORD, ranks[-1].source, plan(RECORD, CARD.device, "triton"), ranks[-1]
+                ),
+                RECORD,
+            )
+        )
     first, *rest = verdicts[1].plan.spans  # on the second rank, another kernel wins at one token
     verdicts[1] = verdicts[1]._replace(
         plan=replace(verdicts[1].plan, spans=(replace(first, kernels=first.kernels[::-1]), *rest))
@@ -122,9 +137,57 @@ def test_ranks_agree_and_a_restart_times_nothing(monkeypatch):
     assert restart.judge() == agreed[0] and (restart.readings, restart.now) == (0, 0)
 
 
-def test_a_race_has_at_most_three_of_ours():
-    found = [TritonBackend().candidates(RECORD.work, CARD.device, tokens) for tokens in (1, 4, 64, 4096)]
-    assert all(1 <= len(each) <= 3 for each in found) and {each.form for each in found[0]} == {
-        "vector",
-        "grouped",
-    }
+def test_each_gemms_winner_is_chosen_apart(monkeypatch):
+    def costs(tiles, tokens):
+        return {"grouped": 3, "vector": 5}[tiles.up.form] + {"grouped": 5, "vector": 2}[tiles.down.form]
+
+    span = Track(monkeypatch, ours=costs).judge().at(4)
+    assert (span.kernels[0].form, span.our_us[0]) == ("grouped+vector", pytest.approx(5))
+
+
+def test_a_pair_that_is_wrong_only_together_never_wins(monkeypatch):
+    def costs(tiles, tokens):
+        return 1 + (tiles.up.form == "vector") + 2 * (tiles.down.form == "grouped")
+
+    assert forms(Track(monkeypatch, ours=costs, wrong=lambda tiles: "+" in tiles.form).judge(), 4) == [
+        "vector"
+    ]
+
+
+@pytest.mark.parametrize("raising", ["upstream", "candidate"])
+def test_a_race_that_raised_is_not_stored(monkeypatch, raising):
+    def full(*_):
+        raise torch.OutOfMemoryError("the card is full")
+
+    def some_full(tiles, tokens):
+        return full() if tiles.form == "vector" else 12
+
+    first = Track(monkeypatch, **({"theirs": full} if raising == "upstream" else {"ours": some_full})).judge()
+    assert forms(first, 16) == ["grouped"]
+    assert forms(Track(monkeypatch, slow_at_16).judge(), 1, 16) == ["vector", None]
+
+
+def test_vllms_tuned_tile_is_a_candidate(monkeypatch, tmp_path):
+    config = dict(
+        BLOCK_SIZE_M=32, BLOCK_SIZE_N=16, BLOCK_SIZE_K=32, num_warps=2, num_stages=1, kpack=2, waves_per_eu=3
+    )
+    monkeypatch.setattr(fused_moe, "get_device_name_as_file_name", lambda: "Card")
+    monkeypatch.setattr(fused_moe, "get_moe_configs", fused_moe.get_moe_configs.__wrapped__)
+    monkeypatch.setattr(fused_moe.envs, "VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
+    (tmp_path / "E=64,N=32,device_name=Card.json").write_text(json.dumps({"32": config, "1": {"SPLIT_K": 1}}))
+    track = Track(monkeypatch, ours=lambda tiles, _: 9 - (tiles.up.waves_per_eu + tiles.down.waves_per_eu))
+    track.tuned_tiles = lambda record, tokens: tuned.tuned_tiles(record.shape, tokens)
+    verdict = track.judge()
+    winner = verdict.at(32).kernels[0]
+    assert winner.source == "vLLM's tuned file" and verdict.at(1).kernels[0].source == "default"
+    assert winner.tiles.up == grouped(32, 16, 32, 2, 1, kpack=2, waves_per_eu=3, matrix_instr_nonkdim=0)
+
+
+def test_an_offloaded_layer_is_raced_on_the_card(monkeypatch):
+    track, record = Track(monkeypatch), replace(RECORD, offloaded=True)
+    monkeypatch.setattr(CachedLayer, "mover", lambda layer, _, mover=CachedLayer.mover: mover(layer, False))
+    pool = Pool([track.source.experts()], 8, torch.device("cpu"))
+    track.source.cached_layer, track.name = pool.layers[0], ""
+    verdict = track.judge(record)
+    assert forms(plan(record, CARD.device, "triton"), 4) == ["grouped"] and forms(verdict, 4) == ["vector"]
+    assert verdict.at(4).our_us[0] == pytest.approx(11.2) and pool.counts().misses > 0

@@ -19,8 +19,8 @@ from tests.real_vllm import config_for, step
 from tests.stand_ins.card import rounding_as_hardware
 from vllm_moe_plugin.integrations.vllm import adopt, upstream
 from vllm_moe_plugin.ops.backends.triton.cards import profile_from
-from vllm_moe_plugin.ops.testing.timing import Timing
-from vllm_moe_plugin.plan import guard
+from vllm_moe_plugin.ops.measure.timing import Timing
+from vllm_moe_plugin.plan import race
 from vllm_moe_plugin.runners import HostRunner, RocmRunner
 
 PLAIN = {"bf16": "bfloat16", "fp16": "float16"}
@@ -36,7 +36,7 @@ class Card(RocmRunner):
         super().__init__(
             dataclasses.replace(profile, family="interpreter", shared_bytes=1 << 40), torch.device("cpu")
         )
-        self.can_time = lambda _: timed
+        self.can_time = lambda: timed
 
 
 def use_aiter(on, fused=False):
@@ -134,7 +134,7 @@ class Layer(torch.nn.Module):
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
             mock.patch.object(adopt, "runner_on", lambda *_: Card(timed=ratio is not None)),
-            mock.patch.object(guard, "time_side_by_side", side_by_side),
+            mock.patch.object(race, "time_side_by_side", side_by_side),
             mock.patch.object(upstream.Upstream, "run", their_kernel),
             self.stepping(),
         ):

@@ -16,7 +16,7 @@ from tests.samples import assert_close, sample
 from vllm_moe_plugin.integrations.vllm.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.triton import launches
-from vllm_moe_plugin.ops.testing.compare import row_error
+from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.settings import PluginError
 from vllm_moe_plugin.tools.rivals import vllm_layer
 
@@ -260,7 +260,8 @@ def no_upstream():
         with pytest.raises(NotImplementedError, match=r"(?i)backend"):
             Checkpoint(*producer, **obstacle)
     assert Checkpoint(*producer).adopted(ratio=lambda tokens: 9).whole
-    with mock.patch.object(launches.BoundExperts, "__call__", lambda _, x, *rest: 0 * x):
+    right = launches.BoundExperts.__call__
+    with mock.patch.object(launches.BoundExperts, "__call__", lambda *args, **rest: 0 * right(*args, **rest)):
         assert Checkpoint(*producer).adopted().plan.backend == "torch"
         with (
             mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_BACKEND="triton"),
@@ -283,7 +284,7 @@ def same_weights(format):
         mock.patch.object(vllm_layer, "VllmConfig", lambda: block.config),
     ):
         block.config.compilation_config.static_forward_context.clear()
-        runner, config = vllm_layer.build(experts, Routing(2), None)
+        runner, config = vllm_layer.build(experts, Routing(2), None, x.dtype)
     choice = route(torch.randn(3, 4), Routing(2))
     with set_current_vllm_config(config):
         assert_close(

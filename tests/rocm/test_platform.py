@@ -1,5 +1,6 @@
 """vLLM's real ROCm platform. Each function below a test runs in that target's process."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,13 +12,13 @@ from vllm.v1.worker import workspace
 
 from tests.quantised import FP8_LAYOUTS
 from tests.rocm.layers import PLAIN, Layer, mlp, use_aiter
-from tests.samples import assert_close
+from tests.samples import assert_close, sample
 from tests.stand_ins.rocm import CARDS
-from vllm_moe_plugin.ops import Routing, route
+from vllm_moe_plugin.integrations.vllm.describe import experts_of
+from vllm_moe_plugin.ops import Routing, route, run_experts
+from vllm_moe_plugin.ops.measure import bench
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.ops.testing import bench
-from vllm_moe_plugin.ops.testing.samples import Sampler, in_format
-from vllm_moe_plugin.tools.rivals import installed
+from vllm_moe_plugin.tools.rivals import vllm_layer
 
 pytestmark = pytest.mark.seam
 NEWEST = vllm.__version__ >= "0.35"  # older releases pad neither AITER's width nor Triton's rows
@@ -54,7 +55,7 @@ def adopted_in_place(aiter, layout):
     for tokens in (1, 70):
         x, logits = block.batch_of(tokens)
         with block.stepping():
-            rounds = bool(layer.plan.at(tokens).kernels[0].rounding)
+            rounds = bool(layer.plan.at(tokens).kernels[0].activation_quant)
             assert_close(block.experts(x, logits), block.expected(x, logits), rounds)
 
 
@@ -207,16 +208,25 @@ def rivals():
         (experts,) = bench.Workload(Shape(4, 256, 128, 2), Routing(2), cpu).copies[:1]
     assert experts.matrices[0].data.stride() == block.layer.w13_weight.stride() == (256 * 384, 384, 1)
 
-    def choose(*_):
-        return lambda x, logits: route(logits, Routing(2))
-
-    with block.stepping(), mock.patch.object(installed, "_vllm_router", choose):
-        with mock.patch.object(type(block.layer.quant_method.moe_kernel.fused_experts), "apply") as served:
-            installed.installed_rivals(torch.device("cuda"))["vLLM"](experts, Routing(2), None)(
-                *block.batch_of(3)
+    with (
+        mock.patch.object(vllm_layer, "_one_rank"),
+        mock.patch.object(vllm_layer, "VllmConfig", lambda: block.config),
+    ):
+        for format, ranks, aiter, kernel in [
+            ("bf16", 1, False, "TritonExperts"),
+            ("fp8", 2, False, "TritonExperts"),
+            ("fp8_block128", 1, True, "Aiter"),
+        ]:
+            block.config.compilation_config.static_forward_context.clear()
+            block.config.kernel_config.moe_backend = "auto"
+            x, experts, *_ = sample(3, 4, format=format, fp8=torch.float8_e4m3fnuz)
+            experts = (
+                replace(experts, expert_map=torch.tensor([0, 1, 2, 3, -1, -1, -1, -1]))
+                if ranks > 1
+                else experts
             )
-        assert served.call_count == 1
-        sharded = Sampler(cpu).experts(in_format(Shape(2, 256, 128, 2, ranks=2), "fp8"))
-        aiter = {"aiter": mock.Mock(), "aiter.fused_moe": mock.Mock()}
-        with mock.patch.dict("sys.modules", aiter), pytest.raises(NotImplementedError, match="on one rank"):
-            installed._aiter(sharded, Routing(2), None)
+            layer = vllm_layer.build(experts, Routing(2), None, x.dtype, aiter)[0].routed_experts
+            found = type(layer.quant_method.moe_kernel.fused_experts).__name__
+            assert found.startswith(kernel), found
+            choice = route(torch.randn(3, 4 * ranks) + 9 * (torch.arange(4 * ranks) == 0), Routing(2))
+            assert_close(run_experts(x, experts_of(layer), *choice), run_experts(x, experts, *choice))

@@ -8,9 +8,8 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.backends.triton.defaults import default_tiles
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
-from vllm_moe_plugin.ops.backends.triton.tiles import kernel_with
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
 from vllm_moe_plugin.ops.spec import Shape
 
 ENCODINGS = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e4b8: torch.float8_e4m3fnuz}
@@ -31,6 +30,6 @@ def rounding_as_hardware():
 
 def run_as_on(arch, x, experts, weights, ids, tiles=None):
     profile, shape = PROFILES[arch], Shape.of(experts, ids.shape[1], x.dtype)
-    kernel = kernel_with(tiles or default_tiles(shape, len(x), profile), shape, len(x), profile)
+    tiles = tiles or default_tiles(shape, len(x), profile)
     with rounding_as_hardware():
-        return BoundExperts(experts, shape, profile, kernel)(x, weights, ids)
+        return BoundExperts(experts, shape, profile, tiles)(x, weights, ids)

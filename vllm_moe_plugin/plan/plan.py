@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, Device, Kernel
+from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, Device, KernelConfig
 from ..ops.backends.prepared import BACKENDS, Recipe
 from ..ops.checks import Unsupported
 from .record import LayerRecord, Parallelism
@@ -15,11 +15,14 @@ class Span:
     """The token counts after the span before, up to `last`."""
 
     last: int = ANY_COUNT
-    kernels: tuple[Kernel, ...] = ()  # the first runs, unless the guard prefers another; none is upstream's
+    kernels: tuple[
+        KernelConfig, ...
+    ] = ()  # the first runs, unless the guard prefers another; none is upstream's
     reason: str = ""  # why upstream keeps it
     by_choice: bool = False  # upstream does it better; it is not that the plugin cannot
     wrong: bool = False  # the plugin's result was wrong
     hopeless: bool = False  # upstream cannot run it either
+    unsettled: bool = False  # something raised that may not raise again, so the result is not stored
     our_us: tuple[float, ...] = ()  # the guard's time for each right candidate, fastest first
     upstream_us: float | None = None
 
@@ -110,7 +113,8 @@ def strictest(plans: Sequence[Plan]) -> Plan:
     spans = []
     for last in sorted({span.last for each in plans for span in each.spans}):
         objections = [span for each in plans if not (span := each.at(last)).kernels]
-        spans.append(replace(max(objections, key=lambda s: s.gravity, default=plans[0].at(last)), last=last))
+        span = max(objections, key=lambda s: s.gravity, default=plans[0].at(last))
+        spans.append(replace(span, last=last, unsettled=any(each.at(last).unsettled for each in plans)))
     agreed = Plan(tuple(spans))
     if agreed.backend or all(span.upstream_us for span in spans):  # the times are worth keeping
         return agreed

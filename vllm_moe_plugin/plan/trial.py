@@ -4,15 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..ops.backends.base import ANY_COUNT, Choice, Kernel
+from ..ops.backends.base import ANY_COUNT, JOINED_TOKENS, Choice, KernelConfig
 from ..ops.backends.hpu.op import weighing_inputs
 from ..ops.backends.prepared import BACKENDS, Recipe
 from ..ops.backends.reference import run_reference
 from ..ops.backends.routers import BoundRouter
 from ..ops.backends.torch.router import shared_choice
 from ..ops.checks import DTYPES
-from ..ops.spec import Routing, Work
-from ..ops.testing.compare import (
+from ..ops.measure.compare import (
     ROUTING_TOLERANCE,
     routing_error,
     row_error,
@@ -20,7 +19,8 @@ from ..ops.testing.compare import (
     spread_rows,
     tolerance,
 )
-from ..ops.testing.samples import Sampler
+from ..ops.measure.samples import Sampler
+from ..ops.spec import Routing, Work
 from .layer import Source
 from .platform import Platform
 from .record import LayerRecord
@@ -59,7 +59,7 @@ class NoReference(Exception):
 
 
 class Trial:
-    def __init__(self, platform: Platform, record: LayerRecord, source: Source, kernel: Kernel) -> None:
+    def __init__(self, platform: Platform, record: LayerRecord, source: Source, kernel: KernelConfig) -> None:
         self.platform, self.record, self.source, self.kernel = platform, record, source, kernel
         shape, experts = record.shape, source.experts()
         # Where `check` stores fewer experts than the record has, several ids share each.
@@ -85,8 +85,9 @@ class Trial:
         return Batch(x, logits, (shares / shares.sum(1, keepdim=True), ids.int()))
 
     def _run(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        weights, ids = batch.choice or self.layer.route(batch.logits)
-        return self.layer.run_experts(batch.x, weights, ids), weights, ids
+        if batch.choice:
+            return self.layer.run_experts(batch.x, *batch.choice), *batch.choice
+        return self.layer.forward(batch.x, batch.logits)
 
     def check(self, batch: Batch) -> Outcome:
         tokens, (out, weights, ids) = len(batch.x), self.run(batch)
@@ -98,14 +99,19 @@ class Trial:
         ):
             # A gate gives either dtype, and each is a kernel of its own.
             narrow = batch.logits.to(out.dtype)
-            routing = max(routing, self._routing_error(self.layer.route(narrow), narrow))
-        limit = tolerance(out.dtype, fp8_activations=bool(self.kernel.rounding))
+            choice = (
+                self.layer.forward(batch.x, narrow)[1:]
+                if tokens <= JOINED_TOKENS
+                else self.layer.route(narrow)
+            )
+            routing = max(routing, self._routing_error(choice, narrow))
+        limit = tolerance(out.dtype, fp8_activations=bool(self.kernel.activation_quant))
         if routing > ROUTING_TOLERANCE:
             return Outcome(tokens, routing, 0.0, limit)
         x, out, weights, ids = map(spread_rows, (batch.x, out, weights, ids))
         if not (self.source.experts().local(ids) >= 0).any():
             raise NoReference("no token reaches this rank's experts, so they cannot be checked")
-        expected = self._reference(x, weights, ids, self.kernel.rounding == "static")
+        expected = self._reference(x, weights, ids, self.kernel.activation_quant == "static")
         if not expected.isfinite().all():
             raise NoReference("its weights give no finite reference to check the plugin against")
         return Outcome(tokens, routing, row_error(out, expected), limit)

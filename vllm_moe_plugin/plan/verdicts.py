@@ -8,13 +8,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, Kernel, Tile, Tiles
-from ..ops.files import NewerFile, UnusableFile, cache_folder, read_file, write_file
+from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig
+from ..ops.backends.triton.tuning import tiles_from_version_2
+from ..ops.files import NewerFile, UnusableFile, cache_folder, decoded, read_file, write_file
 from ..settings import logger
 from ..versions import versions
 from .plan import Plan, Span
 
-KIND, VERSION = "vllm-moe-plugin verdicts", 2
+KIND, VERSION = "vllm-moe-plugin verdicts", 3
 
 
 def verdict_path() -> Path:
@@ -39,28 +40,31 @@ def _read() -> dict[str, Plan]:
     content = read_file(verdict_path(), KIND, VERSION)
     if content is None:
         return {}
-    read = _from_version_1 if content["version"] == 1 else _plan
-    try:
-        return {key: read(**stored) for key, stored in content["verdicts"].items()}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UnusableFile(f"{verdict_path()} has a damaged entry") from error
+    stored = content.get("verdicts")
+    if content["version"] < VERSION:
+        migrate: Any = _from_version_1 if content["version"] == 1 else _from_version_2
+        try:
+            stored = {key: migrate(**each) for key, each in content["verdicts"].items()}
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UnusableFile(f"{verdict_path()} has a damaged entry") from error
+    return decoded(dict[str, Plan], stored, verdict_path())
 
 
-def _plan(spans: list[dict[str, Any]]) -> Plan:
-    def kernel(backend: str, form: str, tiles: list[list[int]] | None, *rest: str) -> Kernel:
-        return Kernel(backend, form, tiles and Tiles(*(Tile(*sizes) for sizes in tiles)), *rest)  # type: ignore[arg-type]
+def _from_version_2(spans: list[dict[str, Any]]) -> dict[str, Any]:
+    """It stored a kernel's fields, and a tile's, by position."""
 
-    def span(kernels: list[Any], our_us: list[float], **rest: Any) -> Span:
-        return Span(kernels=tuple(kernel(*each) for each in kernels), our_us=tuple(our_us), **rest)
+    def kernel(backend: str, form: str, tiles: Any, source: str, quant: str) -> dict[str, Any]:
+        tiles = tiles and tiles_from_version_2(tiles, bool(quant))
+        return dict(backend=backend, form=form, tiles=tiles, source=source, activation_quant=quant)
 
-    return Plan(tuple(span(**each) for each in spans))
+    return {"spans": [span | {"kernels": [kernel(*each) for each in span["kernels"]]} for span in spans]}
 
 
 def _from_version_1(backend: str | None, reason: str, decode: bool, prefill: bool, by_choice: bool) -> Plan:
     """It had two ranges, and named no kernel."""
     return Plan(
         tuple(
-            Span(last, (Kernel(backend),)) if backend and kept else Span(last, (), reason, by_choice)
+            Span(last, (KernelConfig(backend),)) if backend and kept else Span(last, (), reason, by_choice)
             for last, kept in ((DECODE_TOKENS, decode), (ANY_COUNT, prefill))
         )
     )

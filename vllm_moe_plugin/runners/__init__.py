@@ -1,17 +1,17 @@
 """One class for each platform, holding all that is particular to it. None imports vLLM."""
 
-import dataclasses
+import re
 from typing import Any
 
 import torch
 
 from .. import settings
 from ..ops.backends.base import Device
+from ..ops.backends.triton.cards import CARDS
 from ..ops.checks import check_choice
 from .base import Runner
 from .gaudi import GaudiRunner
 from .host import HostRunner
-from .products import PRODUCTS, plain_name
 from .rocm import RocmRunner
 
 RUNNERS: tuple[type[Runner], ...] = (RocmRunner, GaudiRunner, HostRunner)
@@ -36,12 +36,16 @@ def runner_on(place: torch.device, backend: str = "auto", eager: bool = False) -
 
 def runner_named(name: str) -> Runner:
     """For planning alone: the device need not be here."""
-    known = {plain_name(each): each for each in (*DEVICES, *PRODUCTS)}
-    check_choice("--device", name := known.get(plain_name(name), name), (*DEVICES, *PRODUCTS))
-    if name in DEVICES:
-        return _runner(DEVICES[name], torch.device("meta"))
-    sizes = PRODUCTS[name]._asdict()
-    return _runner(dataclasses.replace(DEVICES[sizes.pop("target")], **sizes), torch.device("meta"))
+    devices = {**DEVICES, **{each: card.profile for each, card in CARDS.items()}}
+    name = {_plain_name(each): each for each in devices}.get(_plain_name(name), name)
+    check_choice("--device", name, devices)
+    return _runner(devices[name], torch.device("meta"))
+
+
+def _plain_name(name: str) -> str:
+    """Without letter case, spacing or brand, so that a name as a driver gives it matches too."""
+    brands = r"^(amd|intel|nvidia|instinct|radeon|tesla|rx|ai|pro)*"
+    return re.sub(brands, "", re.sub(r"[\W_]", "", name.lower()))
 
 
 def _runner(device: Device, place: torch.device) -> Runner:

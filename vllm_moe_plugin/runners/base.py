@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,8 +10,6 @@ from ..plan.platform import Platform
 from ..plan.record import Scheme
 from ..settings import BACKEND, PluginError
 
-POOL_OPTIONS = ("enable_sleep_mode", "enable_cumem_allocator")
-
 
 class Runner(Platform):
     backends: ClassVar[tuple[str, ...]]  # the default first
@@ -21,6 +19,8 @@ class Runner(Platform):
     inlines_everything = False
     # The patches that adopt a model, where it is not yet as it will serve when its loader returns.
     late_adoption: ClassVar[str] = ""
+    # What `vllm-moe survey` times: layers and their formats, the likeliest first, and token counts.
+    surveyed: ClassVar[tuple[Sequence[tuple[str, str]], Sequence[int]]]
     offloads = True  # whether its kernels can read host memory
 
     @classmethod
@@ -61,10 +61,8 @@ class Runner(Platform):
             )
         return self.backends[0] if setting == "auto" else setting
 
-    def can_time(self, vllm_config: Any) -> bool:
-        # These load inside a memory pool, where no graph can be captured.
-        pooled = (getattr(vllm_config.model_config, name, False) for name in POOL_OPTIONS)
-        return self.place.type != "cpu" and not any(pooled)
+    def can_time(self) -> bool:
+        return self.place.type != "cpu"
 
     def reach(self, weights: Any) -> Any:
         """A layer's weights where this platform keeps them, from where vLLM's loader left them."""

@@ -26,6 +26,10 @@ from .inc import IncWeights, is_measuring, is_patched, op_computes
 class GaudiRunner(Runner):
     backends = ("hpu", "torch")
     devices = CHIPS
+    surveyed = (
+        (("qwen3-30b-a3b", "bf16"), ("deepseek-v3-tp8", "fp8"), ("olmoe", "bf16")),
+        (1, 16, 64, 512, 4096),
+    )
     inlines_everything = True
     offloads = False
     late_adoption = "gaudi"
@@ -93,8 +97,8 @@ class GaudiRunner(Runner):
     def reference_place(self) -> torch.device:
         return torch.device("cpu")  # Gaudi would compile a graph for each of the reference's shapes
 
-    def can_time(self, vllm_config: Any) -> bool:
-        return super().can_time(vllm_config) and not is_lazy()  # lazy mode skips unused results
+    def can_time(self) -> bool:
+        return super().can_time() and not is_lazy()  # lazy mode skips unused results
 
     def as_loaded(self, shape: Shape, scheme: Scheme, tp: int) -> Shape:
         if scheme.producer in ("awq", "gptq", "quark"):
@@ -143,7 +147,7 @@ class GaudiLayer(PreparedLayer):
                     return measured
         elif is_patched(op) and exact and not self.source.bypasses_op:
             return call(x, weights, ids)
-        return run_traced(x, self._checked(x, weights, ids), weights, ids, self.recipe)
+        return run_traced(x, self._checked(x), weights, ids, self.recipe)
 
     def _run_incs_op(
         self, op: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor

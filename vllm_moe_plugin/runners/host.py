@@ -13,6 +13,7 @@ TRIAL_TOKENS = (1, 24, 72)
 class HostRunner(Runner):
     backends = ("torch", "triton")
     devices = {"cpu": INTERPRETER}  # noqa: RUF012
+    surveyed = (("olmoe", "bf16"), ("olmoe", "mxfp4"), ("olmoe", "Q4_K")), (1, 4, 16)
     patch_groups = ("host", "weights")
 
     @classmethod

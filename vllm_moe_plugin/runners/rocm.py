@@ -23,6 +23,13 @@ from .base import Runner
 class RocmRunner(Runner):
     backends = ("triton", "torch")
     devices = PROFILES
+    surveyed = (
+        (
+            *(("qwen3-30b-a3b", "bf16"), ("deepseek-v3-tp8", "fp8_block128")),
+            *(("qwen3-30b-a3b", format) for format in ("mxfp4", "int4", "Q4_K", "fp8")),
+        ),
+        (1, 4, 16, 64, 512, 4096),
+    )
 
     @classmethod
     def is_home(cls, platform: Any) -> bool:

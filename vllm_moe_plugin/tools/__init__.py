@@ -68,7 +68,7 @@ def parser() -> argparse.ArgumentParser:
     def verb(name: str, purpose: str) -> argparse.ArgumentParser:
         sub = verbs.add_parser(name, help=purpose, description=purpose)
         sub.add_argument("--json", action="store_true", help="print JSON in place of tables")
-        if name != "demo":
+        if name not in ("demo", "survey"):
             sub.add_argument("--tp", type=_count, default=1, help="tensor-parallel size")
             sub.add_argument("--ep", type=_count, default=1, help="expert-parallel size, in place of --tp")
             sub.add_argument(
@@ -106,6 +106,12 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--resident", type=_share, metavar="SHARE", help="time offloading, with this share on the card"
     )
+    bench.add_argument("--candidates", action="store_true", help="also time those that lost the race")
+    bench.add_argument("--launches", action="store_true", help="also time each of the winner's launches")
+
+    survey = verb("survey", "check and time a standard set of layers on this device, for a report")
+    survey.add_argument("--budget", type=_count, default=600, metavar="SECONDS", help="default: 600")
+    survey.add_argument("--plot", metavar="FILE", help="also draw the times to this image file")
     for sub in (check, bench):
         sub.add_argument("--backend", choices=("triton", "hpu", "torch"), help="default: as when serving")
 
@@ -116,7 +122,12 @@ def parser() -> argparse.ArgumentParser:
     audit = verb("audit", "compile the kernels for AMD cards, with no GPU, and check the machine code")
     audit.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")
     audit.add_argument("--device", nargs="+", help="default: all six AMD targets")
-    audit.add_argument("--beside-vllm", action="store_true", help="compare the first GEMM with vLLM's")
+    audit.add_argument("--beside-vllm", action="store_true", help="compare the GEMMs' loops with vLLM's")
+    audit.add_argument(
+        "--all-tiles",
+        action="store_true",
+        help="every candidate; with --beside-vllm, every tile that vLLM has tuned",
+    )
     audit.add_argument(
         "--resident", type=_share, metavar="SHARE", help="compile the kernels for offloaded experts"
     )

@@ -1,25 +1,23 @@
 import argparse
 import dataclasses
-import functools
 
 from ..ops import Routing
 from ..ops.backends.triton.cards import AMD_TARGETS, PROFILES
 from ..ops.checks import check_choice
 from ..ops.formats import usual_formats
-from ..ops.testing.assembly import Statistics
-from ..ops.testing.audit import Case, Finding, audit, compiling_pool
-from ..ops.testing.samples import MODELS
+from ..ops.measure.audit import Case, Finding, audit
+from ..ops.measure.samples import MODELS
 from ..runners import runner_named
 from ..versions import versions
+from . import floors
 from .layers import Model
-from .output import print_json, print_table, progress, tile_text
-from .rivals.beside_vllm import compile_side_by_side, package_folder
+from .output import print_json, print_table, progress
 
 TOKENS = (1, 64, 512, 4096)
 # With no arguments, the usual quantised formats get one shape at one size for each form, and one of prefill.
 SAMPLE_MODEL, SAMPLE_TOKENS = "qwen3-30b-a3b", (1, 16, 4096)
 SAMPLE_FORMATS = ("fp8", "fp8_block128", "Q4_K", "Q6_K", "Q8_0", "int4", "mxfp4", "nvfp4")
-TITLE = "Compile statistics, not speeds. Tiles are rows x columns x depth, warps, stages."
+TITLE = "Compile statistics, not speeds. Tiles are BLOCK_M x BLOCK_N x BLOCK_K, warps, stages."
 CASE = ("target", "model", "format", "tokens", "kernel", "tile")
 FIGURES = (
     "shared bytes",
@@ -29,6 +27,9 @@ FIGURES = (
     "instructions",
     "matrix instruction",
     "load bits",
+    "loop vector",
+    "loop loads",
+    "loop matrix",
     "issue share",
     "before weights",
     "fences",
@@ -41,7 +42,10 @@ FIGURES = (
 def run(options: argparse.Namespace) -> int:
     cases = _cases(options)
     if options.beside_vllm:
-        return _beside_vllm(cases, options.json)
+        profiles = list(dict.fromkeys(case.profile for case in cases))
+        return floors.run(
+            profiles, cases if options.models or options.format or options.tokens else [], options
+        )
     with progress() as bar:
         findings = [
             each for found in bar.track(audit(cases), len(cases), description="Compiling") for each in found
@@ -87,6 +91,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
             record.routing or Routing(record.shape.top_k),
             tokens,
             resident=share,
+            candidates=options.all_tiles,
         )
         for runner in runners
         for model, format, token_counts, share in wanted
@@ -102,44 +107,6 @@ def _row(finding: Finding) -> list[object]:
         finding.format,
         finding.tokens,
         finding.kernel,
-        tile_text(finding.tile),
+        finding.tile,
     )
     return [*names, *dataclasses.astuple(finding.statistics), "; ".join(finding.breaches)]
-
-
-def _beside_vllm(cases: list[Case], as_json: bool) -> int:
-    for case in cases:
-        format = case.shape.up.format
-        if (
-            not (format.is_dense or format.is_fp8 or (format.family == "ggml" and format.is_packed))
-            or format.shuffled
-        ):
-            raise ValueError(
-                f"vLLM has no Triton kernel for {format.name}; use a dense, FP8 or ggml --format"
-            )
-    compare = functools.partial(compile_side_by_side, package_folder("vllm"))
-    rows: list[tuple[list[object], Statistics]] = []
-    with compiling_pool() as pool, progress() as bar:
-        for case, both in zip(
-            cases, bar.track(pool.map(compare, cases), len(cases), description="Compiling"), strict=True
-        ):
-            names = case.profile.arch, case.model, case.shape.up_format, case.tokens
-            rival = "vLLM" if both.plugin_at_vllm_tile else "GGUF plugin"
-            rows.append(([*names, rival, tile_text(both.vllm_tile)], both.vllm))
-            if both.plugin_at_vllm_tile:
-                rows.append(
-                    ([*names, "plugin at vLLM's tile", tile_text(both.vllm_tile)], both.plugin_at_vllm_tile)
-                )
-            rows.append(([*names, "plugin", tile_text(both.plugin_tile)], both.plugin))
-    if as_json:
-        kernels = [
-            dict(zip(CASE, names, strict=True), statistics=dataclasses.asdict(found)) for names, found in rows
-        ]
-        print_json({"versions": versions(), "kernels": kernels})
-    else:
-        print_table(
-            TITLE,
-            (*CASE, *FIGURES),
-            ([*names, *dataclasses.astuple(found)] for names, found in rows),
-        )
-    return 0

@@ -7,31 +7,21 @@ from typing import Any
 import torch
 
 from .. import settings
-from ..ops import Routing
 from ..ops.checks import DTYPES
 from ..ops.formats import usual_formats
-from ..ops.testing.bench import (
-    PLUGIN,
-    TOKENS,
-    Ceilings,
-    Contender,
-    Result,
-    Workload,
-    bench,
-    measure_ceilings,
-    plugin,
-)
-from ..ops.testing.offload import time_offload
-from ..ops.testing.samples import MODELS
+from ..ops.measure.bench import PLUGIN, TOKENS, Ceilings, Contender, Result, measure_ceilings
+from ..ops.measure.offload import time_offload
+from ..ops.measure.samples import MODELS
 from ..plan.record import LayerRecord
 from ..runners import Runner, runner_on
 from ..versions import versions
 from .layers import Model
 from .machine import device_name, this_device
-from .output import print_json, print_table, progress
+from .output import print_json, print_table
 from .rivals.installed import installed_rivals
+from .serving import collected, routing_of, timed_points
 
-HEADER = ("model", "format", "tokens", "routing", "", "µs", "range", "x plugin", "GB/s", "TFLOPS")
+HEADER = ("model", "format", "tokens", "routing", "", "µs", "range", "x plugin", "GB/s", "TFLOPS", "kernel")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -47,10 +37,9 @@ def run(options: argparse.Namespace) -> int:
         check_writable(options.plot)
     runner, tokens = runner_on(place), options.tokens or TOKENS
     backend = runner.choose_backend(options.backend or settings.backend().replace("off", "auto"))
-    contenders = {
-        PLUGIN: plugin(backend, runner.as_served),
-        **_chosen(installed_rivals(place), options.rivals),
-    }
+    if options.launches and backend != "triton":
+        raise ValueError(f"--launches times Triton kernels, and the back end is {backend}; drop it")
+    _chosen(installed_rivals(place, torch.bfloat16), options.rivals)  # before any model is read
     formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
     layers = [
@@ -61,36 +50,24 @@ def run(options: argparse.Namespace) -> int:
     if options.resident:
         return _offloaded(layers, options, runner, about, title)
 
-    ceilings, results = measure_ceilings(place, DTYPES[layers[0][1].shape.dtype]), list[Result]()
-    stopped: BaseException | None = None
-    try:
-        # On Gaudi each point compiles its own graph.
-        with progress() as bar, torch._dynamo.config.patch(recompile_limit=1 << 16):
-            task = bar.add_task("Timing", total=(total := 2 * len(layers) * len(tokens)))
-            points = (
-                point
-                for name, record in layers
-                for point in bench(name, Workload(record.shape, _routing(record), place), contenders, tokens)
-            )
-            for done, point in enumerate(points, 1):
-                results += point
-                bar.advance(task)
-                if not bar.console.is_terminal:
-                    print(
-                        f"{done}/{total}",
-                        *_row(point[0], ceilings)[:6],
-                        sep="  ",
-                        file=sys.stderr,
-                        flush=True,
-                    )
-    except (KeyboardInterrupt, Exception) as error:
-        if not results:
-            raise
-        stopped = error
-        print(f"vllm-moe bench: stopped early by {error!r}; these are the points so far", file=sys.stderr)
-
+    ceilings = measure_ceilings(place, DTYPES[layers[0][1].shape.dtype])
+    points = (
+        point
+        for name, record in layers
+        for point in timed_points(
+            name,
+            record,
+            runner,
+            backend,
+            _chosen(installed_rivals(place, DTYPES[record.shape.dtype]), options.rivals),
+            tokens,
+            candidates=options.candidates,
+            launches=options.launches,
+        )
+    )
+    results, stopped = collected(points, 2 * len(layers) * len(tokens))
     if options.json:
-        found = {"ceilings": ceilings._asdict(), "results": [_as_json(each) for each in results]}
+        found = {"ceilings": ceilings._asdict(), "results": [as_json(each) for each in results]}
         print_json({**about, **found, "stopped": stopped and repr(stopped)})
     else:
         limits = f"Ceilings: copy {ceilings.copy_gb_s:.0f} GB/s, matmul {ceilings.matmul_tflops:.3g} TFLOPS"
@@ -101,10 +78,6 @@ def run(options: argparse.Namespace) -> int:
         draw(results, title, options.plot)
     failed = stopped is not None or any(each.problem for each in results if each.contender == PLUGIN)
     return 130 if isinstance(stopped, KeyboardInterrupt) else int(failed)
-
-
-def _routing(record: LayerRecord) -> Routing:
-    return record.routing or Routing(record.shape.top_k)
 
 
 def _chosen(rivals: dict[str, Contender], names: list[str] | None) -> dict[str, Contender]:
@@ -132,15 +105,24 @@ def _offloaded(
     about: dict[str, Any],
     title: str,
 ) -> int:
-    if options.plot or options.rivals or options.tokens not in (None, [1]):
+    if (
+        options.plot
+        or options.rivals
+        or options.candidates
+        or options.launches
+        or options.tokens not in (None, [1])
+    ):
         raise ValueError(
-            "--resident times one token beside reading in place; drop --plot, --rivals and --tokens"
+            "--resident times one token beside reading in place; drop --plot, --rivals, --candidates, "
+            "--launches and --tokens"
         )
     if not runner.offloads or (runner.place.type != "cpu" and about["backend"] != "triton"):
         raise ValueError(f"--resident cannot time the {about['backend']} back end here; use triton on a GPU")
     rows = []
     for name, record in layers:
-        times = time_offload(record.shape, _routing(record), options.resident, about["backend"], runner.place)
+        times = time_offload(
+            record.shape, routing_of(record), options.resident, about["backend"], runner.place
+        )
         rows.append({"model": name, "format": record.shape.formats, **times._asdict(), **times.summary})
         print(f"{len(rows)}/{len(layers)}  {name}  {record.shape.formats}", file=sys.stderr, flush=True)
     if options.json:
@@ -153,7 +135,7 @@ def _offloaded(
     return 0
 
 
-def _as_json(result: Result) -> dict[str, Any]:
+def as_json(result: Result) -> dict[str, Any]:
     return dataclasses.asdict(result) | {"timing": result.timing and result.timing._asdict()}
 
 
@@ -165,13 +147,16 @@ def _row(result: Result, ceilings: Ceilings) -> list[object]:
         result.routing,
         result.contender,
     ]
-    if result.timing is None or result.gb_s is None or result.tflops is None:
+    if result.timing is None:
         return [*names, "", result.problem]
+    times = f"{result.timing.median_us:.1f}", f"{result.timing.low_us:.0f}-{result.timing.high_us:.0f}"
+    if result.gb_s is None or result.tflops is None:  # one launch
+        return [*names, *times]
     return [
         *names,
-        f"{result.timing.median_us:.1f}",
-        f"{result.timing.low_us:.0f}-{result.timing.high_us:.0f}",
+        *times,
         result.ratio and f"{result.ratio:.2f}",
         f"{result.gb_s:.1f} ({result.gb_s / ceilings.copy_gb_s:.0%})",
         f"{result.tflops:.3g} ({result.tflops / ceilings.matmul_tflops:.0%})",
+        result.kernel,
     ]

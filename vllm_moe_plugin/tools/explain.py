@@ -1,11 +1,13 @@
 import argparse
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from .. import settings
+from ..ops.backends.base import KernelConfig, Tile
 from ..ops.backends.prepared import BACKENDS
-from ..ops.testing.samples import MODELS
+from ..ops.measure.samples import MODELS
 from ..plan.plan import Plan, plan, plan_dispatch
 from ..plan.record import LayerRecord, Parallelism
 from ..runners import Runner, runner_named, runner_on
@@ -13,7 +15,7 @@ from .config import check_heads, read_config
 from .layers import Layer, Model
 from .machine import this_device
 from .memory import memory_lines, memory_of, path_for
-from .output import print_json, print_table, tile_text
+from .output import print_json, print_table
 
 TOKENS = (1, 16, 64, 512, 4096)
 
@@ -50,9 +52,11 @@ def run(options: argparse.Namespace) -> int:
         facts += [("needs", report["needs"])] if report["needs"] else []
         print_table(f"{options.model} on {report['device']}: {layer['count']} MoE layers", ("", ""), facts)
         if layer["kernels"]:
-            header = ("tokens", "kernel", "form", "first GEMM", "second GEMM", "tiles from")
+            header = ("tokens", "kernel", "first GEMM", "second GEMM", "tiles from", "also raced")
             print_table(
-                "Tiles are rows x columns x depth, warps, stages.", header, map(_kernel_row, layer["kernels"])
+                "Tiles are BLOCK_M x BLOCK_N x BLOCK_K, warps, stages.",
+                header,
+                map(_kernel_row, layer["kernels"]),
             )
     if memory:
         print_table("Memory", ("", ""), memory_lines(memory, runner))
@@ -92,7 +96,7 @@ def _explain(
 
 
 def _activations_text(layer: Layer, decision: Plan) -> str:
-    wider = [span for span in decision.spans if not span.kernels[0].rounding]
+    wider = [span for span in decision.spans if not span.kernels[0].activation_quant]
     if not (layer.rounds_to and layer.record and wider):
         return ""
     when = "" if len(wider) == len(decision.spans) else f" up to {wider[-1].last} tokens"
@@ -102,16 +106,15 @@ def _activations_text(layer: Layer, decision: Plan) -> str:
 
 
 def kernel_json(decision: Plan, tokens: int) -> dict[str, Any]:
-    kernel = decision.at(tokens).kernels[0]
-    found = {"tokens": tokens, "kernel": BACKENDS[kernel.backend].label(kernel, tokens)}
-    if kernel.tiles is not None:
-        found |= {
-            "form": kernel.form,
-            "up": kernel.tiles.up._asdict(),
-            "down": kernel.tiles.down._asdict(),
-            "source": kernel.source,
-        }
-    return found
+    kernel, *others = decision.at(tokens).kernels
+    return {"tokens": tokens, **_config_json(kernel), "candidates": list(map(_config_json, others))}
+
+
+def _config_json(kernel: KernelConfig) -> dict[str, Any]:
+    if kernel.tiles is None:
+        return {"kernel": str(kernel)}
+    tiles = {"up": dataclasses.asdict(kernel.tiles.up), "down": dataclasses.asdict(kernel.tiles.down)}
+    return {"kernel": str(kernel), "form": kernel.form, **tiles, "source": kernel.source}
 
 
 def router_text(record: LayerRecord) -> str:
@@ -132,5 +135,7 @@ def record_json(record: LayerRecord) -> dict[str, Any]:
 
 
 def _kernel_row(kernel: dict[str, Any]) -> list[object]:
-    tiles = [tile_text(list(kernel[name].values())) if name in kernel else "" for name in ("up", "down")]
-    return [kernel["tokens"], kernel["kernel"], kernel.get("form"), *tiles, kernel.get("source")]
+    tiles = [Tile(**kernel[name]) if name in kernel else "" for name in ("up", "down")]
+    forms = Counter(each.get("form", each["kernel"]) for each in kernel["candidates"])
+    others = ", ".join(f"{count} {form}" for form, count in forms.items())
+    return [kernel["tokens"], kernel["kernel"], *tiles, kernel.get("source"), others]

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from ..ops.checks import Unsupported
 from ..ops.formats.fp8 import BLOCK_SIZES, fp8_name
 from ..ops.formats.integer import int_name
+from ..ops.measure.samples import MODELS, in_format
 from ..ops.spec import Shape, make_activation
-from ..ops.testing.samples import MODELS, in_format
 from ..plan.record import LayerRecord, Scheme
 from ..runners import Runner
 from ..settings import BACKEND, HOST, HOST_ENVIRONMENT, RESIDENT

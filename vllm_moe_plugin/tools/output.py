@@ -30,7 +30,3 @@ def progress() -> Progress:
         TimeElapsedColumn(),
     )
     return Progress(*columns, console=Console(stderr=True), transient=True)
-
-
-def tile_text(tile: Sequence[int] | None) -> str:
-    return "" if tile is None else "{}x{}x{} w{} s{}".format(*tile) + f" split {tile[5]}" * (tile[5] > 1)

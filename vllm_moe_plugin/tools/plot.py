@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from ..ops.checks import check_choice
-from ..ops.testing.bench import Result
+from ..ops.measure.bench import Result
 
 
 def check_writable(path: str) -> None:
@@ -20,7 +20,7 @@ def check_writable(path: str) -> None:
 def draw(results: list[Result], title: str, path: str) -> None:
     panels: dict[str, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result in sorted(results, key=lambda each: each.tokens):
-        if result.timing:
+        if result.timing and result.gb_s:  # not a single launch
             panels[f"{Path(result.model).name}, {result.format}"][result.contender, result.routing].append(
                 result
             )

@@ -5,12 +5,12 @@ import time
 from ..ops import Routing
 from ..ops.backends.triton.tuning import Entry, read_entries, tuning_path
 from ..ops.files import UnusableFile
-from ..ops.testing.bench import Workload
-from ..ops.testing.tune import TOKENS, racing, screening, tune
+from ..ops.measure.bench import Workload
+from ..ops.measure.tune import TOKENS, racing, screening, tune
 from ..runners import runner_on
 from .layers import Model
 from .machine import device_name, this_device
-from .output import print_json, print_table, progress, tile_text
+from .output import print_json, print_table, progress
 
 
 def run(options: argparse.Namespace) -> int:
@@ -63,7 +63,7 @@ def _row(entry: Entry) -> list[object]:
         entry.shape.formats,
         entry.tokens,
         len(entry.tried),
-        *map(tile_text, entry.tiles),
+        *(f"{tile.form} {tile}" for tile in (entry.tiles.up, entry.tiles.down)),
         f"{entry.default_us:.1f}",
         f"{entry.tuned_us:.1f}",
     ]

@@ -6,7 +6,7 @@ import torch
 
 from ...checks import Unsupported
 from ...spec import Experts, Routing, SharedSlots, Work
-from ..base import ANY_COUNT, DECODE_TOKENS, Backend, Kernel, Router, Run
+from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Router, Run
 from ..torch.router import fill_slots, route_torch
 from ..torch.static import run_dense, run_gathered
 from .chip import Chip, in_graph, this_chip
@@ -27,17 +27,21 @@ class HpuBackend(Backend):
         gathered = device.most_gathered(work.shape.experts) // work.shape.top_k
         return sorted({gathered or DECODE_TOKENS, DECODE_TOKENS, ANY_COUNT})
 
-    def candidates(self, work: Work, device: Chip, tokens: int) -> list[Kernel]:
+    def candidates(self, work: Work, device: Chip, tokens: int) -> list[KernelConfig]:
         if work.converted:
-            return [Kernel(self.name, CONVERTED, rounding=work.converted)]
+            return [KernelConfig(self.name, CONVERTED, activation_quant=work.converted)]
         if device.gathers(tokens * work.shape.top_k, work.shape.experts):
-            return [Kernel(self.name, GATHERED)]
+            return [KernelConfig(self.name, GATHERED)]
         form = overload_for(work, device) or DENSE
-        return [Kernel(self.name, form, rounding="static" if form in STATIC else "dynamic" * ("fp8" in form))]
+        return [
+            KernelConfig(
+                self.name, form, activation_quant="static" if form in STATIC else "dynamic" * ("fp8" in form)
+            )
+        ]
 
-    def prepare(self, experts: Experts, work: Work, device: Chip, kernel: Kernel) -> Run:
+    def prepare(self, experts: Experts, work: Work, device: Chip, kernel: KernelConfig) -> Run:
         form: str | None = kernel.form
-        if (kernel.rounding == "static" or form in device.low_bit) and not in_graph():
+        if (kernel.activation_quant == "static" or form in device.low_bit) and not in_graph():
             form = overload_for(work, device._replace(graph=False))  # a draft model may never be compiled
         for scales, dtype in [(weight.fp8_scales, weight.data.dtype) for weight in experts.matrices]:
             if scales is not None and dtype != device.fp8:
@@ -63,7 +67,7 @@ class HpuBackend(Backend):
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         return functools.partial(fill_slots, functools.partial(route_torch, routing, stable=False), shared)
 
-    def cost(self, kernel: Kernel, work: Work) -> str:
+    def cost(self, kernel: KernelConfig, work: Work) -> str:
         if kernel.form != DENSE:
             return ""
         times = work.shape.id_count / (1 if work.weight_on_input else work.shape.top_k)

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from ...spec import Experts, Routing, SharedSlots, Work
-from ..base import Backend, Device, Kernel, Router, Run
+from ..base import Backend, Device, KernelConfig, Router, Run
 from . import cpu
 from .router import fill_slots, route_torch
 from .static import run_static
@@ -14,7 +14,7 @@ from .static import run_static
 class TorchBackend(Backend):
     name = "torch"
 
-    def prepare(self, experts: Experts, work: Work, device: Device, kernel: Kernel) -> Run:
+    def prepare(self, experts: Experts, work: Work, device: Device, kernel: KernelConfig) -> Run:
         on_cpu = self.is_opaque(experts.matrices[0].data.device)
         return functools.partial(cpu.run_on_cpu if on_cpu else run_static, experts)
 

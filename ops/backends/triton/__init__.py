@@ -1,23 +1,28 @@
 """The `triton` back end. Planning needs no Triton, so the kernels are imported only to be bound."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
 from ...checks import Unsupported
 from ...spec import Experts, Routing, SharedSlots, Work
-from ..base import ANY_COUNT, DECODE_TOKENS, Backend, Kernel, Router, Run
-from . import cards
+from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Routed, Router, Run, Tiles
+from . import cards, tuning
 from .cards import Profile
-from .defaults import default_tiles, other_tiles
-from .tiles import is_decode, kernel_with
-from .tuning import tiles_for
+from .tiles import fitted, offered_tiles, why_unsound
 
-MOST_CANDIDATES = 3  # the guard compiles and times each
 EDGES = (1, 2, 4, 8, 16, 32, DECODE_TOKENS, 128, 256, 512, 1024, 2048, 4096, ANY_COUNT)
 
 
 def typical_tokens(last: int, profile: Profile) -> int:
     """The token count that a range's tiles are chosen for."""
     return min(last, 128 if profile.interpreted else 8192)
+
+
+def config_with(tiles: Tiles, work: Work, source: str) -> KernelConfig:
+    scales = "static" if work.static_scales else "dynamic"
+    return KernelConfig("triton", tiles.form, tiles, source, scales if tiles.fp8_activations else "")
 
 
 class TritonBackend(Backend):
@@ -30,40 +35,57 @@ class TritonBackend(Backend):
     def edges(self, work: Work, device: Profile) -> list[int]:
         return [1, DECODE_TOKENS, ANY_COUNT] if device.interpreted else list(EDGES)
 
-    def candidates(self, work: Work, device: Profile, tokens: int) -> list[Kernel]:
+    def candidates(self, work: Work, device: Profile, tokens: int) -> list[KernelConfig]:
         if device.arch == "sm_75" and work.shape.dtype == "bf16":
             raise Unsupported("sm_75 has no bf16; pass --dtype float16")
         shape, tokens = work.shape, typical_tokens(tokens, device)
-        best, source = tiles_for(shape, tokens, device)
-        untuned = default_tiles(shape, tokens, device), *other_tiles(shape, tokens, device)
-        sources = {best: source} | {tiles: "default" for tiles in untuned if tiles != best}
-        kernels = [kernel_with(tiles, shape, tokens, device, source) for tiles, source in sources.items()]
-        return [
-            each._replace(rounding="static") if each.rounding and work.static_scales else each
-            for each in kernels[:MOST_CANDIDATES]
-        ]
+        sources = dict.fromkeys(offered_tiles(shape, tokens, device), "default")
+        if (entry := tuning.tuned_for(shape, tokens, device)) and entry.tiles:
+            if entry.revision == tuning.revision():
+                source = "tuned" if entry.shape == shape else "tuned for a nearby shape"
+                sources = {entry.tiles: source} | sources | {entry.tiles: source}
+            else:  # only a race may choose it
+                sources.setdefault(entry.tiles, "tuned for other kernels")
+        return [config_with(tiles, work, source) for tiles, source in sources.items()]
 
-    def prepare(self, experts: Experts, work: Work, device: Profile, kernel: Kernel) -> Run:
-        from .launches import BoundExperts
+    def suggested(self, work: Work, device: Profile, tokens: int, tiles: Tiles) -> KernelConfig | None:
+        problem = work.shape, typical_tokens(tokens, device), device
+        tiles = fitted(tiles, *problem)
+        return None if why_unsound(tiles, *problem) else config_with(tiles, work, "vLLM's tuned file")
 
-        return BoundExperts(experts, work.shape, device, kernel)
+    def prepare(self, experts: Experts, work: Work, device: Profile, kernel: KernelConfig) -> Run:
+        return self.prepare_scattered(experts, None, work, device, kernel)
 
     def prepare_scattered(
-        self, experts: Experts, places: torch.Tensor, work: Work, device: Profile, kernel: Kernel
+        self, experts: Experts, places: torch.Tensor | None, work: Work, device: Profile, kernel: KernelConfig
     ) -> Run:
         from .launches import BoundExperts
 
-        return BoundExperts(experts, work.shape, device, kernel, places)
+        assert kernel.tiles is not None
+        return BoundExperts(experts, work.shape, device, kernel.tiles, places)
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         from .routing import FusedRouter
 
         return FusedRouter(routing, shared)
 
+    def route_and_run(
+        self,
+        router: Any,
+        run: Any,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        bias: torch.Tensor | None,
+        padding: torch.Tensor | None,
+    ) -> Routed:
+        routed = router.launch(logits, bias, padding)
+        weights, ids = routed.arguments["weights"], routed.arguments["ids"]
+        return run(x, weights, ids, router=routed), weights, ids
+
+    def compile(self, runs: Iterable[tuple[Any, int]]) -> None:
+        from .launch import compile_all
+
+        compile_all(each for run, tokens in runs for each in run.gemm_launches(tokens))
+
     def is_opaque(self, place: torch.device) -> bool:
         return True
-
-    def label(self, kernel: Kernel, tokens: int) -> str:
-        return f"triton {'decode' if is_decode(tokens) else 'prefill'}" + ", FP8 activations" * bool(
-            kernel.rounding
-        )

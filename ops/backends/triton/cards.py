@@ -1,9 +1,9 @@
-"""What the kernels need to know of a card, keyed by architecture and properties and never by name."""
+"""The table of cards. Serving knows a card by its architecture and properties, and never by its name."""
 
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,9 +18,12 @@ class Profile:
     family: str  # cdna, rdna, nvidia, unknown or interpreter
     wave: int
     shared_bytes: int  # for one workgroup
-    compute_units: int
-    matrix: tuple[int, int, int]  # the 16-bit matrix instruction that tiles aim at
     fp8: torch.dtype | None = None  # the encoding that its matrix instructions take
+    native_fp4: bool = False  # whether it converts FP4 in hardware
+    direct_to_shared: bool = (
+        False  # whether a pipelined load goes to shared memory without passing a register
+    )
+    compute_units: int = 1
     chiplets: int = 1  # dies that each have their own L2
     memory_gib: int = 0  # tells cards of one architecture apart; 0 where it is shared with the CPU
 
@@ -31,6 +34,10 @@ class Profile:
     @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
+
+    @property
+    def takes_kpack(self) -> bool:
+        return self.arch in ("gfx90a", "gfx942")
 
     @property
     def name(self) -> str:
@@ -45,23 +52,72 @@ class Profile:
         return f"{self.arch}-{self.compute_units}cu-{self.memory_gib}g"
 
 
-PROFILES = {
-    profile.arch: profile
-    for profile in (
-        Profile("gfx90a", "cdna", 64, 64 * KIB, 110, (16, 16, 16), memory_gib=64),
-        Profile("gfx942", "cdna", 64, 64 * KIB, 304, (16, 16, 16), FNUZ, chiplets=8, memory_gib=192),
-        Profile("gfx950", "cdna", 64, 160 * KIB, 256, (16, 16, 32), FN, chiplets=8, memory_gib=288),
-        Profile("gfx1100", "rdna", 32, 64 * KIB, 96, (16, 16, 16), memory_gib=24),
-        Profile("gfx1151", "rdna", 32, 64 * KIB, 40, (16, 16, 16)),
-        Profile("gfx1201", "rdna", 32, 64 * KIB, 64, (16, 16, 16), FN, memory_gib=32),
-        Profile("sm_75", "nvidia", 32, 64 * KIB, 40, (16, 8, 8), memory_gib=16),
-        Profile("sm_90", "nvidia", 32, 227 * KIB, 132, (64, 16, 16), FN, memory_gib=80),
-    )
+class Card(NamedTuple):
+    arch: str
+    memory_gib: int  # of one device as torch sees it
+    compute_units: int
+    chiplets: int = 1
+    # Boost clock and memory bandwidth, for the card that stands for its architecture in `audit`.
+    ghz: float = 0.0
+    terabytes_per_second: float = 0.0
+
+    @property
+    def profile(self) -> Profile:
+        sizes = dict(memory_gib=self.memory_gib, compute_units=self.compute_units, chiplets=self.chiplets)
+        return dataclasses.replace(_architecture(self.arch), arch=self.arch, **sizes)  # type: ignore[arg-type]
+
+
+# By how their names start.
+ARCHITECTURES = (
+    Profile("gfx90a", "cdna", 64, 64 * KIB),
+    Profile("gfx942", "cdna", 64, 64 * KIB, FNUZ),
+    Profile("gfx950", "cdna", 64, 160 * KIB, FN, native_fp4=True, direct_to_shared=True),
+    Profile("gfx110", "rdna", 32, 64 * KIB),
+    Profile("gfx115", "rdna", 32, 64 * KIB),
+    Profile("gfx120", "rdna", 32, 64 * KIB, FN),
+    Profile("sm_75", "nvidia", 32, 64 * KIB, direct_to_shared=True),
+    Profile("sm_90", "nvidia", 32, 227 * KIB, FN, direct_to_shared=True),
+)
+UNKNOWN = Profile("", "unknown", 32, 48 * KIB, direct_to_shared=True)
+INTERPRETER = Profile("interpreter", "interpreter", 32, 1 << 40)
+
+# The first card of an architecture stands for it.
+CARDS = {
+    "MI250X": Card("gfx90a", 64, 110, ghz=1.7, terabytes_per_second=1.6),
+    "MI250": Card("gfx90a", 64, 104),
+    "MI210": Card("gfx90a", 64, 104),
+    "MI300X": Card("gfx942", 192, 304, 8, ghz=2.1, terabytes_per_second=5.3),
+    "MI300A": Card("gfx942", 128, 228, 6),
+    "MI325X": Card("gfx942", 256, 304, 8),
+    "MI355X": Card("gfx950", 288, 256, 8, ghz=2.4, terabytes_per_second=8.0),
+    "MI350X": Card("gfx950", 288, 256, 8),
+    "RX 7900 XTX": Card("gfx1100", 24, 96, ghz=2.5, terabytes_per_second=0.96),
+    "RX 7900 XT": Card("gfx1100", 20, 84),
+    "RX 7900 GRE": Card("gfx1100", 16, 80),
+    "W7900": Card("gfx1100", 48, 96),
+    "W7800": Card("gfx1100", 32, 70),
+    "Strix Halo": Card("gfx1151", 0, 40, ghz=2.9, terabytes_per_second=0.256),
+    "8060S": Card("gfx1151", 0, 40),
+    "R9700": Card("gfx1201", 32, 64, ghz=2.9, terabytes_per_second=0.64),
+    "RX 9070 XT": Card("gfx1201", 16, 64),
+    "RX 9070": Card("gfx1201", 16, 56),
+    "T4": Card("sm_75", 16, 40),
+    "H100": Card("sm_90", 80, 132),
+    "H200": Card("sm_90", 140, 132),
 }
-AMD_TARGETS = tuple(arch for arch in PROFILES if arch.startswith("gfx"))
-# Smaller cards and APUs with the same instructions, by how their names start.
-RELATIVES = {"gfx110": "gfx1100", "gfx115": "gfx1151", "gfx120": "gfx1201"}
-INTERPRETER = Profile("interpreter", "interpreter", 32, 1 << 40, 1, (16, 16, 16))
+
+
+def _architecture(arch: str) -> Profile:
+    return next((each for each in ARCHITECTURES if arch.startswith(each.arch)), UNKNOWN)
+
+
+def card_for(arch: str) -> Card:
+    return next(card for card in CARDS.values() if card.arch == arch)
+
+
+PROFILES = {card.arch: card_for(card.arch).profile for card in CARDS.values()}
+# Those that `audit` compiles for, unless it is given others.
+AMD_TARGETS = tuple(arch for arch in PROFILES if card_for(arch).ghz)
 
 
 def profile_from(properties: Any) -> Profile:
@@ -69,16 +125,14 @@ def profile_from(properties: Any) -> Profile:
     arch = getattr(properties, "gcnArchName", "").partition(":")[0]
     if not arch.startswith("gfx"):
         arch = f"sm_{properties.major}{properties.minor}"
-    known = PROFILES.get(RELATIVES.get(arch[:6], arch)) or Profile(
-        arch, "unknown", properties.warp_size, 48 * KIB, 0, (16, 16, 16)
-    )
     # HIP counts an RDNA card's compute units in pairs.
     paired = arch.startswith(("gfx10", "gfx11", "gfx120"))
     units = properties.multi_processor_count * (2 if paired else 1)
     # A partitioned Instinct card shows only some of its chiplets.
-    chiplets = max(1, round(known.chiplets * units / known.compute_units)) if known.chiplets > 1 else 1
+    whole = PROFILES.get(arch, UNKNOWN)
+    chiplets = max(1, round(whole.chiplets * units / whole.compute_units)) if whole.chiplets > 1 else 1
     memory = 0 if properties.is_integrated else -(-properties.total_memory // (4 << 30)) * 4
-    return dataclasses.replace(known, arch=arch, compute_units=units, chiplets=chiplets, memory_gib=memory)
+    return dataclasses.replace(Card(arch, memory, units, chiplets).profile, wave=properties.warp_size)
 
 
 @functools.cache

@@ -1,21 +1,63 @@
 """A kernel launch held as data, so that it can be run, counted, or only compiled."""
 
 import contextlib
+import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
+from ..base import Tile
+from .kernels.operands import Rows, Slots, Stage
+from .problem import Problem
+
+COMPILING_THREADS = 8
+
 
 class Launch(NamedTuple):
-    name: str
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
+    gemm: "BoundGemm | None" = None  # if it streams that GEMM's weights
+
+    @property
+    def name(self) -> str:
+        """As a profiler shows it."""
+        return self.kernel.fn.__name__
 
     def compile(self) -> Any:
         return self.kernel.warmup(grid=self.grid, **self.arguments)
+
+
+class BoundGemm(NamedTuple):
+    """All that one GEMM's launches take that does not depend on the tokens."""
+
+    tile: Tile
+    problem: Problem
+    stage: Stage  # with no source or target yet
+    column_tiles: int
+    steps: int
+    options: dict[str, Any]  # the compiler's
+
+
+class Call(NamedTuple):
+    """What a form is handed for one GEMM of one batch. kernels/schedule.py describes the last two."""
+
+    gemm: BoundGemm
+    slots: Slots
+    tokens: int
+    order: Any = None
+    row_tiles: Any = None
+
+    @property
+    def slot_count(self) -> int:
+        return self.tokens * self.gemm.problem.shape.top_k
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], source: Rows, target: Rows, **rest: Any) -> Launch:
+        stage = self.gemm.stage._replace(source=source, target=target)
+        return Launch(kernel, grid, dict(self.gemm.options, stage=stage, slots=self.slots, **rest), self.gemm)
 
 
 # Triton's own two are jitted functions, and take microseconds on the host.
@@ -37,3 +79,11 @@ def run(launches: Iterable[Launch], device: torch.device) -> None:
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         for launch in launches:
             launch.kernel[launch.grid](**launch.arguments)
+
+
+def compile_all(launches: Iterable[Launch]) -> None:
+    """In threads, since a vLLM worker may start no process. One that fails will fail again when launched."""
+    threads = min(COMPILING_THREADS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for launch in launches:
+            launch.compile()

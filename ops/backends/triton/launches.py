@@ -1,4 +1,4 @@
-"""The `triton` backend: scratch memory and the list of launches for one call."""
+"""Experts bound to a pair of tiles: scratch memory, and the list of launches for one call."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,22 +7,41 @@ import torch
 import triton.language as tl
 
 from ...checks import DTYPES
-from ...formats import Weight
-from ...formats.device import Target
-from ...spec import Activation, Experts, Shape
-from ..base import Kernel, Tile
+from ...formats.device import Target, as_constants
+from ...spec import Experts, Shape
+from ..base import Tile, Tiles
 from . import launch
 from .cards import Profile
-from .kernels import grouped, vector
+from .forms import FORMS
 from .kernels.operands import Rows, Slots, Stage
-from .launch import Launch, cdiv, next_power_of_2
-from .tiles import MATRIX_SIDE, VECTOR, vector_steps
+from .launch import BoundGemm, Call, Launch, cdiv, next_power_of_2
+from .problem import MATRIX_SIDE, Problem, problems
+from .rows import fp8_rows, plain_rows, quantize_launch
+from .scheduling import empty_schedule, schedule_launches
 
 # Longer batches run in pieces, which bounds the scratch memory.
 MAX_TOKENS = 16384
 # On AMD, Triton compiles a kernel again for a tensor that is any larger.
 MAX_SCRATCH_BYTES = (1 << 31) - 1
+MAX_GRID_ROWS = 65535
 const = tl.constexpr
+
+
+def empty_slots(top_k: int, count: int, expert_map: torch.Tensor | None, places: Any = None) -> Slots:
+    """With no ids or weights yet."""
+    return Slots(
+        ids=None,
+        id_strides=(),
+        weights=None,
+        weight_strides=(),
+        expert_map=expert_map,
+        map_stride=0 if expert_map is None else expert_map.stride(0),
+        TOP_K=const(top_k),
+        CHOICES=const(next_power_of_2(top_k)),
+        ID_COUNT=const(count if expert_map is None else len(expert_map)),
+        EXPERTS=const(count),
+        places=places,
+    )
 
 
 class BoundExperts:
@@ -33,150 +52,131 @@ class BoundExperts:
         experts: Experts,
         shape: Shape,
         profile: Profile,
-        kernel: Kernel,
+        tiles: Tiles,
         places: torch.Tensor | None = None,
     ) -> None:
-        assert kernel.tiles is not None
-        self.experts, self.shape, self.profile = experts, shape, profile
-        self.kernel, self.tiles = kernel, kernel.tiles
-        expert_map = experts.expert_map
-        id_count = shape.experts if expert_map is None else len(expert_map)
-        self.slots: Any = (
-            *(expert_map, 0 if expert_map is None else expert_map.stride(0)),
-            *map(const, (shape.top_k, next_power_of_2(shape.top_k), id_count, shape.experts)),
-            places,
-        )
-        self.hidden, self.width = const(shape.hidden), const(shape.width)
-        # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.
-        native_fp8 = profile.fp8 if kernel.rounding or profile.family != "rdna" else None
-        target = Target(
-            DTYPES[shape.dtype], native_fp8, profile.is_amd or profile.interpreted, profile.arch == "gfx950"
-        )
-        options: list[Any] = [option if option is None else const(option) for option in experts.nonlinearity]
-
-        def stage(first: bool, weight: Weight, bias: torch.Tensor | None, tile: Tile) -> Any:
-            parts = 2 if first and experts.gated else 1
-            side = tile.columns if kernel.form == VECTOR else max(MATRIX_SIDE, tile.columns)
-            sizes = (
-                tile.rows,
-                side,
-                tile.columns // parts,
-                tile.depth,
-                parts,
-                tile.splits,
-                tile.warps * profile.wave,
-            )
-            constants = map(const, (first, first == experts.weight_on_input, *sizes))
-            table = weight.matrix(target), bias, (0, 0) if bias is None else bias.stride()
-            return table, (Activation(*options), *constants)
-
-        self.first = stage(True, experts.matrices[0], experts.gate_up_bias, self.tiles.up)
-        self.second = stage(False, experts.matrices[1], experts.down_bias, self.tiles.down)
-        self.outputs = self.tiles.up.columns // (2 if experts.gated else 1)
-        self.column_tiles = cdiv(shape.width, self.outputs), cdiv(shape.hidden, self.tiles.down.columns)
-        self.options = [_options(tile, profile) for tile in self.tiles]
-        if kernel.form == VECTOR:
-            for given, steps in zip(self.options, vector_steps(self.tiles, shape), strict=True):
-                given["steps"] = steps
-        row_bytes = max(shape.width, shape.hidden * self.tiles.down.splits) * DTYPES[shape.dtype].itemsize
-        # The vector form's grid has a row for each slot.
-        most_slots = 65535 if kernel.form == VECTOR else MAX_SCRATCH_BYTES // row_bytes
+        self.experts, self.shape, self.tiles = experts, shape, tiles
+        self.slots = empty_slots(shape.top_k, shape.experts, experts.expert_map, places)
+        up, down = problems(shape, 0, profile, tiles.fp8_activations)
+        self.up, self.down = _bound(experts, tiles.up, up), _bound(experts, tiles.down, down)
+        forms = FORMS[tiles.up.form], FORMS[tiles.down.form]
+        self.heights = [
+            tile.BLOCK_M for tile, form in zip((tiles.up, tiles.down), forms, strict=True) if form.scheduled
+        ]
+        row_bytes = max(shape.width * DTYPES[shape.dtype].itemsize, forms[1].row_bytes(tiles.down, down))
+        # With no schedule, a grid has a row for each slot.
+        most_slots = min(MAX_SCRATCH_BYTES // row_bytes, 1 << 31 if len(self.heights) == 2 else MAX_GRID_ROWS)
         self.most_tokens = min(MAX_TOKENS, max(16, most_slots // shape.top_k // 16 * 16))
 
-    def __call__(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        out = x.new_empty(x.shape)
+    def __call__(
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        out: torch.Tensor | None = None,
+        router: Launch | None = None,
+    ) -> torch.Tensor:
+        """`router` will fill the weights and ids. It has yet to run, so can share the schedule's launch."""
+        out = x.new_empty(x.shape) if out is None else out
         if x.shape[0] <= self.most_tokens:
-            launch.run(self.launches(x, weights, ids, out), x.device)
-        else:
-            for piece in zip(*(each.split(self.most_tokens) for each in (x, weights, ids, out)), strict=True):
-                launch.run(self.launches(*piece), x.device)
+            launch.run(self.launches(x, weights, ids, out, router), x.device)
+            return out
+        if router is not None:
+            launch.run([router], x.device)
+        for piece in zip(*(each.split(self.most_tokens) for each in (x, weights, ids, out)), strict=True):
+            launch.run(self.launches(*piece), x.device)
         return out
 
     def launches(
-        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        out: torch.Tensor,
+        router: Launch | None = None,
     ) -> Iterator[Launch]:
-        shape, (tokens, top_k) = self.shape, ids.shape
-        slots = Slots(ids, ids.stride(), weights, weights.stride(), *self.slots)
-        if self.kernel.rounding:
-            up, down = self.experts.matrices
-            source = fp8_rows(tokens, shape.hidden, up, up.format.scale_block)
-            middle = fp8_rows(tokens * top_k, shape.width, down, self.outputs)
-            yield quantize_launch(x, source)
-        else:
-            source = Rows(x, x.stride(), self.hidden)
-            middle = Rows(x.new_empty((tokens * top_k, shape.width)), (shape.width, 1), self.width)
-        first = Stage._make((source, *self.first[0], middle, *self.first[1]))
-        result = Rows(out, out.stride(), self.hidden)
-        if self.kernel.form == VECTOR:
-            second = Stage._make((middle, *self.second[0], result, *self.second[1]))
-            (up_tiles, down_tiles), (up_options, down_options) = self.column_tiles, self.options
-            arguments = dict(up_options, stage=first, slots=slots)
-            yield Launch("vector_up", vector.vector_up, (up_tiles, tokens * top_k), arguments)
-            arguments = dict(down_options, stage=second, slots=slots)
-            yield Launch("vector_down", vector.vector_down, (down_tiles, tokens), arguments)
-        else:
-            rows = x.new_empty((tokens * top_k * self.tiles.down.splits, shape.hidden))
-            partial = Rows(rows, (shape.hidden, 1), self.hidden)
-            second = Stage._make((middle, *self.second[0], partial, *self.second[1]))
-            yield from self._grouped((first, second), slots, tokens)
-            yield self._sum(partial, result, slots, tokens)
-
-    def _grouped(self, stages: tuple[Stage, Stage], slots: Slots, tokens: int) -> Iterator[Launch]:
-        profile, slot_count, count = self.profile, tokens * self.shape.top_k, self.shape.experts
-        order = slots.ids.new_empty((slot_count,), dtype=torch.int32)
-        # Each expert that is hit wastes less than one row tile.
-        most = {
-            tile.rows: (slot_count + min(count, slot_count) * (tile.rows - 1)) // tile.rows
-            for tile in self.tiles
-        }
-        lists = {rows: order.new_empty((1 + tiles, 3)) for rows, tiles in most.items()}
-        block, warps = (512, 4) if max(most) <= 32 and not profile.interpreted else (4096, 8)
-        sizes = dict(ROWS=tuple(map(const, lists)), BINS=next_power_of_2(max(count + 1, 64)), BLOCK=block)
-        arguments = dict(
-            sizes, slots=slots, tokens=tokens, order=order, lists=(*lists.values(),), num_warps=warps
+        tokens = x.shape[0]
+        slots = self.slots._replace(
+            ids=ids, id_strides=ids.stride(), weights=weights, weight_strides=weights.stride()
         )
-        yield Launch("schedule", grouped.schedule, (count,), arguments)
-        for place, name in enumerate(("grouped_up", "grouped_down")):
-            tile, chiplets = self.tiles[place], profile.chiplets
-            programs = cdiv(most[tile.rows] * self.column_tiles[place] * tile.splits, chiplets) * chiplets
-            arguments = dict(self.options[place], stage=stages[place], slots=slots, order=order)
-            arguments.update(row_tiles=lists[tile.rows], CHIPLETS=chiplets, GROUP=8)
-            yield Launch(name, grouped.grouped_gemm, (programs,), arguments)
+        up, down = Call(self.up, slots, tokens), Call(self.down, slots, tokens)
+        if self.heights:
+            found = empty_schedule(slots, tokens, (self.heights[0], self.heights[-1]))
+            yield from schedule_launches(slots, tokens, found, router)
+            up = up._replace(order=found.order, row_tiles=found.up_tiles)
+            down = down._replace(order=found.order, row_tiles=found.down_tiles)
+        elif router is not None:
+            yield router
 
-    def _sum(self, partial: Rows, out: Rows, slots: Slots, tokens: int) -> Launch:
-        splits, interpreted = self.tiles.down.splits, self.profile.interpreted
-        block = min(next_power_of_2(self.shape.hidden), 1024)
-        block_tokens = min(
-            128, max(1, ((1 << 20) if interpreted else 8192) // (block * slots.BLOCK_K.value * splits))
-        )
-        grid = cdiv(tokens, block_tokens), cdiv(self.shape.hidden, block)
-        sizes = dict(tokens=tokens, SPLITS=splits, BLOCK_TOKENS=block_tokens, BLOCK=block, num_warps=4)
-        return Launch("sum", grouped.sum_slots, grid, dict(sizes, partial=partial, out=out, slots=slots))
+        first, source = FORMS[self.tiles.up.form], plain_rows(x)
+        if not self.tiles.fp8_activations:
+            middle = self._middle(x, up)
+            yield from first.launches(up, source, middle)
+        else:
+            rounded = fp8_rows(tokens, self.experts.matrices[0])
+            middle = fp8_rows(up.slot_count, self.experts.matrices[1])
+            yield quantize_launch(source, rounded)
+            if self._quantises_its_outputs(middle):
+                yield from first.launches(up, rounded, middle)
+            else:
+                yield from first.launches(up, rounded, wide := self._middle(x, up))
+                yield quantize_launch(wide, middle, slots)
+        yield from FORMS[self.tiles.down.form].launches(down, middle, plain_rows(out))
+
+    def gemm_launches(self, tokens: int) -> list[Launch]:
+        """To be compiled only. A GEMM's kernel takes seconds, and the others are few and shared."""
+        if self.up.problem.profile.interpreted:
+            return []
+        tokens, like = min(tokens, self.most_tokens), self.experts.matrices[0].data
+        x = like.new_empty((tokens, self.shape.hidden), dtype=DTYPES[self.shape.dtype])
+        ids = like.new_empty((tokens, self.shape.top_k), dtype=torch.int32)
+        return [each for each in self.launches(x, ids.view(torch.float32), ids, x) if each.gemm]
+
+    def _middle(self, x: torch.Tensor, call: Call) -> Rows:
+        return plain_rows(x.new_empty((call.slot_count, self.shape.width)))
+
+    def _quantises_its_outputs(self, middle: Rows) -> bool:
+        """Only if a program holds all the values under one scale. Smaller groups slow the second GEMM."""
+        outputs, group = self.up.stage.OUTPUTS.value, middle.SCALE_COLUMNS.value
+        whole_row = outputs >= self.shape.width and self.shape.width <= (group or outputs)
+        return bool(middle.STATIC) or outputs == group or whole_row
 
 
-def quantize_launch(x: torch.Tensor, target: Rows) -> Launch:
-    block = target.SCALE_COLUMNS.value or min(next_power_of_2(x.shape[1]), 4096 if target.STATIC else 1 << 20)
-    block_tokens = max(1, 4096 // block)
-    grid = cdiv(len(x), block_tokens), cdiv(x.shape[1], block)
-    sizes = dict(tokens=len(x), BLOCK_TOKENS=block_tokens, BLOCK=block, num_warps=4)
-    return Launch("quantize", grouped.quantize, grid, dict(sizes, source=plain_rows(x), target=target))
-
-
-def plain_rows(tensor: torch.Tensor) -> Rows:
-    return Rows(tensor, tensor.stride(), const(tensor.shape[1]))
-
-
-def fp8_rows(rows: int, columns: int, consumer: Weight, group: int) -> Rows:
-    data = consumer.data.new_empty(rows, columns)
-    plain = plain_rows(data)._replace(FP8_MAX=const(torch.finfo(data.dtype).max))
-    if consumer.static_scale is not None:
-        return plain._replace(scale=consumer.static_scale, STATIC=const(True))
-    scale = data.new_empty(rows, cdiv(columns, group or columns), dtype=torch.float32)
-    return plain._replace(scale=scale, scale_stride=scale.stride(0), SCALE_COLUMNS=const(group))
-
-
-def _options(tile: Tile, profile: Profile) -> dict[str, Any]:
-    options = dict(num_warps=tile.warps, num_stages=tile.stages)
+def _bound(experts: Experts, tile: Tile, problem: Problem) -> BoundGemm:
+    profile, first = problem.profile, problem.first
+    target = Target(
+        operands=DTYPES[problem.shape.dtype],
+        # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.
+        native_fp8=profile.fp8 if problem.fp8_activations or profile.family != "rdna" else None,
+        amd=profile.is_amd or profile.interpreted,
+        native_fp4=profile.native_fp4,
+        non_temporal=tile.non_temporal,
+        pipelined=tile.num_stages > 1,
+    )
+    bias, outputs = experts.gate_up_bias if first else experts.down_bias, tile.BLOCK_N // problem.parts
+    stage = Stage(
+        source=None,
+        matrix=experts.matrices[0 if first else 1].matrix(target),
+        bias=bias,
+        bias_strides=(0, 0) if bias is None else bias.stride(),
+        target=None,
+        activation=as_constants(experts.nonlinearity),
+        FIRST=const(first),
+        WEIGHTED=const(first == experts.weight_on_input),
+        BLOCK_M=const(tile.BLOCK_M),
+        BLOCK_N=const(tile.BLOCK_N if tile.BLOCK_M == 1 else max(MATRIX_SIDE, tile.BLOCK_N)),
+        BLOCK_K=const(tile.BLOCK_K),
+        OUTPUTS=const(outputs),
+        PARTS=const(problem.parts),
+        SPLIT_K=const(tile.split_k),
+        NO_PINGPONG=const(profile.arch == "gfx942" and tile.num_stages > 1 and not tile.pingpong),
+        LANES=const(tile.num_warps * profile.wave),
+    )
+    options = dict(num_warps=tile.num_warps, num_stages=tile.num_stages)
+    if profile.is_amd:
+        options.update(waves_per_eu=tile.waves_per_eu, kpack=tile.kpack)
     if profile.family == "cdna":
-        options["matrix_instr_nonkdim"] = profile.matrix[0]
-    return options
+        options["matrix_instr_nonkdim"] = tile.matrix_instr_nonkdim
+    _, steps = FORMS[tile.form].depth_and_steps(tile, problem)
+    column_tiles = cdiv(problem.gemm.outputs // problem.parts, outputs)
+    return BoundGemm(tile, problem, stage, column_tiles=column_tiles, steps=steps, options=options)

@@ -1,20 +1,19 @@
 """The fused router's launch."""
 
-from typing import Any
-
 import torch
 
+from ...formats.device import as_constants
 from ...spec import Routing, SharedSlots
 from ..base import Choice
 from . import launch
-from .kernels.router import router
+from .kernels.router import Logits, Rule, router
 from .launch import Launch, cdiv, next_power_of_2
 
 
 class FusedRouter:
     def __init__(self, routing: Routing, shared: SharedSlots | None = None) -> None:
         self.routing, self.shared = routing, shared or SharedSlots(0)
-        self._constants: dict[int, dict[str, Any]] = {}
+        self._rules: dict[int, Rule] = {}
 
     def __call__(
         self, logits: torch.Tensor, bias: torch.Tensor | None, padding: torch.Tensor | None
@@ -27,37 +26,38 @@ class FusedRouter:
     def launch(
         self, logits: torch.Tensor, bias: torch.Tensor | None, padding: torch.Tensor | None = None
     ) -> Launch:
-        (tokens, columns), strides = logits.shape, logits.stride()
-        constants = self._constants.get(columns) or self._work_out(columns)
+        tokens, columns = logits.shape
         shape = (tokens, self.routing.top_k + self.shared.experts)
         ids = logits.new_empty(shape, dtype=torch.int32)
         # One wave per token keeps every reduction in registers; the interpreter pays per program.
         block_tokens = 128 if logits.is_cpu and tokens > 1 else 1
         arguments = dict(
-            constants,
-            logits=logits,
-            bias=bias,
+            logits=Logits(
+                data=logits,
+                strides=logits.stride(),
+                bias=bias,
+                bias_stride=0 if bias is None else bias.stride(0),
+            ),
+            rule=self._rules.get(columns) or self._rule(columns),
             # Always a pointer, so that a step with a mask and one without share a kernel.
             padding=ids.view(torch.bool) if padding is None else padding,
             padding_stride=0 if padding is None else padding.stride(0),
             weights=logits.new_empty(shape, dtype=torch.float32),
             ids=ids,
             tokens=tokens,
-            token_stride=strides[0],
-            expert_stride=strides[1],
-            bias_stride=0 if bias is None else bias.stride(0),
             BLOCK_TOKENS=block_tokens,
+            num_warps=1,
         )
-        return Launch("router", router, (cdiv(tokens, block_tokens),), arguments)
+        return Launch(router, (cdiv(tokens, block_tokens),), arguments)
 
-    def _work_out(self, columns: int) -> dict[str, Any]:
+    def _rule(self, columns: int) -> Rule:
         routing, shared = self.routing, self.shared
         groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
-        size = (columns - shared.logits) // groups
-        self._constants[columns] = dict(
-            scale=float(routing.scale),
+        size, choices = (columns - shared.logits) // groups, next_power_of_2(routing.top_k + shared.experts)
+        rule = Rule(
             SCORING=routing.scoring,
             RENORMALIZE=routing.renormalize,
+            SCALE=float(routing.scale),
             TOP_K=routing.top_k,
             GROUPS=groups,
             GROUP_SIZE=size,
@@ -66,9 +66,9 @@ class FusedRouter:
             SHARED_WEIGHT=shared.weight,
             RANK=shared.rank,
             RANKS=shared.ranks,
-            BLOCK_K=next_power_of_2(routing.top_k + shared.experts),
+            CHOICES=choices,
             BLOCK_GROUPS=next_power_of_2(groups),
-            BLOCK_SIZE=next_power_of_2(size),
-            num_warps=1,
+            BLOCK_SIZE=max(next_power_of_2(size), choices // next_power_of_2(groups)),
         )
-        return self._constants[columns]
+        self._rules[columns] = as_constants(rule)
+        return self._rules[columns]

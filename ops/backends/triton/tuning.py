@@ -2,22 +2,24 @@
 
 import dataclasses
 import functools
+import hashlib
 import logging
 import math
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from ...files import UnusableFile, cache_folder, read_file, write_file
+from ...files import UnusableFile, cache_folder, decoded, read_file, write_file
 from ...spec import Shape
-from ..base import Tile, Tiles
+from ..base import DECODE_TOKENS, Tile, Tiles
 from .cards import Profile
-from .defaults import default_tiles
-from .tiles import is_decode, why_unsound
+from .problem import can_multiply_in_fp8
+from .tiles import why_unsound
 
-KIND, VERSION = "vllm-moe-plugin tuning", 2  # version 1 had no splits, no vector tiles and no `total`
+KIND, VERSION = "vllm-moe-plugin tuning", 3
 # In doublings, summed over the sizes. Further away, the defaults know more than a tuned entry does.
 MAX_DISTANCE = 2.0
 
@@ -34,6 +36,20 @@ class Entry:
     tried: tuple[Tiles, ...] = ()
     default_us: float | None = None
     tuned_us: float | None = None
+    revision: str = ""  # of the kernels that were timed
+
+    def __post_init__(self) -> None:
+        if min(_sizes(self.shape, self.tokens)) < 1:
+            raise ValueError(f"sizes {_sizes(self.shape, self.tokens)} are not all positive")
+
+
+@functools.cache
+def revision() -> str:
+    """Changes with the kernels' source, and with their compiler."""
+    here = Path(__file__).parent
+    sources = sorted(path for folder in (here, here.parents[1] / "formats") for path in folder.rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    return f"{digest}, Triton {getattr(sys.modules.get('triton'), '__version__', 'absent')}"
 
 
 def tuning_path(profile: Profile) -> Path:
@@ -47,22 +63,27 @@ def read_entries(profile: Profile) -> list[Entry]:
         return []
     if content.get("device") != profile.key:
         raise UnusableFile(f"{path} was tuned on {content.get('device')}, and this device is {profile.key}")
-    try:
-        return [_entry(stored) for stored in content["entries"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise UnusableFile(f"{path} has a damaged entry ({error!r})") from error
+    entries = content.get("entries")
+    if content["version"] < 3:
+        try:
+            entries = [_from_version_2(stored, profile) for stored in content["entries"]]
+        except (KeyError, TypeError, ValueError) as error:
+            raise UnusableFile(f"{path} has a damaged entry ({error!r})") from error
+    return decoded(list[Entry], entries, path)
 
 
-def _entry(stored: dict[str, Any]) -> Entry:
-    def tiles(pair: list[list[int]]) -> Tiles:
-        return Tiles(*(Tile(*sizes) for sizes in pair))
+def tiles_from_version_2(pair: list[list[int]], fp8_activations: bool) -> dict[str, Any]:
+    """A tile was five sizes, then (from version 2) the split. One row meant the vector form."""
+    up, down = (Tile("vector" if sizes[0] == 1 else "grouped", *sizes) for sizes in pair)  # type: ignore[arg-type]
+    return dataclasses.asdict(Tiles(up, down, fp8_activations))
 
-    entry = Entry(**stored)
-    shape = Shape(**stored["shape"])
-    if not all(type(size) is int and size > 0 for size in _sizes(shape, entry.tokens)):
-        raise ValueError(f"sizes {_sizes(shape, entry.tokens)} are not all positive integers")
-    best = tiles(stored["tiles"]) if stored["tiles"] else None
-    return dataclasses.replace(entry, shape=shape, tiles=best, tried=tuple(map(tiles, stored["tried"])))
+
+def _from_version_2(stored: dict[str, Any], profile: Profile) -> dict[str, Any]:
+    in_fp8 = stored["tokens"] > DECODE_TOKENS and can_multiply_in_fp8(Shape(**stored["shape"]), profile)
+    return stored | {
+        "tiles": stored["tiles"] and tiles_from_version_2(stored["tiles"], in_fp8),
+        "tried": [tiles_from_version_2(pair, in_fp8) for pair in stored["tried"]],
+    }
 
 
 def save_entry(profile: Profile, entry: Entry) -> None:
@@ -79,7 +100,7 @@ def save_entry(profile: Profile, entry: Entry) -> None:
 
 def forget() -> None:
     _usable_entries.cache_clear()
-    tiles_for.cache_clear()
+    tuned_for.cache_clear()
 
 
 @functools.cache
@@ -105,14 +126,14 @@ def _usable_entries(profile: Profile) -> list[Entry]:
 
 def _why_impossible(entry: Entry, profile: Profile) -> str | None:
     try:
-        return entry.tiles and why_unsound(entry.tiles, entry.shape, entry.tokens, profile)
+        return why_unsound(entry.tiles, entry.shape, entry.tokens, profile) if entry.tiles else None
     except (KeyError, TypeError, ValueError) as error:  # an unknown format or dtype
         return repr(error)
 
 
 @functools.lru_cache(maxsize=4096)
-def tiles_for(shape: Shape, tokens: int, profile: Profile) -> tuple[Tiles, str]:
-    """The tiles to launch, and where they came from."""
+def tuned_for(shape: Shape, tokens: int, profile: Profile) -> Entry | None:
+    """The nearest entry, if it is near enough and has tiles that suit this layer."""
 
     def distance(entry: Entry) -> float:
         if _kind(entry.shape, entry.tokens) != _kind(shape, tokens):
@@ -121,14 +142,14 @@ def tiles_for(shape: Shape, tokens: int, profile: Profile) -> tuple[Tiles, str]:
         return sum(abs(math.log2(theirs / ours)) for theirs, ours in pairs)
 
     nearest = min(_usable_entries(profile), key=distance, default=None)
-    near = nearest is not None and distance(nearest) <= MAX_DISTANCE
-    if near and nearest and nearest.tiles and why_unsound(nearest.tiles, shape, tokens, profile) is None:
-        return nearest.tiles, "tuned" if nearest.shape == shape else "tuned for a nearby shape"
-    return default_tiles(shape, tokens, profile), "default"
+    if nearest is None or nearest.tiles is None or distance(nearest) > MAX_DISTANCE:
+        return None
+    return None if why_unsound(nearest.tiles, shape, tokens, profile) else nearest
 
 
 def _kind(shape: Shape, tokens: int) -> tuple[object, ...]:
-    return shape.dtype, shape.up_format, shape.down_format, shape.fp8_encoding, shape.gated, is_decode(tokens)
+    formats = shape.dtype, shape.up_format, shape.down_format, shape.fp8_encoding
+    return *formats, shape.gated, tokens <= DECODE_TOKENS
 
 
 def _sizes(shape: Shape, tokens: int) -> tuple[int, ...]:

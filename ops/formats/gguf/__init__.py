@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from ...checks import check_choice, check_tensors
 from ..base import FORMATS, Draw, Format, Index, Size, Weight, check_table
 from ..dense import DenseWeight
 from ..device import Matrix, Target, as_matrix
+from ..fp4 import late_gain
 from . import codebook_loaders, decoders, loaders
 from .codebooks import GRIDS, codebook
 
@@ -25,11 +26,10 @@ class GgmlType(NamedTuple):
     run: int = 32
     paired: bool = False
 
-    @property
-    def options(self) -> tuple[Any, int, int]:
-        """For `loaders.piece_at`."""
+    def blocks(self, codebook: int) -> loaders.Blocks:
         name = self.decode.__name__
-        return getattr(loaders, name, None) or getattr(codebook_loaders, name), *self[:2]
+        decode = getattr(loaders, name, None) or getattr(codebook_loaders, name)
+        return loaders.Blocks(decode, self.block_values // 32, self.block_bytes, codebook, self.weave)
 
 
 PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -139,8 +139,17 @@ class GgufWeight(Weight):
             return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
         kind = GGML_TYPES[self.ggml_type]
         sides = (codebook(self.ggml_type, self.data.device),) if self.format.codebook else ()
-        order: dict[str, Any] = dict(run=kind.run, weave=kind.weave, paired=kind.paired)
-        return as_matrix(self, target, loaders.unpack, *kind.options, sides=sides, **order)
+        return as_matrix(
+            self,
+            target,
+            loaders.unpack,
+            kind.blocks(codebook=len(sides) - 1),
+            sides=sides,
+            run=kind.run,
+            weave=kind.weave,
+            paired=kind.paired,
+            gain=late_gain(target) if self.ggml_type == "MXFP4" else 1.0,
+        )
 
 
 def _set_scales(blocks: torch.Tensor, ggml_type: str, scales: list[torch.Tensor]) -> None:

@@ -6,32 +6,40 @@ two runs of 16 that share their bytes, and lie 32 columns apart (64 in Q6_K).
 
 from __future__ import annotations
 
-from ..device import INTERPRETED, Matrix, jit, power_of_two, row_of, tl
-from ..fp4 import SOFTWARE_GAIN, eight_values
+from typing import Any, NamedTuple
+
+from ..device import INTERPRETED, Matrix, jit, row_of, tl
+from ..fp4 import eight_values, mx_scale
 from ..words import byte, codes, fields, half, hidden, looked_up, low_byte, merged, short, table_of, words
 from .decoders import IQ4_LEVELS
 
 IQ4 = table_of(bytes(level + 128 for level in IQ4_LEVELS))
 
 
+class Blocks(NamedTuple):
+    """How to read one ggml type."""
+
+    decode: Any
+    pieces: int  # in a block
+    size: int  # of a block, in bytes
+    codebook: int  # its place among the matrix's sides, or -1
+    weave: int
+    start: int = 0  # bytes into the row
+
+
 @jit
-def piece_at(
-    matrix: Matrix, row: tl.tensor, piece: tl.tensor, FIRST_OPTION: tl.constexpr, SIDE: tl.constexpr
-) -> tl.tuple:
-    """Options are a decoder, and its block's values and bytes. SIDE is its codebook's, or -1."""
-    DECODE: tl.constexpr = matrix.OPTIONS[FIRST_OPTION]
-    PIECES: tl.constexpr = matrix.OPTIONS[FIRST_OPTION + 1] // 32
+def piece_at(matrix: Matrix, row: tl.tensor, piece: tl.tensor, BLOCKS: Blocks) -> tl.tuple:
     piece = piece.to(tl.uint32)
-    block = row + piece // PIECES * matrix.OPTIONS[FIRST_OPTION + 2]
-    if SIDE < 0:
-        return DECODE(matrix, block, piece % PIECES)
+    block = row + piece // BLOCKS.pieces * BLOCKS.size
+    if BLOCKS.codebook < 0:
+        return BLOCKS.decode(matrix, block, piece % BLOCKS.pieces)
     else:
-        return DECODE(matrix, block, piece % PIECES, matrix.sides[SIDE].data)
+        return BLOCKS.decode(matrix, block, piece % BLOCKS.pieces, matrix.sides[BLOCKS.codebook].data)
 
 
 @jit
 def unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return piece_at(matrix, row_of(matrix, expert, row), piece, 0, len(matrix.sides) - 1)
+    return piece_at(matrix, row_of(matrix, expert, row), piece, matrix.OPTIONS)
 
 
 @jit
@@ -194,4 +202,4 @@ def mxfp4(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
         values = eight_values(matrix, packed[index], NATIVE)
         low += (values[0], values[2], values[4], values[6])
         high += (values[1], values[3], values[5], values[7])
-    return ((low + high, power_of_two(byte(block)) * (1.0 if NATIVE else SOFTWARE_GAIN)),)
+    return ((low + high, mx_scale(matrix, byte(block), NATIVE)),)

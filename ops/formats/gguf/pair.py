@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,13 @@ from ..base import Draw, Format, Index, Size, Weight, format_named
 from ..device import Matrix, Target, apart, as_matrix, jit, row_of, tl
 from . import GGML_TYPES, PLAIN_TYPES, GgufWeight
 from .codebooks import GRIDS, codebook
-from .loaders import piece_at
+from .loaders import Blocks, piece_at
+
+
+class _Options(NamedTuple):
+    gate: Blocks
+    up: Blocks
+    first_up_row: int  # 0 if the rows alternate
 
 
 def _row_bytes(ggml_type: str, columns: int) -> int:
@@ -80,15 +87,18 @@ class GgufPair(Weight):
         return torch.stack(halves, -2 if self.alternating else -3).flatten(-3, -2)
 
     def matrix(self, target: Target) -> Matrix:
-        options: list[object] = []
-        sides: list[torch.Tensor] = []
+        halves, sides = [], list[torch.Tensor]()
         for name, start in self._starts:
             kind = GGML_TYPES[name]
-            reading = (_PLAIN[name], 32, 32 * kind.block_bytes) if name in PLAIN_TYPES else kind.options
-            options += *reading, len(sides) if name in GRIDS else -1, kind.weave, start
+            if name in PLAIN_TYPES:
+                blocks = Blocks(_PLAIN[name], pieces=1, size=32 * kind.block_bytes, codebook=-1, weave=1)
+            else:
+                blocks = kind.blocks(codebook=len(sides) if name in GRIDS else -1)
+            halves.append(blocks._replace(start=start))
             sides += [codebook(name, self.data.device)] if name in GRIDS else []
-        half = 0 if self.alternating else self.data.shape[1]
-        return as_matrix(self, target, _unpack, *options, half, sides=tuple(sides))
+        gate, up = halves
+        options = _Options(gate, up, first_up_row=0 if self.alternating else self.data.shape[1])
+        return as_matrix(self, target, _unpack, options, sides=tuple(sides))
 
 
 @jit
@@ -132,28 +142,31 @@ def _either(second: tl.tensor, firsts: tl.tuple, seconds: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _in_order(matrix: Matrix, row: tl.tensor, piece: tl.tensor, FIRST: tl.constexpr) -> tl.tuple:
+def _in_order(matrix: Matrix, row: tl.tensor, piece: tl.tensor, BLOCKS: Blocks) -> tl.tuple:
     """32 neighbouring values, whatever the type's own order."""
-    SIDE: tl.constexpr = matrix.OPTIONS[FIRST + 3]
-    WEAVE: tl.constexpr = matrix.OPTIONS[FIRST + 4]
-    start, values = row + matrix.OPTIONS[FIRST + 5], ()
+    WEAVE: tl.constexpr = BLOCKS.weave
+    start, values = row + BLOCKS.start, ()
     if WEAVE == 1:
-        runs = piece_at(matrix, start, piece, FIRST, SIDE)
+        runs = piece_at(matrix, start, piece, BLOCKS)
         for index in tl.static_range(len(runs)):
             values += _scaled(runs[index])
     else:
         for half in tl.static_range(2):
             sixteen = piece * 2 + half
-            runs = piece_at(matrix, start, piece // WEAVE * WEAVE + sixteen % WEAVE, FIRST, SIDE)
+            runs = piece_at(matrix, start, piece // WEAVE * WEAVE + sixteen % WEAVE, BLOCKS)
             values += _either(sixteen // WEAVE % 2 == 1, _scaled(runs[0]), _scaled(runs[1]))
     return values
 
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    HALF: tl.constexpr = matrix.OPTIONS[12]
+    HALF: tl.constexpr = matrix.OPTIONS.first_up_row
     if HALF == 0:
         is_up, at = row % 2 == 1, row_of(matrix, expert, row // 2)
     else:
         is_up, at = row >= HALF, row_of(matrix, expert, row % HALF)
-    return ((_either(is_up, _in_order(matrix, at, piece, 0), _in_order(matrix, at, piece, 6)),),)
+    gate, up = (
+        _in_order(matrix, at, piece, matrix.OPTIONS.gate),
+        _in_order(matrix, at, piece, matrix.OPTIONS.up),
+    )
+    return ((_either(is_up, gate, up),),)

@@ -39,14 +39,18 @@ def adopt(model: torch.nn.Module, vllm_config: Any, required: bool = False) -> N
     adoption(model, vllm_config, required)()
 
 
-def adoption(model: torch.nn.Module, vllm_config: Any, required: bool) -> Callable[[], None]:
+def adoption(
+    model: torch.nn.Module, vllm_config: Any, required: bool, may_capture: bool = True
+) -> Callable[[], None]:
     """`adopt`, for later. The gates are found now: vllm-gaudi hands one even to runners built without."""
     places = _places(model)
     sites = {each: GateSite.find(each, places) for each in model.modules() if isinstance(each, MoERunner)}
-    return functools.partial(_adopt, model, sites, vllm_config, required)
+    return functools.partial(_adopt, model, sites, vllm_config, required, may_capture)
 
 
-def _adopt(model: torch.nn.Module, sites: dict[Any, GateSite], vllm_config: Any, required: bool) -> None:
+def _adopt(
+    model: torch.nn.Module, sites: dict[Any, GateSite], vllm_config: Any, required: bool, may_capture: bool
+) -> None:
     if not sites:
         if required:
             _refuse_model_without_runners(vllm_config)
@@ -61,7 +65,7 @@ def _adopt(model: torch.nn.Module, sites: dict[Any, GateSite], vllm_config: Any,
     dispatched = [plan_dispatch(parallelism_of(runner)) for runner in sites]
     candidates = [runner for runner, left in zip(sites, dispatched, strict=True) if left is None]
     most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
-    guard = Guard(platform, most_tokens, platform.can_time(vllm_config))
+    guard = Guard(platform, most_tokens, may_capture and platform.can_time())
     judged = [_judge(runner, vllm_config, platform, guard, backend) for runner in candidates]
     plans = _agree(judged, candidates)
     for decision, (_, record, _) in zip(plans, judged, strict=True):

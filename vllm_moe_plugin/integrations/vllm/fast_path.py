@@ -7,7 +7,6 @@ import torch
 from vllm import envs, forward_context
 
 from ...ops.backends import routers
-from ...ops.backends.base import Choice
 from ...plan.layer import PreparedLayer
 from ...plan.plan import Plan
 from . import shared_experts
@@ -91,27 +90,25 @@ class AdoptedLayer:
         assert self.kernels is not None
         logits = self.gate.run(hidden_states) if router_logits is None else router_logits
         if hidden_states.dim() == logits.dim() == 2:
-            return self.kernels.run_experts(
-                hidden_states, *self._route(self.kernels, hidden_states, logits, input_ids)
-            )
-        x = hidden_states.flatten(0, -2)
-        weights, ids = self._route(self.kernels, x, logits.flatten(0, -2), input_ids)
-        return self.kernels.run_experts(x, weights, ids).reshape(hidden_states.shape)
+            return self._experts(self.kernels, hidden_states, logits, input_ids)
+        flat = hidden_states.flatten(0, -2), logits.flatten(0, -2)
+        return self._experts(self.kernels, *flat, input_ids).reshape(hidden_states.shape)
 
-    def _route(
+    def _experts(
         self, kernels: PreparedLayer, x: torch.Tensor, logits: torch.Tensor, input_ids: torch.Tensor | None
-    ) -> Choice:
+    ) -> torch.Tensor:
         router = self.runner.router
         if kernels.record.routing is None:
             weights, ids = router.select_experts(hidden_states=x, router_logits=logits, input_ids=input_ids)
-            return weights.float().contiguous(), ids.int().contiguous()  # as the guard tried the kernels
+            # In the types that the guard tried the kernels with.
+            return kernels.run_experts(x, weights.float().contiguous(), ids.int().contiguous())
         shared = kernels.record.shared
         if logits.shape[1] != router.global_num_experts + (shared.logits if shared else 0):
             raise ValueError(
                 f"{self.runner.layer_name} got router logits of width {logits.shape[1]}, for "
                 f"{router.global_num_experts} experts; pass the gate's output, or give the runner its gate"
             )
-        weights, ids = kernels.route(logits)
+        out, _, ids = kernels.forward(x, logits)
         if router.capture_fn is not None:
             router.capture_fn(ids)
-        return weights, ids
+        return out

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 from vllm.forward_context import set_forward_context
+from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
-from ...plan.guard import Forward
+from ...ops.backends.base import Tiles
+from ...plan.race import Forward, Rival
 from ...plan.record import LayerRecord
 from ...plan.trial import Batch
 from ...settings import logger
-from . import shared_experts
+from . import shared_experts, tuned
 
 
-class Upstream:
+class Upstream(Rival):
     def __init__(self, runner: Any, vllm_config: Any, place: torch.device) -> None:
         self.runner, self.config, self.place = runner, vllm_config, place
         method = runner.routed_experts.quant_method
@@ -42,6 +44,9 @@ class Upstream:
             logger.debug("moe plugin: vLLM's kernels fail too", exc_info=True)
             return False
         return True
+
+    def tuned_tiles(self, record: LayerRecord, tokens: int) -> Tiles | None:
+        return tuned.tuned_tiles(record.shape, tokens) if current_platform.is_cuda_alike() else None
 
     def whole_layer(self, routed: Forward) -> Forward:
         """With the shared experts, which a kernel that leaves the card half idle can hide."""

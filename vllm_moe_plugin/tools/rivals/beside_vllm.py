@@ -1,11 +1,14 @@
-"""Compile upstream's first GEMM and ours for the same layer. Runs in a compiling pool."""
+"""Compile upstream's GEMM and ours at one tile. The compiling runs in a pool of child processes."""
 
 import contextlib
-import importlib
+import functools
 import importlib.util
+import json
 import linecache
 import math
+import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,52 +16,102 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import triton.language as tl
 from triton.runtime.jit import JITFunction
 
+from ...integrations.vllm.tuned import file_keys, tile_from
 from ...ops.backends.base import Tile, Tiles
-from ...ops.backends.triton.defaults import default_tiles, grouped_tiles
+from ...ops.backends.triton.cards import CARDS
+from ...ops.backends.triton.problem import can_multiply_in_fp8
+from ...ops.backends.triton.tiles import default_tiles
 from ...ops.checks import DTYPES
-from ...ops.testing.assembly import IsWeightLoad, Statistics, statistics
-from ...ops.testing.audit import Case, gemm_statistics
-from ...ops.testing.offline import compile_for, meta_launches
-from ...ops.testing.samples import Sampler
-from ...ops.testing.traffic import read_ratios
-from . import gguf_source, vllm_source
+from ...ops.measure.assembly import IsWeightLoad, Statistics, Step, statistics
+from ...ops.measure.audit import Case, gemm_statistics
+from ...ops.measure.offline import compile_for, meta_launches
+from ...ops.measure.samples import Sampler
+from ...ops.measure.traffic import read_ratios
+
+Config = dict[str, int]  # as in vLLM's tuned files
+COMPUTE_TYPES = {"bf16": tl.bfloat16, "fp16": tl.float16, "fp32": tl.float32}
 
 
 class SideBySide(NamedTuple):
-    vllm_tile: Tile
-    vllm: Statistics
-    plugin_at_vllm_tile: Statistics | None  # None beside the GGUF plugin, whose tiles ours cannot take
-    plugin_tile: Tile
-    plugin: Statistics
+    kernel: str
+    tile: Tile
+    theirs: Statistics
+    our_tile: Tile  # the same, but beside the GGUF plugin, whose tiles ours cannot take
+    ours: Statistics
 
 
-def package_folder(name: str) -> Path:
-    spec = importlib.util.find_spec(name)
+def tuned_configs(arch: str, format: str) -> Counter[str]:
+    """How often the installed vLLM's files for this architecture's cards give each config, as JSON."""
+    spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(name=name)
-    return Path(spec.origin).parent
+        raise ModuleNotFoundError(name="vllm")
+    found = Counter[str]()
+    names = [name.removesuffix("X") for name, card in CARDS.items() if card.arch == arch]
+    for path in sorted((Path(spec.origin).parent / "model_executor/layers/fused_moe/configs").glob("*.json")):
+        dtype = re.search(r"dtype=(\w+)", path.name)
+        kind = {None: "bf16", "fp8_w8a8": "fp8_block128" if "block_shape" in path.name else "fp8"}.get(
+            dtype and dtype[1]
+        )
+        if kind == format and any(name in path.name for name in names):
+            for config in json.loads(path.read_bytes()).values():
+                if isinstance(config, dict):
+                    # Neither changes the loop, and vLLM's launcher steps no deeper than a block.
+                    config = config | dict(GROUP_SIZE_M=1, SPLIT_K=1)
+                    config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], 128 if "block" in kind else 1 << 20)
+                    found[json.dumps(config, sort_keys=True)] += 1
+    return found
 
 
-def compile_side_by_side(package: Path, case: Case) -> SideBySide:
-    """vLLM gets its default config, as on a card or shape that it has no tuned file for."""
+def compile_side_by_side(case: Case, config: Config | None = None) -> list[SideBySide]:
+    """With no config, vLLM gets its default, as on a card or shape that it has no tuned file for."""
+    # vLLM then keeps Triton enabled although no driver is active, and no platform turns the interpreter on.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_PLUGINS="", VLLM_LOGGING_LEVEL="ERROR")
     profile, shape, tokens = case.profile, case.shape, case.tokens
     compile_for(profile)
 
-    def plugin(tiles: Tiles) -> Statistics:
-        launch = next(
-            each for each in meta_launches(shape, tokens, tiles, profile) if each.name.endswith("_up")
-        )
-        return gemm_statistics(launch, tiles, shape, tokens)
+    def ours(tiles: Tiles) -> list[tuple[str, Statistics]]:
+        launches = meta_launches(shape, tokens, tiles, profile)
+        return [(each.name, gemm_statistics(each, tokens)) for each in launches if each.gemm]
 
-    ours = default_tiles(shape, tokens, profile)
     if shape.up.format.family == "ggml":
-        return SideBySide(*_gguf_plugins(case), None, ours.up, plugin(ours))
-    tile, theirs = _vllms(package, case)
-    return SideBySide(
-        tile, theirs, plugin(grouped_tiles(shape, tokens, profile)._replace(up=tile)), ours.up, plugin(ours)
+        tiles = default_tiles(shape, tokens, profile)
+        name, found = ours(tiles)[0]
+        return [SideBySide(name, *_gguf_plugins(case), tiles.up, found)]
+    with _vllm_on(case) as vllm:
+        dtype, block = file_keys(shape)
+        sizes = tokens, shape.experts, shape.width, shape.hidden, shape.top_k
+        config = config or vllm.get_default_config(*sizes, dtype, block or None)
+        tile: Any = tile_from(config)
+        kpack = tile.kpack if profile.takes_kpack else 1
+        tile = replace(tile, BLOCK_K=min([tile.BLOCK_K, *block]), kpack=kpack)
+        theirs = [_vllms(vllm, case, config, tile, first) for first in (True, False)]
+    both = zip(theirs, ours(Tiles(tile, tile, can_multiply_in_fp8(shape, profile))), strict=True)
+    return [SideBySide(name, tile, _for_one_step(vllms, found), tile, found) for vllms, (name, found) in both]
+
+
+def _for_one_step(theirs: Any, ours: Statistics) -> Statistics:
+    """The compiler may put several of vLLM's steps in one turn of its loop, which would flatter us."""
+    if theirs.matrix_instruction != ours.matrix_instruction or not ours.loop_matrix_instructions:
+        return theirs
+    steps = max(1, theirs.loop_matrix_instructions // ours.loop_matrix_instructions)
+    return replace(
+        theirs,
+        loop_vector_instructions=round(theirs.loop_vector_instructions / steps),
+        loop_loads=round(theirs.loop_loads / steps),
+        loop_matrix_instructions=theirs.loop_matrix_instructions // steps,
+        issue_share=round(theirs.issue_share / steps, 3),
     )
+
+
+@contextlib.contextmanager
+def _vllm_on(case: Case) -> Iterator[Any]:
+    module = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe")
+    platform = mock.Mock(**{"is_rocm.return_value": case.profile.is_amd, "is_cuda.return_value": False})
+    with mock.patch.object(module, "current_platform", platform):
+        yield module
 
 
 @contextlib.contextmanager
@@ -66,29 +119,24 @@ def _compiling_only() -> Iterator[list[Any]]:
     """Fills the list with the compiled kernel, its grid and its keywords."""
     found: list[Any] = []
 
-    def subscript(kernel: Any, grid: Any) -> Any:
-        def build(*args: Any, **options: Any) -> None:
-            sizes = grid(options) if callable(grid) else grid
-            found.extend((kernel.warmup(*args, grid=sizes, **options), sizes, options))
+    def build(kernel: Any, grid: Any, *args: Any, **options: Any) -> None:
+        sizes = grid(options) if callable(grid) else grid
+        found.extend((kernel.warmup(*args, grid=sizes, **options), sizes, options))
 
-        return build
-
-    with mock.patch.object(JITFunction, "__getitem__", subscript):
+    with mock.patch.object(
+        JITFunction, "__getitem__", lambda kernel, grid: functools.partial(build, kernel, grid)
+    ):
         yield found
 
 
 def _figures(
-    case: Case, kernel: Any, grid: Any, tile: Tile, rows: int, is_weight_load: IsWeightLoad
+    case: Case, first: bool, kernel: Any, grid: Any, tile: Tile, is_weight_load: IsWeightLoad
 ) -> Statistics:
-    gemm = case.shape.up
-    step_bytes = tile.columns * tile.depth * gemm.format.value_bytes
-    found = statistics(kernel, step_bytes, gemm.depth // tile.depth, is_weight_load)
-    even, skewed = read_ratios(case.shape, case.tokens, rows)
+    gemm = case.shape.up if first else case.shape.down
+    step_bytes = tile.BLOCK_N * tile.BLOCK_K * gemm.format.value_bytes
+    found = statistics(kernel, Step(step_bytes, gemm.depth // tile.BLOCK_K), is_weight_load)
+    even, skewed = read_ratios(case.shape, case.tokens, tile.BLOCK_M)
     return replace(found, programs=math.prod(grid), read_ratio_even=even, read_ratio_skewed=skewed)
-
-
-def _input(case: Case) -> torch.Tensor:
-    return torch.empty(case.tokens, case.shape.hidden, dtype=DTYPES[case.shape.dtype], device="meta")
 
 
 def _blocks(case: Case, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -98,37 +146,55 @@ def _blocks(case: Case, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Te
     return order, order.new_empty(math.ceil(len(order) / rows)), order.new_empty(1)
 
 
-def _vllms(package: Path, case: Case) -> tuple[Tile, Statistics]:
-    shape, vllm, x = case.shape, vllm_source.cut_from(package, case.profile), _input(case)
-    experts = Sampler("meta").experts(shape)
-    up, config = experts.matrices[0], vllm_source.config_for(vllm, experts, shape.top_k, case.tokens)
-    tile = Tile(
-        *(config[key] for key in ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps", "num_stages"))
-    )
-    tile = tile._replace(depth=min(tile.depth, up.format.scale_block or tile.depth))
-    order, owners, padded = _blocks(case, tile.rows)
-    sorts = vllm_source.sorts(case.tokens * shape.top_k, shape.experts)
+def _vllms(vllm: Any, case: Case, config: Config, tile: Tile, first: bool) -> Statistics:
+    shape, draw = case.shape, Sampler("meta")
+    weight = draw.experts(shape).matrices[0 if first else 1]
+    (_, outputs, depth), scales = weight.shape, weight.fp8_scales
+    x = draw.normal(case.tokens * (1 if first else shape.top_k), depth, dtype=DTYPES[shape.dtype])
+    order, owners, padded = _blocks(case, tile.BLOCK_M)
     with _compiling_only() as found:
-        out = x.new_empty(case.tokens, shape.top_k, shape.up.outputs)
-        blocks = order if sorts else None, owners, padded
-        vllm_source.gemm(vllm, vllm_source.input_rows(x, up), up, out, None, blocks, config)
+        vllm.invoke_fused_moe_triton_kernel(
+            A=x.to(weight.data.dtype),
+            B=weight.data,
+            C=x.new_empty(case.tokens, shape.top_k, outputs),
+            A_scale=scales and draw.normal(len(x), scales.grid.shape[2]),
+            B_scale=scales and scales.grid,
+            topk_weights=None if first else draw.normal(case.tokens, shape.top_k),
+            sorted_token_ids=order,
+            expert_ids=owners,
+            num_tokens_post_padded=padded,
+            mul_routed_weight=not first,
+            top_k=shape.top_k if first else 1,
+            config=config,
+            compute_type=COMPUTE_TYPES[shape.dtype],
+            use_fp8_w8a8=scales is not None,
+            use_int8_w8a8=False,
+            use_int8_w8a16=False,
+            use_int4_w4a16=False,
+            per_channel_quant=scales is not None and scales.block is None,
+            block_shape=list(scales.block) if scales and scales.block else None,
+        )
 
     def is_weight_load(path: Path, line: int) -> bool:
-        return linecache.getline(str(path), line).lstrip().startswith("b = ")
+        lines = (linecache.getline(str(path), each).lstrip() for each in (line, line - 1))
+        return path.name == "fused_moe.py" and any(text.startswith("b = ") for text in lines)
 
-    return tile, _figures(case, found[0], found[1], tile, tile.rows if sorts else 1, is_weight_load)
+    return _figures(case, first, found[0], found[1], tile, is_weight_load)
 
 
 def _gguf_plugins(case: Case) -> tuple[Tile, Statistics]:
     from gguf import GGMLQuantizationType
+    from vllm_gguf_plugin import ops
 
-    gguf_source.cut_from(package_folder("vllm_gguf_plugin"), native=False)
-    ops, shape = importlib.import_module("gguf_baseline.ops"), case.shape
+    shape = case.shape
     kind, table = int(GGMLQuantizationType[shape.up_format]), Sampler("meta").experts(shape).matrices[0].data
-    rows = ops.get_triton_moe_block_m(kind)
+    rows, x = (
+        ops.get_triton_moe_block_m(kind),
+        table.new_empty((case.tokens, shape.hidden), dtype=DTYPES[shape.dtype]),
+    )
     with _compiling_only() as found, mock.patch.object(torch.Tensor, "is_cuda", True):
         ops.ggml_moe_a8_triton(
-            _input(case), table, *_blocks(case, rows), kind, shape.up.outputs, shape.top_k, case.tokens
+            x, table, *_blocks(case, rows), kind, shape.up.outputs, shape.top_k, case.tokens
         )
     kernel, grid, options = found
 
@@ -137,11 +203,12 @@ def _gguf_plugins(case: Case) -> tuple[Tile, Statistics]:
     depth = sum(map(int, re.findall(r"tt\.dot .*: tensor<\d+x(\d+)x", graph)))
     if graph.count("scf.for") > 1 and "Depth=2" not in kernel.asm.get("amdgcn", ""):
         depth = shape.up.format.block_values
-    tile = Tile(rows, options["BLOCK_N"], depth, kernel.metadata.num_warps, kernel.metadata.num_stages)
+    tile = Tile(
+        "grouped", rows, options["BLOCK_N"], depth, kernel.metadata.num_warps, kernel.metadata.num_stages
+    )
 
     def is_weight_load(path: Path, line: int) -> bool:
-        return path.parts[-2:] != ("fused_moe", "utils.py") and "expert_ids" not in linecache.getline(
-            str(path), line
-        )
+        shared = path.parts[-2:] == ("fused_moe", "utils.py")
+        return not shared and "expert_ids" not in linecache.getline(str(path), line)
 
-    return tile, _figures(case, kernel, grid, tile, rows, is_weight_load)
+    return tile, _figures(case, True, kernel, grid, tile, is_weight_load)

@@ -1,19 +1,34 @@
-"""A real vLLM layer as a rival, for the formats that only its own loading can prepare."""
+"""vLLM as a rival: a real layer, which chooses, prepares and runs its own router and kernels."""
 
+import contextlib
+import dataclasses
 import functools
+import importlib.util
 import tempfile
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm import distributed
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import workspace
 
 from ...ops import Experts, Routing
-from ...ops.testing.bench import Forward
+from ...ops.formats.fp8 import FN
+from ...ops.measure.bench import Forward
+
+FLOAT8 = dict(type="float", num_bits=8, symmetric=True)
+FP8_BY_CHANNEL = dict(
+    targets=["Linear"],
+    weights=FLOAT8 | dict(strategy="channel"),
+    input_activations=FLOAT8 | dict(strategy="token", dynamic=True),
+)
 
 
 @functools.cache
@@ -24,71 +39,119 @@ def _one_rank() -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def _scheme(weight: Any) -> Any:
+def _checkpoint(weight: Any) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
+    """The name and config of a method that loads this table, and its parameters."""
     family = weight.format.family
+    if family == "dense":
+        return "", {}, {"weight": weight.decode(slice(None), weight.data.dtype)}
+    if family == "fp8":
+        plain = dataclasses.replace(weight, data=weight.codes(slice(None))).to(FN)
+        if plain.block:
+            config = dict(
+                quant_method="fp8", activation_scheme="dynamic", weight_block_size=list(plain.block)
+            )
+            return "fp8", config, {"weight": plain.data, "weight_scale_inv": plain.scale}
+        config = dict(format="float-quantized", config_groups={"all": FP8_BY_CHANNEL})  # type: ignore[dict-item]
+        return "compressed-tensors", config, {"weight": plain.data, "weight_scale": plain.fp8_scales.grid}
     if family == "int":
-        given = dict(quant_method="gptq", bits=weight.bits, group_size=weight.group, sym=weight.zero is None)
-        return get_quantization_config("moe_wna16").from_config(given)
+        found = {"qweight": weight.data, "scales": weight.scale}
+        if (zero := weight.zero) is not None:
+            found["qzeros"] = zero if weight.bits == 8 else zero[:, 0::2] | zero[:, 1::2] << 4
+        given = dict(quant_method="gptq", bits=weight.bits, group_size=weight.group, sym=zero is None)
+        return "moe_wna16", given, found
     if family == "mxfp4":
-        return get_quantization_config("mxfp4").from_config({})
-    return get_quantization_config("modelopt_fp4").from_config(dict(quant_algo="NVFP4", group_size=16))
+        return "mxfp4", {}, {"weight": weight.data, "weight_scale": weight.scale}
+    if family == "nvfp4":
+        found = {"weight": weight.data, "weight_scale": weight.scale, "weight_scale_2": weight.global_scale}
+        return "modelopt_fp4", dict(quant_algo="NVFP4", group_size=16), found
+    if family != "ggml" or importlib.util.find_spec("vllm_gguf_plugin") is None:
+        raise NotImplementedError(f"no installed kernel of vLLM's or its plugins' reads {weight.format.name}")
+    importlib.import_module("vllm_gguf_plugin").register()
+    return "gguf", {}, {}
 
 
-def _parameters(weight: Any) -> dict[str, torch.Tensor]:
-    if weight.format.family != "int":
-        outer = {} if weight.global_scale is None else {"weight_scale_2": weight.global_scale}
-        return {"weight": weight.data, "weight_scale": weight.scale, **outer}
-    found = {"qweight": weight.data, "scales": weight.scale}
-    if (zero := weight.zero) is not None:
-        found["qzeros"] = zero if weight.bits == 8 else zero[:, 0::2] | zero[:, 1::2] << 4
-    return found
+@contextlib.contextmanager
+def _with_aiter(on: bool) -> Iterator[None]:
+    with mock.patch.dict("os.environ", VLLM_ROCM_USE_AITER=str(int(on))):
+        rocm_aiter_ops.refresh_env_variables()
+        yield
+    rocm_aiter_ops.refresh_env_variables()
 
 
-def build(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> tuple[Any, VllmConfig]:
-    if not experts.gated or experts.expert_map is not None:
-        raise NotImplementedError("vLLM's low-bit kernels are timed only on gated experts, on one rank")
-    (count, hidden, width), config = experts.matrices[1].shape, VllmConfig()
+def _as_first_rank(experts: Experts) -> Any:
+    """Of as many as the sample's experts are spread over."""
+    one_rank, ranks = factory.make_parallel_config, -(-experts.id_count // experts.matrices[1].shape[0])
+    changes = dict(ep_size=ranks, use_ep=True) if ranks > 1 else {}
+    return mock.patch.object(
+        factory, "make_parallel_config", lambda **given: dataclasses.replace(one_rank(**given), **changes)
+    )
+
+
+def build(
+    experts: Experts, routing: Routing, bias: torch.Tensor | None, dtype: torch.dtype, aiter: bool = False
+) -> tuple[Any, VllmConfig]:
+    down, config = experts.matrices[1], VllmConfig()
+    method, scheme, _ = _checkpoint(down)
+    if not aiter and down.format.family in ("dense", "fp8"):
+        config.kernel_config.moe_backend = "triton"  # which is what AMD gets, and what its files tune
     groups = dict(use_grouped_topk=True, num_expert_group=routing.num_groups, topk_group=routing.top_groups)
-    place = experts.matrices[1].data.device
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():
+    with set_current_vllm_config(config), set_default_torch_dtype(dtype), torch.no_grad(), _with_aiter(aiter):
         _one_rank()
-        with place:
-            runner = FusedMoEFactory(
-                *(count, routing.top_k, hidden, width),
+        if not workspace.is_workspace_manager_initialized():
+            workspace.init_workspace_manager(down.data.device)
+        with down.data.device, _as_first_rank(experts):
+            runner = factory.FusedMoEFactory(
+                num_experts=experts.id_count,
+                top_k=routing.top_k,
+                hidden_size=down.shape[1],
+                intermediate_size=down.shape[2],
+                params_dtype=dtype,
+                activation="silu" if experts.gated else "silu_no_mul",
                 renormalize=routing.renormalize,
                 scoring_func=routing.scoring,
                 routed_scaling_factor=routing.scale,
                 e_score_correction_bias=bias,
-                quant_config=_scheme(experts.matrices[1]),
+                quant_config=get_quantization_config(method).from_config(scheme) if method else None,
                 prefix="model.layers.0.mlp.experts",
                 **(groups if routing.num_groups > 1 else {}),
             )
         layer = runner.routed_experts
         if getattr(layer.quant_method, "owned", False):
             raise NotImplementedError("vLLM has no kernel for it on this card")
-        for prefix, weight, halves in zip(("w13", "w2"), experts.matrices, (2, 1), strict=True):
-            for name, tensor in _parameters(weight).items():
-                _fill(getattr(layer, f"{prefix}_{name}").data, tensor, halves)
-            if hasattr(layer, f"{prefix}_input_scale"):
-                getattr(layer, f"{prefix}_input_scale").fill_(1 / 256)  # room for activations of 10
+        _load(layer, "w13", experts.matrices[0], 2 if experts.gated else 1)
+        _load(layer, "w2", down, 1)
         layer.quant_method.process_weights_after_loading(layer)
     return runner, config
 
 
-def _fill(parameter: torch.Tensor, tensor: torch.Tensor, halves: int) -> None:
-    """vLLM may have padded gate, up and the rows."""
-    if tensor.dim() == 1:
-        parameter.copy_(tensor[:, None] if parameter.dim() == 2 else tensor)
-        return
-    for room, part in zip(parameter.chunk(halves, 1), tensor.chunk(halves, 1), strict=True):
-        room[:, : part.shape[1], : part.shape[2]] = part
+def _load(layer: Any, prefix: str, weight: Any, halves: int) -> None:
+    if weight.format.family == "ggml":
+        from gguf import GGMLQuantizationType
+
+        setattr(layer, f"{prefix}_qweight", torch.nn.Parameter(weight.data, requires_grad=False))
+        getattr(layer, f"{prefix}_qweight_type").weight_type = int(GGMLQuantizationType[weight.format.name])
+    for name, tensor in _checkpoint(weight)[2].items():
+        parameter = getattr(layer, f"{prefix}_{name}").data
+        if tensor.dim() == 1:
+            parameter.copy_(tensor[:, None] if parameter.dim() == 2 else tensor)
+            continue
+        # vLLM may have padded gate, up and the rows.
+        for room, part in zip(parameter.chunk(halves, 1), tensor.chunk(halves, 1), strict=True):
+            room[:, : part.shape[1], : part.shape[2]] = part
+    if getattr(layer, f"{prefix}_input_scale", None) is not None:
+        getattr(layer, f"{prefix}_input_scale").fill_(1 / 256)  # room for activations of 10
 
 
-def contender(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forward:
-    runner, config = build(experts, routing, bias)
+def contender(
+    dtype: torch.dtype, aiter: bool, experts: Experts, routing: Routing, bias: torch.Tensor | None
+) -> Forward:
+    runner, config = build(experts, routing, bias, dtype, aiter)
+    method = runner.routed_experts.quant_method
+    if aiter and not any("AITER" in getattr(choice, "name", "") for choice in vars(method).values()):
+        raise NotImplementedError(f"vLLM does not give {experts.matrices[0].format.name} to AITER here")
 
     def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        with set_forward_context(None, config):
+        with set_forward_context(None, config), _with_aiter(aiter):
             return runner(x, logits)
 
     return forward

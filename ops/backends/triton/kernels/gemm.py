@@ -3,9 +3,13 @@
 import triton
 import triton.language as tl
 
-from ....formats.device import Matrix, first_column, power_of_two, to_operand, together
+from ....formats.device import Matrix, first_column, power_of_two, to_operand, together, truncated
 from .numerics import activate, dot, narrow
 from .operands import Rows, Slots, Stage, share_of, to_fp8
+
+# Truncating a value times this is as unbiased as rounding it to bf16, and the factor folds into its scale.
+BEFORE_TRUNCATING = tl.constexpr(1 + 0.72 / 256)
+UNROLLED_STEPS = tl.constexpr(2)
 
 
 @triton.jit
@@ -41,24 +45,119 @@ def _unpacked_tile(
     column_tile: tl.tensor,
     start: tl.tensor,
     DTYPE: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
     """The values stay in the order that unpacking gives, and the activations are read in that order."""
-    ACROSS: tl.constexpr = stage.DEPTH // matrix.PIECE
+    ACROSS: tl.constexpr = stage.BLOCK_K // matrix.PIECE
     lane = tl.arange(0, stage.BLOCK_N * ACROSS)
     piece = start // matrix.PIECE + lane % ACROSS
-    if matrix.COLUMNS % stage.DEPTH != 0:
+    if MASKED:
         piece = tl.minimum(piece, (matrix.COLUMNS - 1) // matrix.PIECE)
+    # Or Triton gives a lane its neighbour's scales too, and exchanges every value through shared memory.
+    piece = tl.max_contiguous(piece, 1)
     runs, values = matrix.UNPACK(matrix, expert, weight_rows(stage, column_tile, lane // ACROSS), piece), ()
+    TRUNCATES: tl.constexpr = tl.bfloat16 == DTYPE and len(runs[0]) > 1
+    FACTOR: tl.constexpr = BEFORE_TRUNCATING if TRUNCATES else 1.0
     for index in tl.static_range(len(runs)):
         run = runs[index]
         for at in tl.static_range(matrix.RUN):
             if len(run) == 3:
-                values += (tl.fma(run[0][at], run[1], run[2]),)
+                values += (tl.fma(run[0][at], run[1] * FACTOR, run[2] * FACTOR),)
             elif len(run) == 2:
-                values += (run[0][at] * run[1],)
+                values += (run[0][at] * (run[1] * FACTOR),)
             else:
                 values += (run[0][at],)
-    return to_operand(tl.reshape(together(values), (stage.BLOCK_N, stage.DEPTH)), DTYPE)
+    tile = tl.reshape(together(values), (stage.BLOCK_N, stage.BLOCK_K))
+    if TRUNCATES:
+        return truncated(tile)
+    else:
+        return to_operand(tile, DTYPE)
+
+
+@triton.jit
+def _multiplied(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """If `total` is [waves, M, N], each wave takes a part of the depth."""
+    if len(total.shape) == 2:
+        return dot(a, b, total)
+    else:
+        WAVES: tl.constexpr = total.shape[0]
+        a = tl.permute(tl.reshape(a, (a.shape[0], WAVES, a.shape[1] // WAVES)), (1, 0, 2))
+        return dot(a, tl.reshape(b, (WAVES, b.shape[0] // WAVES, b.shape[1])), total)
+
+
+@triton.jit
+def _block_scales(
+    stage: Stage,
+    matrix: Matrix,
+    expert: tl.tensor,
+    column_tile: tl.tensor,
+    start: tl.tensor,
+    of_rows: tl.tensor,
+) -> tl.tensor:
+    """What one step's product is multiplied by: `of_rows`, which is [M, 1], times the weights' scales."""
+    lane = tl.arange(0, stage.BLOCK_N)
+    STACKED: tl.constexpr = stage.PARTS == 2 and not stage.activation.interleaved
+    SPAN: tl.constexpr = stage.OUTPUTS if STACKED else stage.OUTPUTS * stage.PARTS  # of neighbouring rows
+    if STACKED and stage.target.COLUMNS % min(SPAN, matrix.SCALE_ROWS) != 0:
+        return of_rows * matrix_scale(matrix, expert, weight_rows(stage, column_tile, lane), start)[None, :]
+    else:  # a scalar for each block of the tile's gate rows, and of its up rows
+        HALVES: tl.constexpr = 2 if STACKED else 1
+        LAST: tl.constexpr = stage.target.COLUMNS * stage.PARTS // HALVES - 1
+        for index in tl.static_range(HALVES * max(1, SPAN // matrix.SCALE_ROWS)):
+            row = tl.minimum(column_tile * SPAN + index // HALVES * matrix.SCALE_ROWS, LAST)
+            own = of_rows * matrix_scale(matrix, expert, row + index % HALVES * stage.target.COLUMNS, start)
+            if index == 0:
+                scales = own
+            else:
+                block = lane // HALVES // matrix.SCALE_ROWS * HALVES + lane % HALVES
+                scales = tl.where(block[None, :] == index, own, scales)
+        return scales
+
+
+@triton.jit
+def _step(
+    stage: Stage,
+    source: Rows,
+    matrix: Matrix,
+    total: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    column_tile: tl.tensor,
+    start: tl.tensor,
+    MASKED: tl.constexpr,
+) -> tl.tensor:
+    within = tl.arange(0, stage.BLOCK_K)
+    column = start + within
+    if matrix.WEAVE > 1:
+        piece, run = start // matrix.PIECE + within // matrix.PIECE, within % matrix.PIECE // matrix.RUN
+        column = first_column(matrix, piece, run) + within % matrix.RUN
+        column = tl.max_contiguous(tl.multiple_of(column, matrix.RUN), matrix.RUN)
+    at = source.data + row[:, None] * source.strides[0] + column[None, :].to(tl.int64) * source.strides[1]
+    if MASKED:
+        a = tl.load(at, column[None, :] < matrix.COLUMNS, 0.0)
+    elif stage.NO_PINGPONG and matrix.LOAD is not None and matrix.SCALE_COLUMNS == 0:
+        a = tl.load(at, start < matrix.COLUMNS, 0.0)  # always true, but Triton reorders no loop with a mask
+    else:
+        a = tl.load(at)
+
+    weight_row = weight_rows(stage, column_tile, tl.arange(0, stage.BLOCK_N))
+    if matrix.DOT is not None and len(total.shape) == 2:
+        return matrix.DOT(matrix, a, total, expert, weight_row, start, MASKED)
+    else:
+        if matrix.LOAD is None:
+            b = tl.trans(_unpacked_tile(stage, matrix, expert, column_tile, start, a.dtype, MASKED))
+        else:
+            b = matrix.LOAD(matrix, expert, weight_row, start, stage.BLOCK_K, a.dtype, MASKED)
+        if matrix.SCALE_COLUMNS == 0:
+            return _multiplied(a, b, total)
+        else:
+            of_rows = tl.full((stage.BLOCK_M, 1), 1.0, tl.float32)
+            if source.SCALE_COLUMNS > 0:
+                of_rows = tl.load(source.scale + row * source.scale_stride + start // source.SCALE_COLUMNS)[
+                    :, None
+                ]
+            scales = _block_scales(stage, matrix, expert, column_tile, start, of_rows)
+            return total + _multiplied(a, b, tl.zeros_like(total)) * scales
 
 
 @triton.jit
@@ -68,45 +167,32 @@ def _product(
     matrix: Matrix,
     expert: tl.tensor,
     row: tl.tensor,
-    live: tl.tensor,
     column_tile: tl.tensor,
     split: tl.tensor,
 ) -> tl.tensor:
-    weight_row = weight_rows(stage, column_tile, tl.arange(0, stage.BLOCK_N))
-    inputs = source.data + row[:, None] * source.strides[0]
-    if source.scale is not None:
-        input_scales = source.scale + row * source.scale_stride
-
-    total = tl.zeros((stage.ROWS, stage.BLOCK_N), tl.float32)
-    STEPS: tl.constexpr = (matrix.COLUMNS + stage.DEPTH - 1) // stage.DEPTH // stage.SPLITS
-    for step in range(STEPS):
-        start = (split * STEPS + step) * stage.DEPTH
-        column = start + tl.arange(0, stage.DEPTH)
-        if matrix.WEAVE > 1:
-            within = tl.arange(0, stage.DEPTH)
-            piece, run = start // matrix.PIECE + within // matrix.PIECE, within % matrix.PIECE // matrix.RUN
-            column = first_column(matrix, piece, run) + within % matrix.RUN
-        mask = live[:, None]
-        if matrix.COLUMNS % stage.DEPTH != 0:
-            mask = mask & (column[None, :] < matrix.COLUMNS)
-        a = tl.load(inputs + column[None, :].to(tl.int64) * source.strides[1], mask, 0.0)
-        if matrix.LOAD is None:
-            b = tl.trans(_unpacked_tile(stage, matrix, expert, column_tile, start, a.dtype))
-        else:
-            b = tl.trans(matrix.LOAD(matrix, expert, weight_row, start, stage.DEPTH, a.dtype))
-        if matrix.SCALE_COLUMNS > 0 or source.SCALE_COLUMNS > 0:
-            part = dot(a, b, tl.zeros_like(total))
-            if source.SCALE_COLUMNS > 0:
-                part *= tl.load(input_scales + start // source.SCALE_COLUMNS).to(tl.float32)[:, None]
-            if matrix.SCALE_COLUMNS > 0:
-                part *= matrix_scale(matrix, expert, weight_row, start)[None, :]
-            total += part
-        else:
-            total = dot(a, b, total)
+    if (
+        stage.FIRST and stage.SPLIT_K > 1
+    ):  # the activation needs whole sums, so no other program may share them
+        total = tl.zeros((stage.SPLIT_K, stage.BLOCK_M, stage.BLOCK_N), tl.float32)
+    else:
+        total = tl.zeros((stage.BLOCK_M, stage.BLOCK_N), tl.float32)
+    STEPS: tl.constexpr = matrix.COLUMNS // stage.BLOCK_K // (1 if stage.FIRST else stage.SPLIT_K)
+    # With a stride that it knows, the compiler unrolls a small tile's loop in part, and holds more registers.
+    SMALL: tl.constexpr = stage.BLOCK_M * stage.BLOCK_N < 128 * stage.LANES or source.scale is not None
+    stride = 1 + matrix.zero if SMALL and STEPS > UNROLLED_STEPS else 1
+    for step in range(0, STEPS, stride):
+        start = (split * STEPS + step) * stage.BLOCK_K
+        total = _step(stage, source, matrix, total, expert, row, column_tile, start, False)
+    if matrix.COLUMNS % stage.BLOCK_K != 0:
+        last = tl.full((), STEPS * stage.BLOCK_K, tl.int32)
+        total = _step(stage, source, matrix, total, expert, row, column_tile, last, True)
+    if len(total.shape) == 3:
+        total = tl.sum(total, 0)
 
     if source.scale is not None and source.SCALE_COLUMNS == 0:
-        total *= tl.load(input_scales).to(tl.float32)[:, None]
+        total *= tl.load(source.scale + row * source.scale_stride).to(tl.float32)[:, None]
     if matrix.scale is not None and matrix.SCALE_COLUMNS == 0:
+        weight_row = weight_rows(stage, column_tile, tl.arange(0, stage.BLOCK_N))
         total *= matrix_scale(matrix, expert, weight_row, 0)[None, :]
     if matrix.GAIN != 1.0:
         total *= matrix.GAIN
@@ -154,17 +240,10 @@ def gemm_tile(
     column_tile: tl.tensor,
     split: tl.tensor,
 ) -> None:
-    """`slot` is [ROWS], and must be a real slot number even where `live` is false."""
-    token, expert = (slot // slots.TOP_K).to(tl.int64), expert.to(tl.int64)
+    """`slot` is [BLOCK_M], and names one of the expert's slots even where `live` is false."""
+    token, expert, row = (slot // slots.TOP_K).to(tl.int64), expert.to(tl.int64), slot.to(tl.int64)
     values = _product(
-        stage,
-        stage.source,
-        stage.matrix,
-        expert,
-        token if stage.FIRST else slot.to(tl.int64),
-        live,
-        column_tile,
-        split,
+        stage, stage.source, stage.matrix, expert, token if stage.FIRST else row, column_tile, split
     )
     weight_row = weight_rows(stage, column_tile, tl.arange(0, stage.BLOCK_N))
     if stage.FIRST:
@@ -174,4 +253,5 @@ def gemm_tile(
             values += tl.where(split == 0, _bias(stage, expert, weight_row), 0.0)
         if stage.WEIGHTED:
             values *= share_of(slots, token, slot % slots.TOP_K)[:, None]
-    store_rows(values, stage, slot.to(tl.int64) * stage.SPLITS + split, live, column_tile)
+        row = row * stage.SPLIT_K + split
+    store_rows(values, stage, row, live, column_tile)

@@ -12,14 +12,14 @@ from .numerics import clamp
 
 
 class Slots(NamedTuple):
-    ids: torch.Tensor  # [tokens, k]
+    ids: Any  # [tokens, k]
     id_strides: tuple[int, ...]
-    weights: torch.Tensor  # [tokens, k]
+    weights: Any  # [tokens, k]
     weight_strides: tuple[int, ...]
     expert_map: torch.Tensor | None
     map_stride: int
     TOP_K: tl.constexpr
-    BLOCK_K: tl.constexpr
+    CHOICES: tl.constexpr  # TOP_K, rounded up to a power of two
     ID_COUNT: tl.constexpr
     EXPERTS: tl.constexpr
     places: torch.Tensor | None = None  # where each expert is, if the tables are a pool's
@@ -41,28 +41,33 @@ class Rows(NamedTuple):
 class Stage(NamedTuple):
     """One GEMM. The first applies the activation and reads a row per token; the second, a row per slot."""
 
-    source: Rows
+    source: Any  # Rows
     matrix: Matrix
     bias: torch.Tensor | None
     bias_strides: tuple[int, ...]
-    target: Rows
+    target: Any  # Rows
     activation: Activation
     FIRST: tl.constexpr
     WEIGHTED: tl.constexpr
-    ROWS: tl.constexpr  # slots in a tile
+    BLOCK_M: tl.constexpr  # slots in a tile
     BLOCK_N: tl.constexpr  # weight rows in a tile, as the matrix instruction needs them
+    BLOCK_K: tl.constexpr
     OUTPUTS: tl.constexpr  # columns of `target` that a tile yields
-    DEPTH: tl.constexpr
     PARTS: tl.constexpr  # weight rows for each output: 2 when gated
-    SPLITS: tl.constexpr  # programs that share a tile's depth
+    SPLIT_K: tl.constexpr
     LANES: tl.constexpr
+    NO_PINGPONG: tl.constexpr
 
 
 @triton.jit
 def local_expert(slots: Slots, token: tl.tensor, choice: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """A slot's row in the weight tables, or -1 if it is idle or past the end."""
     at = slots.ids + token.to(tl.int64) * slots.id_strides[0] + choice * slots.id_strides[1]
-    expert = tl.load(at, (token < tokens) & (choice < slots.TOP_K), -1)
+    return to_local(slots, tl.load(at, (token < tokens) & (choice < slots.TOP_K), -1))
+
+
+@triton.jit
+def to_local(slots: Slots, expert: tl.tensor) -> tl.tensor:
     if slots.expert_map is not None:
         known = (expert >= 0) & (expert < slots.ID_COUNT)
         expert = tl.load(slots.expert_map + expert * slots.map_stride, known, -1)

@@ -1,10 +1,41 @@
 """The fused router. A program holds its tokens' scores in registers as [tokens, groups * group size]."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
+from .sorting import largest
+
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+
+
+class Logits(NamedTuple):
+    data: Any
+    strides: tuple[int, ...]
+    bias: Any  # steers the choice only
+    bias_stride: int
+
+
+class Rule(NamedTuple):
+    """`Routing` and `SharedSlots`, as constants."""
+
+    SCORING: str
+    RENORMALIZE: bool
+    SCALE: float
+    TOP_K: int
+    GROUPS: int
+    GROUP_SIZE: int
+    TOP_GROUPS: int
+    SHARED: int
+    SHARED_WEIGHT: float | None
+    RANK: int
+    RANKS: int
+    # A token's slots, the groups and a group's size, each rounded up to a power of two.
+    CHOICES: int
+    BLOCK_GROUPS: int
+    BLOCK_SIZE: int
 
 
 @triton.jit
@@ -54,77 +85,81 @@ def _drop_groups(groups: tl.tensor, TOP_GROUPS: tl.constexpr, BY_BEST_TWO: tl.co
     return tl.where(kept[:, :, None], groups, -float("inf"))
 
 
-@triton.jit(do_not_specialize=["tokens", "padding_stride"], do_not_specialize_on_alignment=["padding"])
-def router(
-    logits: tl.tensor,
-    bias: tl.tensor,
+@triton.jit
+def _best_lanes(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """One network over integers that order as the keys do, with ties going to the lower lane."""
+    bits = keys.to(tl.int32, bitcast=True)
+    ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    lane = tl.arange(0, keys.shape[1])[None, :]
+    return 0xFFFF - (largest(ordered.to(tl.int64) << 32 | (0xFFFF - lane), COUNT) & 0xFFFF).to(tl.int32)
+
+
+@triton.jit
+def choose(
+    logits: Logits,
+    rule: Rule,
     padding: tl.tensor,
     padding_stride: int,
     weights: tl.tensor,
     ids: tl.tensor,
     tokens: int,
-    token_stride: int,
-    expert_stride: int,
-    bias_stride: int,
-    scale: float,
-    SCORING: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    TOP_K: tl.constexpr,
-    GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    TOP_GROUPS: tl.constexpr,
-    SHARED: tl.constexpr,
-    SHARED_WEIGHT: tl.constexpr,
-    RANK: tl.constexpr,
-    RANKS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Stores the weights and ids, and returns the ids, with -1 past the batch's end and a token's slots."""
+    LANES: tl.constexpr = rule.BLOCK_GROUPS * rule.BLOCK_SIZE
     token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
-    lane = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)[None, :]
-    real = (lane // BLOCK_SIZE < GROUPS) & (lane % BLOCK_SIZE < GROUP_SIZE)
-    expert = lane // BLOCK_SIZE * GROUP_SIZE + lane % BLOCK_SIZE
+    lane = tl.arange(0, LANES)[None, :]
+    real = (lane // rule.BLOCK_SIZE < rule.GROUPS) & (lane % rule.BLOCK_SIZE < rule.GROUP_SIZE)
+    expert = lane // rule.BLOCK_SIZE * rule.GROUP_SIZE + lane % rule.BLOCK_SIZE
 
-    row = logits + tl.minimum(token, tokens - 1) * token_stride
-    values = tl.load(row + expert.to(tl.int64) * expert_stride, real).to(tl.float32)
-    scores = _score(tl.where(real, values, -float("inf")), SCORING)
+    row = logits.data + tl.minimum(token, tokens - 1) * logits.strides[0]
+    values = tl.load(row + expert.to(tl.int64) * logits.strides[1], real).to(tl.float32)
+    scores = _score(tl.where(real, values, -float("inf")), rule.SCORING)
     keys = scores
-    if bias is not None:
-        keys = _finite(scores + tl.load(bias + expert * bias_stride, real).to(tl.float32))
+    if logits.bias is not None:
+        keys = _finite(scores + tl.load(logits.bias + expert * logits.bias_stride, real).to(tl.float32))
     keys = tl.where(real, keys, -float("inf"))
-    if TOP_GROUPS < GROUPS:
-        groups = tl.reshape(keys, (BLOCK_TOKENS, BLOCK_GROUPS, BLOCK_SIZE))
-        groups = _drop_groups(groups, TOP_GROUPS, bias is not None and GROUP_SIZE > 1)
-        keys = tl.reshape(groups, (BLOCK_TOKENS, BLOCK_GROUPS * BLOCK_SIZE))
+    if rule.TOP_GROUPS < rule.GROUPS:
+        groups = tl.reshape(keys, (BLOCK_TOKENS, rule.BLOCK_GROUPS, rule.BLOCK_SIZE))
+        groups = _drop_groups(groups, rule.TOP_GROUPS, logits.bias is not None and rule.GROUP_SIZE > 1)
+        keys = tl.reshape(groups, (BLOCK_TOKENS, LANES))
 
-    slot = tl.arange(0, BLOCK_K)[None, :]
-    chosen = tl.zeros((BLOCK_TOKENS, BLOCK_K), tl.int32)
-    shares = tl.zeros((BLOCK_TOKENS, BLOCK_K), tl.float32)
-    for step in range(TOP_K):
-        best = _first_best(keys, lane, 1)
-        share = tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True)
-        chosen = tl.where(slot == step, best // BLOCK_SIZE * GROUP_SIZE + best % BLOCK_SIZE, chosen)
-        shares = tl.where(slot == step, share, shares)
-        keys = tl.where(lane == best, -float("inf"), keys)
-    if RENORMALIZE:
+    slot, best = tl.arange(0, rule.CHOICES)[None, :], _best_lanes(keys, rule.CHOICES)
+    chosen = best // rule.BLOCK_SIZE * rule.GROUP_SIZE + best % rule.BLOCK_SIZE
+    shares = tl.where(slot < rule.TOP_K, tl.gather(scores, best, 1), 0.0)
+    if rule.RENORMALIZE:
         total = tl.sum(shares, 1, keep_dims=True)
         shares = shares / tl.where(total > 0.0, total, 1.0)
-    shares *= scale
+    shares *= rule.SCALE
 
-    SLOTS: tl.constexpr = TOP_K + SHARED
-    if SHARED > 0:
-        place = GROUPS * GROUP_SIZE + slot - TOP_K
-        chosen = tl.where(slot < TOP_K, chosen, tl.where(token % RANKS == RANK, place, -1))
-        if SHARED_WEIGHT is None:
-            gates = tl.load(row + place.to(tl.int64) * expert_stride, (slot >= TOP_K) & (slot < SLOTS), 0.0)
-            shares = tl.where(slot < TOP_K, shares, 1.0 / (1.0 + tl.exp(-gates.to(tl.float32))))
+    SLOTS: tl.constexpr = rule.TOP_K + rule.SHARED
+    if rule.SHARED > 0:
+        place, routed = slot + rule.GROUPS * rule.GROUP_SIZE - rule.TOP_K, slot < rule.TOP_K
+        chosen = tl.where(routed, chosen, tl.where(token % rule.RANKS == rule.RANK, place, -1))
+        if rule.SHARED_WEIGHT is None:
+            gates = tl.load(row + place.to(tl.int64) * logits.strides[1], ~routed & (slot < SLOTS), 0.0)
+            shares = tl.where(routed, shares, 1.0 / (1.0 + tl.exp(-gates.to(tl.float32))))
         else:
-            shares = tl.where(slot < TOP_K, shares, SHARED_WEIGHT)
+            shares = tl.where(routed, shares, rule.SHARED_WEIGHT)
     # A stride of 0 stands for no mask.
     idle = tl.load(padding + token * padding_stride, (token < tokens) & (padding_stride != 0), 0)
 
     live = (token < tokens) & (slot < SLOTS)
+    chosen = tl.where(live & (idle == 0), chosen, -1)
     tl.store(weights + token * SLOTS + slot, shares, live)
-    tl.store(ids + token * SLOTS + slot, tl.where(idle != 0, -1, chosen), live)
+    tl.store(ids + token * SLOTS + slot, chosen, live)
+    return chosen
+
+
+@triton.jit(do_not_specialize=["tokens", "padding_stride"], do_not_specialize_on_alignment=["padding"])
+def router(
+    logits: Logits,
+    rule: Rule,
+    padding: tl.tensor,
+    padding_stride: int,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    tokens: int,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    choose(logits, rule, padding, padding_stride, weights, ids, tokens, BLOCK_TOKENS)

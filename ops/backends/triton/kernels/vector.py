@@ -78,7 +78,7 @@ def _step(
 @triton.jit
 def _start(stage: Stage) -> tl.tuple:
     """Each lane's place among its group's pieces, its weight rows, and a zero for each."""
-    ACROSS: tl.constexpr = stage.DEPTH // stage.matrix.PIECE
+    ACROSS: tl.constexpr = stage.BLOCK_K // stage.matrix.PIECE
     EACH: tl.constexpr = stage.BLOCK_N * ACROSS // stage.LANES
     lane, rows, totals = tl.arange(0, stage.LANES), (), ()
     for index in tl.static_range(EACH):
@@ -102,7 +102,7 @@ def vector_up(stage: Stage, slots: Slots, steps: int) -> None:
     """The grid is (column tiles, slots)."""
     slot = tl.program_id(1)
     PIECES: tl.constexpr = (stage.matrix.COLUMNS + stage.matrix.PIECE - 1) // stage.matrix.PIECE
-    ACROSS: tl.constexpr = stage.DEPTH // stage.matrix.PIECE
+    ACROSS: tl.constexpr = stage.BLOCK_K // stage.matrix.PIECE
     token = (slot // slots.TOP_K).to(tl.int64)
     expert = table_row(slots, token, slot % slots.TOP_K).to(tl.int64)
     if expert >= 0:
@@ -139,7 +139,7 @@ def vector_down(stage: Stage, slots: Slots, steps: int) -> None:
     """The grid is (column tiles, tokens)."""
     token = tl.program_id(1).to(tl.int64)
     PIECES: tl.constexpr = (stage.matrix.COLUMNS + stage.matrix.PIECE - 1) // stage.matrix.PIECE
-    ACROSS: tl.constexpr = stage.DEPTH // stage.matrix.PIECE
+    ACROSS: tl.constexpr = stage.BLOCK_K // stage.matrix.PIECE
     place, rows, totals = _start(stage)
     for step in range(steps):
         if PIECES % ACROSS == 0:

@@ -10,9 +10,9 @@ from ..backends.base import Tiles
 from ..backends.triton.cards import Profile
 from ..backends.triton.launch import Launch
 from ..backends.triton.launches import BoundExperts
-from ..backends.triton.tiles import kernel_with
+from ..backends.triton.routing import FusedRouter
 from ..checks import DTYPES
-from ..spec import Shape
+from ..spec import Routing, Shape
 from .samples import Sampler
 
 
@@ -45,13 +45,15 @@ def meta_launches(
     tiles: Tiles,
     profile: Profile,
     places: torch.Tensor | None = None,
+    routing: Routing | None = None,
     **options: Any,
 ) -> list[Launch]:
     """The launches of one call, on full-size tensors that take no memory."""
     sampler = Sampler("meta")
     x = sampler.normal(tokens, shape.hidden, dtype=DTYPES[shape.dtype])
-    weights = sampler.normal(tokens, shape.top_k)
-    bound = BoundExperts(
-        sampler.experts(shape, **options), shape, profile, kernel_with(tiles, shape, tokens, profile), places
-    )
-    return list(bound.launches(x, weights, weights.int(), torch.empty_like(x)))
+    weights, router = sampler.normal(tokens, shape.top_k), None
+    if routing is not None:
+        logits = sampler.normal(tokens, shape.id_count)
+        router = FusedRouter(routing).launch(logits, logits[0] if routing.scoring == "sigmoid" else None)
+    bound = BoundExperts(sampler.experts(shape, **options), shape, profile, tiles, places)
+    return list(bound.launches(x, weights, weights.int(), torch.empty_like(x), router))

@@ -8,17 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..backends.triton.cards import AMD_TARGETS, card_for
 from ..formats import KINDS, Weight
 
-# Compute units, boost clock in GHz, and TB/s. A unit issues 64 vector lanes a clock.
-CARDS = {
-    "gfx90a": (110, 1.7, 1.6),
-    "gfx942": (304, 2.1, 5.3),
-    "gfx950": (256, 2.4, 8.0),
-    "gfx1100": (96, 2.5, 0.96),
-    "gfx1151": (40, 2.9, 0.256),
-    "gfx1201": (64, 2.9, 0.64),
-}
 LOAD = re.compile(r"(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)")
 LOAD_BITS = {
     **{f"b{bits}": bits for bits in (16, 32, 64, 96, 128)},
@@ -44,9 +36,11 @@ class Statistics:
     instructions: int | None = None
     matrix_instruction: str = ""
     weight_load_bits: int | None = None
-    issue_share: float | None = (
-        None  # the weight loop's vector instructions, over what its bytes leave time for
-    )
+    # Of the loop that streams the weights, for one step.
+    loop_vector_instructions: int | None = None
+    loop_loads: int | None = None
+    loop_matrix_instructions: int | None = None
+    issue_share: float | None = None  # its vector instructions, over what its bytes leave time for
     instructions_before_weights: int | None = None
     fences: int | None = None
     programs: int | None = None
@@ -61,9 +55,9 @@ class Instruction(NamedTuple):
 
 
 def lane_budget(arch: str) -> float:
-    """Vector lane-operations that the card can issue while one byte arrives."""
-    units, ghz, terabytes = CARDS[arch]
-    return units * 64 * ghz / (terabytes * 1000)
+    """Vector lane-operations that the card can issue while one byte arrives. A unit issues 64 a clock."""
+    card = card_for(arch)
+    return card.compute_units * 64 * card.ghz / (card.terabytes_per_second * 1000)
 
 
 def in_a_format(path: Path, line: int) -> bool:
@@ -101,17 +95,24 @@ def weight_loop(instructions: list[Instruction]) -> list[Instruction]:
     return max(streaming, key=lambda body: sum(each.weight_bits for each in body), default=instructions)
 
 
-def issue_share(
-    instructions: list[Instruction], arch: str, lanes: int, step_bytes: float, steps: int
-) -> float:
-    """`step_bytes` is the weight bytes that one program needs from each of its `steps` steps."""
+class Step(NamedTuple):
+    """A GEMM's loop, for one program."""
+
+    weight_bytes: float  # of one step
+    steps: int
+
+
+def step_costs(instructions: list[Instruction], steps: int) -> tuple[float, ...]:
+    """Vector instructions, loads and matrix instructions, for one turn of the loop."""
     body = weight_loop(instructions)
-    vector = sum(each.text.startswith("v_") and not MATRIX.match(each.text) for each in body)
-    return vector * lanes / (step_bytes * (steps if body is instructions else 1)) / lane_budget(arch)
+    matrix = sum(bool(MATRIX.match(each.text)) for each in body)
+    vector = sum(each.text.startswith("v_") for each in body) - matrix
+    loads = sum(bool(LOAD.match(each.text)) for each in body)
+    return tuple(count / (steps if body is instructions else 1) for count in (vector, loads, matrix))
 
 
 def statistics(
-    kernel: Any, step_bytes: float = 0, steps: int = 1, is_weight_load: IsWeightLoad = in_a_format
+    kernel: Any, step: Step | None = None, is_weight_load: IsWeightLoad = in_a_format
 ) -> Statistics:
     if "amdgcn" not in kernel.asm:
         matrix = re.search(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])
@@ -124,7 +125,11 @@ def statistics(
 
     matrices = Counter(MATRIX.findall(assembly))
     carried = Counter(bits for each in instructions for bits in [each.weight_bits] * each.weight_bits)
-    lanes, streams = kernel.metadata.num_warps * target.warp_size, step_bytes and target.arch in CARDS
+    vector, loads, multiplies = step_costs(instructions, step.steps if step else 1)
+    share = None
+    if step and target.arch in AMD_TARGETS:
+        lanes = kernel.metadata.num_warps * target.warp_size
+        share = round(vector * lanes / step.weight_bytes / lane_budget(target.arch), 3)
     return Statistics(
         shared_bytes=kernel.metadata.shared,
         registers=number(r"\.vgpr_count"),
@@ -134,9 +139,10 @@ def statistics(
         matrix_instruction=max(matrices, key=matrices.__getitem__, default=""),
         # Of the loads that bring in most of the weights' bytes.
         weight_load_bits=max(carried, key=carried.__getitem__, default=0),
-        issue_share=round(issue_share(instructions, target.arch, lanes, step_bytes, steps), 3)
-        if streams
-        else None,
+        loop_vector_instructions=step and round(vector),
+        loop_loads=step and round(loads),
+        loop_matrix_instructions=step and round(multiplies),
+        issue_share=share,
         instructions_before_weights=next(
             (at for at, each in enumerate(instructions) if each.weight_bits), None
         ),

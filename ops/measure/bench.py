@@ -1,4 +1,4 @@
-"""Time a whole layer, router included, beside its rivals and the device's own ceilings."""
+"""Time a whole layer, gate and router included, beside its rivals and the device's own ceilings."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ..backends.base import Choice
 from ..checks import DTYPES
 from ..formats import Weight
 from ..front import route, run_experts
@@ -25,6 +26,7 @@ PLUGIN = "plugin"
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048, 8192)
 ROTATED_BYTES = 512 << 20  # twice an MI300X's last-level cache
 SAMPLES = 25
+ROUTINGS = ("even", "skewed")
 
 
 class Ceilings(NamedTuple):
@@ -45,16 +47,7 @@ class Result:
     ratio: float | None = None  # its time over the plugin's
     gb_s: float | None = None  # of the chosen experts' weights
     tflops: float | None = None
-
-
-def plugin(backend: str, as_served: Callable[[Forward], Forward] = lambda forward: forward) -> Contender:
-    def prepare(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forward:
-        def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            return run_experts(x, experts, *route(logits, routing, bias, backend), backend)
-
-        return as_served(forward)
-
-    return prepare
+    kernel: str = ""  # the plugin's, with its tiles
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
@@ -70,34 +63,44 @@ class Workload:
 
     def __init__(self, shape: Shape, routing: Routing, device: torch.device) -> None:
         self.shape, self.routing, self.device, self.sampler = shape, routing, device, Sampler(device)
-        room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 2 * ROTATED_BYTES
+        room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 2 * ROTATED_BYTES
         count = max(1, min(self._turns(1), 16, int(room / (shape.expert_bytes * shape.experts))))
         self.copies = [_as_served(self.sampler.experts(shape))]
         self.copies += [_as_served(_cloned(self.copies[0])) for _ in range(count - 1)]
         self.bias = 0.1 * self.sampler.normal(shape.id_count) if routing.scoring == "sigmoid" else None
+        # A token's first value weighs a popularity by Zipf's law, which trained routers roughly follow.
+        gate = self.sampler.normal(shape.id_count, shape.hidden) * shape.hidden**-0.5
+        gate[:, 0] = -torch.arange(1, shape.id_count + 1, device=device).log()
+        self.gate = gate.to(DTYPES[shape.dtype])
 
     def _turns(self, tokens: int) -> int:
         return math.ceil(ROTATED_BYTES / (self.shape.expert_bytes * self.shape.experts_hit(tokens)))
 
-    def batches(self, tokens: int, skewed: bool = False) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """One for each copy that takes a turn."""
-        dtype, count = DTYPES[self.shape.dtype], self.copies[0].id_count
-        batches = [
-            (
-                self.sampler.normal(tokens, self.shape.hidden, dtype=dtype),
-                self.sampler.logits(tokens, count, skewed),
-            )
-            for _ in self.copies[: self._turns(tokens)]
-        ]
-        if count > self.shape.experts:  # the first is checked, which proves nothing unless an expert runs
-            batches[0][1][0] = self.sampler.reaching(self.copies[0], self.routing, self.bias, count)
+    def batches(self, tokens: int, skewed: bool = False) -> list[torch.Tensor]:
+        """Hidden states, for each copy that takes a turn."""
+
+        def drawn(count: int) -> torch.Tensor:
+            x = self.sampler.normal(count, self.shape.hidden, dtype=self.gate.dtype)
+            x[:, 0] = float(skewed)
+            return x
+
+        batches = [drawn(tokens) for _ in self.copies[: self._turns(tokens)]]
+        if self.shape.id_count > self.shape.experts:  # the first is checked, so an expert here must run
+            tries = drawn(1024)
+            reached = (self.copies[0].local(self.choose(tries)[1]) >= 0).any(1)
+            batches[0][0] = tries[int(reached.int().argmax())]
         return batches
 
-    def expected(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self.gate)
+
+    def choose(self, x: torch.Tensor) -> Choice:
+        return route(self.logits(x), self.routing, self.bias, "torch")
+
+    def expected(self, x: torch.Tensor) -> torch.Tensor:
         """For the rows that `spread_rows` picks."""
-        return plugin("reference")(self.copies[0], self.routing, self.bias)(
-            spread_rows(x), spread_rows(logits)
-        )
+        choice = route(spread_rows(self.logits(x)), self.routing, self.bias, "reference")
+        return run_experts(spread_rows(x), self.copies[0], *choice, "reference")
 
     def tolerance(self) -> float:
         return tolerance(DTYPES[self.shape.dtype], fp8_activations=bool(self.shape.fp8_encoding))
@@ -122,7 +125,11 @@ def _cloned(experts: Experts) -> Experts:
 
 @torch.no_grad()
 def bench(
-    model: str, work: Workload, contenders: Mapping[str, Contender], token_counts: Sequence[int]
+    model: str,
+    work: Workload,
+    contenders: Mapping[str, Contender],
+    token_counts: Sequence[int],
+    routings: Sequence[str] = ROUTINGS,
 ) -> Iterator[list[Result]]:
     """One list for each token count and kind of routing. `contenders` includes PLUGIN."""
     forwards, absent = {}, {}
@@ -136,7 +143,7 @@ def bench(
                 raise
             absent[name] = _failure(error)
     for tokens in token_counts:
-        for kind in ("even", "skewed"):
+        for kind in routings:
             blank = Result(model, work.shape.formats, tokens, kind, "")
             timed = _bench_point(blank, work, forwards)
             yield [*timed, *(replace(blank, contender=name, problem=why) for name, why in absent.items())]
@@ -150,9 +157,9 @@ class _RivalFailed(Exception):
     pass
 
 
-def _blamed(name: str, forward: Forward, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+def _blamed(name: str, forward: Forward, work: Workload, x: torch.Tensor) -> torch.Tensor:
     try:
-        return forward(x, logits)
+        return forward(x, work.logits(x))
     except Exception as error:
         if name == PLUGIN:
             raise
@@ -161,7 +168,7 @@ def _blamed(name: str, forward: Forward, x: torch.Tensor, logits: torch.Tensor) 
 
 def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forward]]) -> list[Result]:
     batches = work.batches(blank.tokens, skewed=blank.routing == "skewed")
-    expected = work.expected(*batches[0])
+    expected = work.expected(batches[0])
     results = {
         name: _check(replace(blank, contender=name), work, each[0], batches[0], expected)
         for name, each in forwards.items()
@@ -170,8 +177,8 @@ def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forw
         right = [name for name, result in results.items() if not result.problem]
         calls = [
             [
-                functools.partial(_blamed, name, forward, *batch)
-                for forward, batch in zip(forwards[name], batches, strict=False)
+                functools.partial(_blamed, name, forward, work, x)
+                for forward, x in zip(forwards[name], batches, strict=False)
             ]
             for name in right
         ]
@@ -186,9 +193,7 @@ def _bench_point(blank: Result, work: Workload, forwards: Mapping[str, list[Forw
             name, problem = failure.args
             results[name] = replace(results[name], problem=problem)
 
-    chosen = [
-        work.copies[0].local(route(logits, work.routing, work.bias, "torch")[1]) for _, logits in batches
-    ]
+    chosen = [work.copies[0].local(work.choose(x)[1]) for x in batches]
     read = work.shape.expert_bytes * sum(len(ids[ids >= 0].unique()) for ids in chosen) / len(chosen)
     flops = 2 * sum(gemm.outputs * gemm.depth for gemm in (work.shape.up, work.shape.down))
     flops *= sum(int((ids >= 0).sum()) for ids in chosen) // len(chosen)
@@ -205,17 +210,17 @@ def _check(
     result: Result,
     work: Workload,
     forward: Forward,
-    batch: tuple[torch.Tensor, torch.Tensor],
+    x: torch.Tensor,
     expected: torch.Tensor,
 ) -> Result:
     try:
-        errors = row_errors(spread_rows(forward(*batch)), expected)
+        errors = row_errors(spread_rows(forward(x, work.logits(x))), expected)
     except Exception as failure:
         if result.contender == PLUGIN:
             raise
         return replace(result, problem=_failure(failure))
     # A rival may round more than we do, and break ties its own way.
-    ours = result.contender == PLUGIN
+    ours = result.contender.startswith(PLUGIN)
     error, limit = (errors.max(), work.tolerance()) if ours else (errors.median(), FP8_ACTIVATION_TOLERANCE)
     return replace(
         result, error=float(error), problem=f"wrong: error over {limit:g}" if error > limit else ""

@@ -1,4 +1,4 @@
-"""Try the other form, and hill-climb from the best tiles, one token count after another, saving each step."""
+"""Try every form's tiles, and hill-climb from the best tiles, for each token count, saving each step."""
 
 import contextlib
 import functools
@@ -6,23 +6,22 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from triton import OutOfResources
 
-from ..backends.base import Tile, Tiles
+from ..backends.base import Tiles
 from ..backends.triton.cards import Profile
-from ..backends.triton.defaults import default_tiles, other_tiles
 from ..backends.triton.launches import BoundExperts
-from ..backends.triton.tiles import kernel_with, why_unsound
-from ..backends.triton.tuning import Entry, read_entries, save_entry
-from ..front import route
+from ..backends.triton.tiles import offered_tiles, why_unsound
+from ..backends.triton.tuning import Entry, read_entries, revision, save_entry
+from ..checks import DTYPES
 from ..spec import Shape
 from .assembly import statistics
-from .audit import compiling_pool
+from .audit import breaches, compiling_pool
 from .bench import Workload
-from .compare import row_error, spread_rows
-from .limits import resource_breaches
+from .compare import row_error, spread_rows, tolerance
 from .offline import compile_for, meta_launches
 from .timing import time_side_by_side
 
@@ -37,21 +36,32 @@ Race = Callable[[int, Tiles], tuple[float, float] | None]
 
 
 def neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    for size in ("columns", "depth", "warps", "rows", "stages", "splits"):
-        for name in Tiles._fields:
-            tile: Tile = getattr(tiles, name)
-            now = getattr(tile, size)
-            for value in (now + 1, now - 1) if size == "stages" else (now * 2, now // 2):
-                yield tiles._replace(**{name: tile._replace(**{size: value})})
+    """One change to one GEMM's tile, so that each GEMM finds its own best."""
+    for name in ("up", "down"):
+        tile = getattr(tiles, name)
+        changes = [
+            {"non_temporal": not tile.non_temporal},
+            {"pingpong": not tile.pingpong},
+            {"kpack": 3 - tile.kpack},
+        ]
+        for size in ("BLOCK_N", "BLOCK_K", "num_warps", "BLOCK_M", "split_k"):
+            changes += [{size: getattr(tile, size) * 2}, {size: getattr(tile, size) // 2}]
+        if name == "up":  # its waves share the depth, so there is one for each part
+            changes += [{"split_k": waves, "num_warps": waves} for waves in (2, 4, 8)] + [{"split_k": 1}]
+        changes += [{"num_stages": tile.num_stages + step} for step in (1, -1)]
+        changes += [{"waves_per_eu": waves} for waves in (0, 2, 4)]
+        changes += [{"matrix_instr_nonkdim": side} for side in (16, 32)]
+        yield from (replace(tiles, **{name: replace(tile, **change)}) for change in changes)
+    yield replace(tiles, fp8_activations=not tiles.fp8_activations)
 
 
-def untried(entry: Entry, profile: Profile) -> list[Tiles]:
-    default = default_tiles(entry.shape, entry.tokens, profile)
+def untried(entry: Entry, profile: Profile, earlier: Tiles | None) -> list[Tiles]:
+    default, *others = offered_tiles(entry.shape, entry.tokens, profile)
+    best = entry.tiles or default
+    crossed = [pair for each in others for pair in (replace(best, up=each.up), replace(best, down=each.down))]
     return [
         tiles
-        for tiles in dict.fromkeys(
-            [*other_tiles(entry.shape, entry.tokens, profile), *neighbours(entry.tiles or default)]
-        )
+        for tiles in dict.fromkeys([*filter(None, [earlier]), *others, *crossed, *neighbours(best)])
         if tiles not in (default, *entry.tried)
         and why_unsound(tiles, entry.shape, entry.tokens, profile) is None
     ]
@@ -69,11 +79,14 @@ def tune(
     """Yields each token count's entry as it stands, and again after each candidate, once it is saved."""
     deadline = clock() + seconds
     stored = {entry.tokens: entry for entry in read_entries(profile) if entry.shape == shape}
-    queue = [stored.get(tokens, Entry(shape, tokens)) for tokens in token_counts]
+    # Times of other kernels say nothing of these. Their best tiles are only the first to be tried.
+    earlier = {tokens: entry.tiles for tokens, entry in stored.items() if entry.revision != revision()}
+    fresh = {tokens: entry for tokens, entry in stored.items() if tokens not in earlier}
+    queue = [fresh.get(tokens, Entry(shape, tokens, revision=revision())) for tokens in token_counts]
     yield from queue
     while queue and clock() < deadline:
         entry = queue.pop(0)
-        candidates = untried(entry, profile)[:BATCH]
+        candidates = untried(entry, profile, earlier.get(entry.tokens))[:BATCH]
         if not candidates:
             continue
         for tiles, fits in zip(candidates, screen(entry.tokens, candidates), strict=True):
@@ -109,29 +122,30 @@ def _fits(shape: Shape, profile: Profile, tokens: int, tiles: Tiles) -> bool:
         kernels = [launch.compile() for launch in meta_launches(shape, tokens, tiles, profile)]
     except Exception:  # Triton's passes raise several unrelated types
         return False
-    return not any(resource_breaches(statistics(kernel), profile) for kernel in kernels)
+    return not any(breaches(statistics(kernel), profile) for kernel in kernels)
 
 
 def racing(work: Workload, profile: Profile) -> Race:
     @functools.lru_cache(maxsize=1)
-    def inputs(tokens: int) -> tuple[list[tuple[torch.Tensor, ...]], torch.Tensor]:
+    def inputs(tokens: int) -> tuple[list[Any], torch.Tensor]:
         batches = work.batches(tokens, skewed=True)
-        routed = [(x, *route(logits, work.routing, work.bias, "torch")) for x, logits in batches]
-        return list(routed), work.expected(*batches[0])
+        return [(x, *work.choose(x)) for x in batches], work.expected(batches[0])
 
     def calls(tokens: int, tiles: Tiles) -> list[Callable[[], torch.Tensor]]:
-        kernel = kernel_with(tiles, work.shape, tokens, profile)
         return [
-            functools.partial(BoundExperts(experts, work.shape, profile, kernel), *batch)
+            functools.partial(BoundExperts(experts, work.shape, profile, tiles), *batch)
             for experts, batch in zip(work.copies, inputs(tokens)[0], strict=False)
         ]
 
     def race(tokens: int, tiles: Tiles) -> tuple[float, float] | None:
-        candidate, default = calls(tokens, tiles), calls(tokens, default_tiles(work.shape, tokens, profile))
+        candidate, default = (
+            calls(tokens, tiles),
+            calls(tokens, offered_tiles(work.shape, tokens, profile)[0]),
+        )
         error = math.inf
         with contextlib.suppress(OutOfResources):
             error = row_error(spread_rows(candidate[0]()), inputs(tokens)[1])
-        if error > work.tolerance():
+        if error > tolerance(DTYPES[work.shape.dtype], tiles.fp8_activations):
             return None
         ours, theirs = time_side_by_side([candidate, default], work.device)
         return ours.median_us, theirs.median_us

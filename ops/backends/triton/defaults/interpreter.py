@@ -1,0 +1,10 @@
+"""Triton's interpreter pays for each program and each step, so it takes the largest tensors allowed."""
+
+from ...base import Tile
+from ..problem import MATRIX_SIDE, Problem, power_of_two
+
+
+def tiles(problem: Problem) -> list[Tile]:
+    tokens = problem.tokens
+    rows = power_of_two(min(tokens, 3 * problem.shape.slots_per_expert(tokens)), MATRIX_SIDE, 512)
+    return [Tile("grouped", rows, power_of_two(problem.gemm.outputs, MATRIX_SIDE, 1024), 1024, 4, 1)]

@@ -1,0 +1,169 @@
+"""Slots are scheduled by expert once, multiplied in matrix tiles, and summed in a launch of their own."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ....checks import DTYPES
+from ....spec import Shape
+from ...base import Tile
+from ..defaults import starting_tiles
+from ..problem import MATRIX_SIDE, Problem, power_of_two
+from .base import Form
+
+if TYPE_CHECKING:
+    from ..kernels.operands import Rows
+    from ..launch import Call, Launch
+
+LEAST_DEPTH = 32  # of a step, or of a wave's part of one
+GROUP_M = 4  # row tiles that take each weight tile in turn, while it is still in cache
+
+
+def most_splits(shape: Shape) -> int:
+    """Of the second GEMM: as many partial results as fit the scratch memory that vLLM's kernel would take."""
+    vllms = max(shape.width, shape.hidden) + max(shape.up.outputs, shape.hidden)
+    return max(1, (vllms - shape.width) // shape.hidden)
+
+
+class Grouped(Form):
+    name = "grouped"
+    scheduled = True
+
+    def rank(self, problem: Problem) -> int:
+        return 1
+
+    def tiles(self, problem: Problem) -> list[Tile]:
+        first, *others = starting_tiles(problem)
+        if problem.gemm.format.is_fp8 and problem.profile.is_amd and not problem.profile.fp8:
+            first = replace(first, num_stages=1)  # which widens a word at a time
+        tiles = [self.fitted(tile, problem) for tile in (first, *others)]
+        if problem.profile.interpreted:
+            return tiles
+        if problem.is_decode:
+            tiles = [_spread(tile, problem) for tile in tiles]
+        return [_with_wide_loads(tile, problem) for tile in tiles]
+
+    def fitted(self, tile: Tile, problem: Problem) -> Tile:
+        gemm, profile = problem.gemm, problem.profile
+        depth = power_of_two(
+            min(gemm.depth, gemm.format.scale_block or gemm.depth), LEAST_DEPTH, tile.BLOCK_K
+        )
+        # A masked last step may not waste over an eighth of the row.
+        while depth > 64 and -gemm.depth % depth > gemm.depth / 8 and not profile.interpreted:
+            depth //= 2
+        tile = replace(
+            tile,
+            BLOCK_K=depth,
+            kpack=tile.kpack if profile.takes_kpack else 1,
+            pingpong=tile.pingpong and profile.arch == "gfx942",
+            waves_per_eu=tile.waves_per_eu if profile.is_amd else 0,
+        )
+        while self.shared_bytes(tile, problem) > profile.shared_bytes:
+            if tile.num_stages > 2:
+                tile = replace(tile, num_stages=tile.num_stages - 1)
+            elif tile.BLOCK_K > LEAST_DEPTH:
+                tile = replace(tile, BLOCK_K=tile.BLOCK_K // 2)
+            else:
+                tile = replace(tile, BLOCK_M=max(MATRIX_SIDE, tile.BLOCK_M // 2), BLOCK_N=tile.BLOCK_N // 2)
+        if profile.family != "cdna" or tile.BLOCK_M < 32:
+            tile = replace(tile, matrix_instr_nonkdim=MATRIX_SIDE)
+        if problem.first and tile.split_k > 1:
+            waves = min(tile.split_k, tile.BLOCK_K // LEAST_DEPTH)
+            tile = replace(tile, split_k=waves, num_warps=waves)
+        return tile
+
+    def why_unsound(self, tile: Tile, problem: Problem) -> str | None:
+        gemm, most = problem.gemm, problem.profile.shared_bytes
+        if tile.BLOCK_M < MATRIX_SIDE or max(LEAST_DEPTH, gemm.format.piece) > tile.BLOCK_K:
+            return "is outside what the kernels can run"
+        if 0 < gemm.format.scale_block < tile.BLOCK_K:
+            return f"spans more than one scale block of {gemm.format.scale_block}"
+        if tile.split_k > 1 and problem.first:
+            if tile.split_k != tile.num_warps or LEAST_DEPTH * tile.split_k > tile.BLOCK_K:
+                return f"does not give each of its waves {LEAST_DEPTH} or more of a step"
+        elif tile.split_k > 1:
+            if tile.split_k > most_splits(problem.shape):
+                return f"is split more than {most_splits(problem.shape)} ways"
+            if gemm.depth % (tile.BLOCK_K * tile.split_k):
+                return f"does not divide a depth of {gemm.depth}, as a split needs"
+        needed = self.shared_bytes(tile, problem)
+        return f"may need {needed} of {most} shared bytes" if needed > most else None
+
+    def shared_bytes(self, tile: Tile, problem: Problem) -> int:
+        format, size = problem.gemm.format, problem.operand_bytes
+        columns = max(tile.BLOCK_N, MATRIX_SIDE)
+        buffers = tile.num_stages if problem.profile.direct_to_shared else max(1, tile.num_stages - 1)
+        staged = (tile.BLOCK_M * size + columns * format.value_bytes) * tile.BLOCK_K * buffers
+        as_stored = format.plain_name == problem.shape.dtype or size == 1
+        converted = 0 if as_stored else columns * tile.BLOCK_K * size
+        return int(1.125 * (staged + converted))
+
+    def row_bytes(self, tile: Tile, problem: Problem) -> int:
+        shape = problem.shape
+        return 0 if problem.first else shape.hidden * tile.split_k * DTYPES[shape.dtype].itemsize
+
+    def depth_and_steps(self, tile: Tile, problem: Problem) -> tuple[int, int]:
+        depth = problem.gemm.depth // (1 if problem.first else tile.split_k)
+        return depth, math.ceil(depth / tile.BLOCK_K)
+
+    def breaches(self, statistics: Any, problem: Problem) -> list[str]:
+        found = statistics.matrix_instruction
+        if not found and (problem.shape.dtype != "fp32" or problem.profile.family == "cdna"):
+            return ["no matrix instruction"]  # RDNA has none for fp32
+        if problem.fp8_activations and not any(mark in found for mark in ("fp8", "f8f6f4")):
+            return [f"{found} in place of an FP8 matrix instruction"]
+        return []
+
+    def launches(self, call: "Call", source: "Rows", target: "Rows") -> Iterator["Launch"]:
+        from ..kernels.grouped import grouped_down, grouped_up
+        from ..rows import plain_rows, sum_launch
+
+        gemm, profile = call.gemm, call.gemm.problem.profile
+        kernel, splits, written = grouped_up, 1, target
+        if not gemm.problem.first:
+            kernel, splits = grouped_down, gemm.tile.split_k
+            written = plain_rows(target.data.new_empty((call.slot_count * splits, target.COLUMNS.value)))
+        tiles = (len(call.row_tiles) - 1) * gemm.column_tiles * splits
+        grid = (math.ceil(tiles / profile.chiplets) * profile.chiplets,)
+        schedule = dict(order=call.order, row_tiles=call.row_tiles)
+        yield call.launch(
+            kernel, grid, source, written, **schedule, CHIPLETS=profile.chiplets, GROUP_M=GROUP_M
+        )
+        if written is not target:
+            yield sum_launch(written, target, call.slots, splits, profile.interpreted)
+
+
+def _spread(tile: Tile, problem: Problem) -> Tile:
+    """Until each compute unit has two programs, split the second GEMM's depth, then narrow the tile."""
+    gemm, hit = problem.gemm, math.floor(problem.shape.experts_hit(problem.tokens))
+    splits, most = 1, 1 if problem.first else most_splits(problem.shape)
+    while hit * math.ceil(gemm.outputs / tile.BLOCK_N) * splits < 2 * problem.profile.compute_units:
+        if 2 * splits <= most and gemm.depth % (2 * splits * tile.BLOCK_K) == 0:
+            splits *= 2
+            tile = replace(tile, split_k=splits)
+        elif tile.BLOCK_N > MATRIX_SIDE:
+            warps = tile.num_warps if _waves_share_depth(tile, problem) else max(1, tile.num_warps // 2)
+            tile = replace(tile, BLOCK_N=tile.BLOCK_N // 2, num_warps=warps)
+        else:
+            break
+    return tile
+
+
+def _waves_share_depth(tile: Tile, problem: Problem) -> bool:
+    return problem.first and tile.split_k > 1
+
+
+def _with_wide_loads(tile: Tile, problem: Problem) -> Tile:
+    """Give each lane a whole piece of weights to load."""
+    format, profile = problem.gemm.format, problem.profile
+    pieces = max(tile.BLOCK_N, MATRIX_SIDE) * tile.BLOCK_K // format.piece
+    warps = max(1, min(tile.num_warps, pieces // profile.wave))
+    tile = replace(
+        tile, num_warps=warps, split_k=warps if _waves_share_depth(tile, problem) else tile.split_k
+    )
+    deep = problem.fp8_activations and tile.BLOCK_K >= 128
+    if profile.is_amd and profile.direct_to_shared and format.value_bytes == 1 and not deep:
+        # Pipelined, it copies straight to shared memory, and 8-byte operands then move 4 bytes at a time.
+        tile = replace(tile, num_stages=1)
+    return tile

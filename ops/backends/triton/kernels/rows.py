@@ -1,0 +1,41 @@
+"""Kernels that read no weights: the sum over each token's slots, and quantising."""
+
+import triton
+import triton.language as tl
+
+from .numerics import narrow
+from .operands import Rows, Slots, local_expert, to_fp8
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def sum_slots(
+    partial: Rows,
+    out: Rows,
+    slots: Slots,
+    tokens: int,
+    SPLIT_K: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    part = tl.arange(0, slots.CHOICES * SPLIT_K)[None, :]
+    live, inside = local_expert(slots, token, part // SPLIT_K, tokens) >= 0, column < out.COLUMNS
+    rows = partial.data + (token * (slots.TOP_K * SPLIT_K) + part) * partial.strides[0]
+    values = tl.load(rows[:, :, None] + column[None, None, :], live[:, :, None] & inside[None, None, :], 0.0)
+    total = narrow(tl.sum(values.to(tl.float32), 1), out.data.dtype.element_ty)
+    tl.store(out.data + token * out.strides[0] + column[None, :], total, (token < tokens) & inside[None, :])
+
+
+@triton.jit(do_not_specialize=["count"])
+def quantize(
+    source: Rows, target: Rows, slots: Slots, count: int, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    column, live = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :], row < count
+    if slots is not None:
+        live = local_expert(slots, row // slots.TOP_K, row % slots.TOP_K, count // slots.TOP_K) >= 0
+    mask = live[:, None] & (column < source.COLUMNS)
+    at = source.data + row[:, None] * source.strides[0] + column.to(tl.int64) * source.strides[1]
+    values = to_fp8(tl.load(at, mask, 0.0).to(tl.float32), target, row, tl.program_id(1), live)
+    tl.store(target.data + row[:, None] * target.strides[0] + column, values, mask)
