@@ -1,7 +1,7 @@
 # Each target does its own set-up. `make test VENV=.venv-0.30 PINS=ci/vllm-0.30.txt` uses another vLLM.
 PYTHON ?= python3
 VENV ?= .venv
-PINS ?= ci/vllm-0.35.txt
+PINS ?= ci/vllm-0.36.txt
 TESTS ?=
 UV_VERSION = 0.13.15
 

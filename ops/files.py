@@ -64,7 +64,7 @@ def write_file(path: Path, kind: str, version: int, **content: Any) -> None:
     """Replace the file in one step. The caller holds its lock."""
     draft = path.with_suffix(".draft")
     with draft.open("w") as file:
-        json.dump({"format": kind, "version": version, **content}, file, indent=1)
+        file.write(json.dumps({"format": kind, "version": version, **content}))
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)

@@ -3,18 +3,19 @@
 from collections.abc import Iterable
 from importlib import metadata
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from . import gguf, host, late, metrics, offload, runner, startup, weights
+from .. import settings
+from . import gguf, host, late, metrics, runner, startup, weights, worker
 from .record import MovedSeam, Patch
 
-SUPPORTED = ">=0.30,<0.36"
+OLDEST, FIRST_UNTESTED = "0.30", "0.37"
+SUPPORTED = f">={OLDEST},<{FIRST_UNTESTED}"
 GROUPS: dict[str, list[Patch]] = {
     "startup": startup.PATCHES,
     "runner": runner.PATCHES,
     "weights": weights.PATCHES,
-    "offload": offload.PATCHES,
+    "worker": worker.PATCHES,
     "metrics": metrics.PATCHES,
     "sleep": late.SLEEP,
     "gaudi": late.GAUDI,
@@ -25,7 +26,7 @@ WHEN = {
     "startup": "On every platform",
     "runner": "Where the plugin acts",
     "weights": "Where it acts unasked, or by a named back end",
-    "offload": "Where experts are offloaded",
+    "worker": "In a worker where it acts",
     "metrics": "In the process that builds an engine, where the plugin acts",
     "sleep": "In a worker with sleep mode",
     "gaudi": "On Gaudi",
@@ -37,10 +38,15 @@ WHEN = {
 def apply(groups: Iterable[str]) -> str | None:
     """Apply all of the groups' patches, or none of them and say why."""
     # Vendor builds carry suffixes such as .dev3+rocm700.
-    version = Version(metadata.version("vllm")).base_version
+    version = Version(Version(metadata.version("vllm")).base_version)
     # A build from a checkout with no tags calls itself 0.1.dev, so only the probes can tell.
-    if version not in SpecifierSet(SUPPORTED) and Version(version) > Version("0.1.1"):
-        return f"vLLM is {version}, and this release supports {SUPPORTED}; upgrade one of the two"
+    if Version("0.1.1") < version < Version(OLDEST):
+        return f"vLLM is {version}, and this release supports {SUPPORTED}; upgrade vLLM"
+    if version >= Version(FIRST_UNTESTED) and not settings.is_asked_for():
+        return (
+            f"vLLM is {version}, and this release was tested with {SUPPORTED}; upgrade the plugin, "
+            f"or try it as it is with --plugins moe or {settings.BACKEND}"
+        )
     wanted = [patch for group in groups for patch in GROUPS[group] if not patch.applied]
     try:
         for patch in wanted:

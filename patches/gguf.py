@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-from .record import Patch, patch
+from .record import Patch, expect_parameters, patch
 
 PLAIN_TYPE_IDS = {"torch.float32": 0, "torch.float16": 1, "torch.bfloat16": 30}
 PATCHES: list[Patch] = []
@@ -13,27 +12,30 @@ PATCHES: list[Patch] = []
 Named = tuple[str, Any]
 
 
+def _probe_helpers() -> None:
+    from vllm_gguf_plugin import loader, plugin
+
+    expect_parameters(plugin._is_gguf_reference, ("model",), "_is_gguf_reference")
+    expect_parameters(loader.GGUFModelLoader._prepare_weights, ("self", "model_config"), "_prepare_weights")
+
+
 @patch(
     PATCHES,
-    "vllm_gguf_plugin.plugin:_get_gguf_config_source",
-    ("model", "tokenizer", "hf_config_path"),
-    reason="Checks a file before the engine starts, and makes a config and a tokenizer if none is beside it",
+    "vllm.engine.arg_utils:EngineArgs.create_model_config",
+    ("self",),
+    probe=_probe_helpers,
+    reason="Checks a file before the engine starts, and makes its config and its tokenizer from its header",
     remove_when="vllm-gguf-plugin reads both from the file",
 )
 def _config_from_header(upstream: Any) -> Any:
     @functools.wraps(upstream)
-    def _get_gguf_config_source(model: str, tokenizer: str | None, hf_config_path: str | None) -> str:
-        from ..integrations.gguf import families, file, folder
+    def create_model_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from ..integrations.vllm.gguf.arguments import use_header
 
-        source = upstream(model, tokenizer, hf_config_path)
-        if not Path(model).is_file() or families.is_dense(found := file.opened(model)):
-            return source
-        has_config = not Path(source).is_file() and (
-            not Path(source).is_dir() or Path(source, "config.json").exists()
-        )
-        return source if has_config else str(folder.folder_for(found, with_tokenizer=source != tokenizer))
+        use_header(self)
+        return upstream(self, *args, **kwargs)
 
-    return _get_gguf_config_source
+    return create_model_config
 
 
 @patch(
@@ -66,13 +68,10 @@ def _adapt_moe_families(upstream: Any) -> Any:
 def _show_the_model(upstream: Any) -> Any:
     @functools.wraps(upstream)
     def initialize_model(*args: Any, **kwargs: Any) -> Any:
-        from ..integrations.vllm.gguf.adapter import Weights
+        from ..integrations.vllm.gguf.adapter import load_weights
 
         model = upstream(*args, **kwargs)
-        load = model.load_weights
-        model.load_weights = lambda weights: (
-            weights.load_into(model, load) if isinstance(weights, Weights) else load(weights)
-        )
+        model.load_weights = functools.partial(load_weights, model, model.load_weights)
         return model
 
     return initialize_model

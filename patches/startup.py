@@ -149,27 +149,23 @@ def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any
     from . import apply
 
     load = functools.partial(type(loader).load_model, loader, vllm_config, model_config, *args, **kwargs)
-    if settings.offloads() and not _is_draft(vllm_config, model_config):
-        from ..integrations.vllm import offload
-
-        if problem := apply(["offload"]):
-            raise offload.refusal(problem)
-        model = offload.load(loader, vllm_config, load)
-    else:
-        model = load()
     flagged = settings.is_flagged(vllm_config.additional_config)
-    if not (flagged or acts_unasked(current_platform)):
-        return model
+    if not (flagged or acts_unasked(current_platform) or settings.offloads()):
+        return load()
     runner = at_home(current_platform)
     later = [runner.late_adoption] if runner and runner.late_adoption else []
     # Where the plugin is not at home, the flag is first seen here.
-    if problem := apply(["runner", *later]):
-        if flagged or settings.is_forced():
+    in_worker = ["worker"] if "vllm.v1.worker.gpu_worker" in sys.modules else []
+    if problem := apply(["runner", "weights", *in_worker, *later]):
+        if flagged or settings.is_asked_for():
             raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
         settings.logger.warning("moe plugin: inactive: %s", problem)
-        return model
+        return load()
+    from ..integrations.vllm import loading
     from ..integrations.vllm.adopt import adoption
 
+    offloaded = settings.offloads() and not _is_draft(vllm_config, model_config)
+    model = loading.load(loader, vllm_config, load, offloaded)
     waits = bool(later or late.in_memory_pool)
     required = flagged and not _is_draft(vllm_config, model_config)
     adopt = adoption(model, vllm_config, required, may_capture=waits or not late.loads_in_a_pool(vllm_config))

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from .. import settings
 from .record import Patch, patch
 
 PATCHES: list[Patch] = []
@@ -13,26 +14,72 @@ PATCHES: list[Patch] = []
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts._get_quant_method",
     ("self",),
     reason="Loads the checkpoints for which vLLM has no expert kernel here (on the host, any), "
-    "gives offloaded experts their host memory, and puts integer zero points in their places under EP",
-    remove_when="vLLM lets a plugin supply a method's kernel, and its zero-point loaders map expert ids",
+    "gives offloaded experts their host memory, mends its loaders, and watches what they load",
+    remove_when="vLLM lets a plugin supply a method's kernel, and checks what it loads",
 )
 def _own_where_needed(upstream: Any) -> Any:
-    from vllm.platforms import current_platform
-
     @functools.wraps(upstream)
     def _get_quant_method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(current_platform).__name__ == "HostPlatform":
-            from ..integrations.vllm.host.moe import method_for
-        else:
-            from ..integrations.vllm.owning import method_for
+        from ..integrations.vllm.loading import method_for
 
-        from ..integrations.vllm import offload
-        from ..integrations.vllm.zero_points import mend_loading
-
-        choose = method_for if offload.loading is None else offload.loading.method_for
-        method = choose(self, functools.partial(upstream, self, *args, **kwargs))
-        if self.use_ep:
-            mend_loading(method)
-        return method
+        return method_for(self, functools.partial(upstream, self, *args, **kwargs))
 
     return _get_quant_method
+
+
+@patch(
+    PATCHES,
+    "vllm.model_executor.layers.quantization.auto_gptq:AutoGPTQConfig.from_config",
+    ("config",),
+    reason="Loads asymmetric GPTQ, which vLLM refuses",
+    remove_when="vLLM has kernels for it",
+)
+def _allow_asymmetric(upstream: Any) -> Any:
+    def from_config(cls: type, config: dict[str, Any]) -> Any:
+        from ..integrations.vllm.gptq import AsymmetricGptqConfig, is_asymmetric
+
+        asymmetric = cls.__name__ == "AutoGPTQConfig" and is_asymmetric(config)
+        return upstream.__func__(AsymmetricGptqConfig if asymmetric else cls, config)
+
+    return classmethod(from_config)
+
+
+@patch(
+    PATCHES,
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
+    ("self", "model_config", "model"),
+    reason="Tells the comparison with the checkpoint each tensor's name, and shows it gpt-oss's uncut",
+    remove_when="vLLM checks what it loads",
+)
+def _watch_the_file(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def get_all_weights(self: Any, model_config: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        from ..integrations.vllm.loading import watched_weights
+
+        return watched_weights(upstream(self, model_config, model, *args, **kwargs), model_config, model)
+
+    return get_all_weights
+
+
+@patch(
+    PATCHES,
+    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.__post_init__",
+    ("self",),
+    reason="Names a width that the ranks cannot share, and lets ungated experts run on the host platform",
+    remove_when="vLLM does the first, and asks the platform about the second",
+)
+def _check_the_layer(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def __post_init__(self: Any) -> None:
+        if self.intermediate_size % (ranks := self.moe_parallel_config.tp_size):
+            raise ValueError(
+                f"{ranks} ranks cannot share experts of width {self.intermediate_size}; "
+                "use a divisor, or --enable-expert-parallel"
+            )
+        try:
+            upstream(self)
+        except NotImplementedError as error:
+            if not (settings.host() and "is_act_and_mul" in str(error)):  # its last step
+                raise
+
+    return __post_init__

@@ -187,13 +187,18 @@ def tensors_of(model):
     }
 
 
-def add_vocabulary(writer, size, tokenizer):
+def add_vocabulary(writer, size, tokenizer, special):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("refact")
     writer.add_add_bos_token(False)
     if tokenizer is None:
-        letters = [bytes_to_unicode()[code] for code in range(size - 2)]
-        tokens, merges, special, end = [*letters, "ab", "<end>"], ["a b"], {size - 1}, size - 1
+        letters = [bytes_to_unicode()[code] for code in range(size - 1 - len(special))]
+        tokens, merges, special, end = (
+            [*letters, "ab", *special],
+            ["a b"],
+            range(len(letters) + 1, size),
+            size - 1,
+        )
     else:
         tokens, special, end = (
             tokenizer.convert_ids_to_tokens(range(size)),
@@ -213,7 +218,17 @@ def add_vocabulary(writer, size, tokenizer):
     writer.add_eos_token_id(end)
 
 
-def save_gguf(model, path, types=None, edit=None, tokenizer=None, architecture=None, **splitting):
+def save_gguf(
+    model,
+    path,
+    types=None,
+    edit=None,
+    tokenizer=None,
+    architecture=None,
+    special=("<end>",),
+    extra=None,
+    **splitting,
+):
     """`types` is a ggml type for each pattern of names. `model` is rounded as the file is."""
     tensors, architecture = tensors_of(model), architecture or ARCHITECTURES[model.config.model_type]
     values = metadata(model.config, tensors)
@@ -223,7 +238,9 @@ def save_gguf(model, path, types=None, edit=None, tokenizer=None, architecture=N
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in values.items():
         add[type(value)](f"{architecture}.{key}", value)
-    add_vocabulary(writer, model.config.vocab_size, tokenizer)
+    add_vocabulary(writer, model.config.vocab_size, tokenizer, special)
+    if extra:
+        extra(writer)
     for name, tensor in tensors.items():
         wanted = [kind for pattern, kind in (types or {}).items() if re.search(pattern, name)]
         kind = gguf.GGMLQuantizationType[

@@ -66,13 +66,13 @@ def awq(matrix, group=64):
     return tensors, values.T
 
 
-def gptq(bits, group, symmetric):
+def gptq(bits, group, symmetric, version="gptq"):
     def pack(matrix):
         from neural_compressor.torch.algorithms.weight_only.modules import INCWeightOnlyLinear
 
         (rows, columns), top = matrix.shape, 2**bits
         scales = (
-            ((1 + torch.rand(rows, columns // group)) * matrix.float().std() * 2 / top).bfloat16().float()
+            ((1 + torch.rand(rows, -(-columns // group))) * matrix.float().std() * 2 / top).bfloat16().float()
         )
         zeros = (
             None if symmetric else torch.randint(top // 2 - 2, top // 2 + 2, scales.shape, dtype=torch.int32)
@@ -82,11 +82,13 @@ def gptq(bits, group, symmetric):
             columns, rows, bits=bits, group_size=group, zp=not symmetric, use_optimum_format=True
         )
         linear.pack(codes, scales, zeros, None)
-        return {
-            name: getattr(linear, name).clone() for name in ("qweight", "scales", "qzeros")
-        }, linear.recover()
+        tensors = {name: getattr(linear, name).clone() for name in ("qweight", "scales", "qzeros")}
+        if version == "gptq_v2":  # INC writes the first, which stores each zero point less one
+            tensors["qzeros"] += sum(1 << shift for shift in range(0, 32, bits))
+        return tensors, linear.recover()
 
-    return dict(quant_method="gptq", bits=bits, group_size=group, sym=symmetric, desc_act=False), pack
+    scheme = dict(quant_method="gptq", bits=bits, group_size=group, sym=symmetric, desc_act=False)
+    return scheme | dict(checkpoint_format=version), pack
 
 
 def mxfp4(matrix):
@@ -99,10 +101,10 @@ def mxfp4(matrix):
     ), values
 
 
-def modelopt_nvfp4(matrix):
+def modelopt_nvfp4(matrix, headroom=1):
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
-    factor = torch.tensor(1 / (448 * 6))
+    factor = torch.tensor(headroom / (448 * 6))
     packed = NVFP4Tensor.to_nvfp4(matrix.float(), per_tensor_scale=factor)
     tensors = dict(weight=packed.qdata.view(torch.uint8), weight_scale=packed.scale.view(len(matrix), -1))
     return tensors | dict(weight_scale_2=factor, input_scale=torch.tensor(0.01)), packed.dequantize(
@@ -120,9 +122,9 @@ def fp8(block, matrix, static=False):
     ), values
 
 
-def quark_int4(matrix):
+def quark_int4(matrix, group=64):
     """Quark's "reorder" is AWQ's packing."""
-    tensors, values = awq(matrix)
+    tensors, values = awq(matrix, group)
     return dict(zip(("weight", "weight_zero_point", "weight_scale"), tensors.values(), strict=True)), values
 
 
@@ -209,6 +211,27 @@ PRODUCERS = {
 }
 
 
+def grouped(producer, group):
+    """Its config and packer, in such groups if it has a choice, and what a width must be a multiple of."""
+    format, scheme, pack = PRODUCERS[producer]
+    if producer == "AWQ":
+        return scheme | dict(group_size=group), functools.partial(awq, group=group), group
+    if producer == "Quark int4":
+        weight = scheme["global_quant_config"]["weight"] | dict(group_size=group)
+        return quark(weight), functools.partial(quark_int4, group=group), group
+    if producer.startswith("GPTQ"):
+        return *gptq(scheme["bits"], group, scheme["sym"]), 32
+    if producer.startswith("CT W4A16"):
+        return *compressed(
+            "W4A16_ASYM" if "asym" in producer else "W4A16", "pack-quantized", group_size=group
+        ), group
+    return (
+        scheme,
+        pack,
+        128 if "128" in format or "asymmetric" in producer else 16 if format == "nvfp4" else 32,
+    )
+
+
 def _rewrite(folder, tensors, scheme):
     for old in folder.glob("model*.safetensors*"):
         old.unlink()
@@ -225,7 +248,7 @@ def save_packed(model, folder, scheme, pack, layers=None):
     plain = [name.removesuffix(".weight") for name in tensors]
     tables = [(name, each) for name, each in model.named_modules() if name.endswith(".experts")]
     for place, (stem, table) in enumerate(tables):
-        is_packed = layers is None or place in layers
+        is_packed = scheme and (layers is None or place in layers)
         plain += [] if is_packed else [stem]
         parts = "gate_proj", "up_proj", "down_proj"
         for expert, (gate_up, down) in enumerate(zip(table.gate_up_proj, table.down_proj, strict=True)):
@@ -233,7 +256,7 @@ def save_packed(model, folder, scheme, pack, layers=None):
                 stored, values = pack(matrix.clone()) if is_packed else ({"weight": matrix.clone()}, matrix)
                 tensors |= {f"{stem}.{expert}.{part}.{name}": each for name, each in stored.items()}
                 matrix.copy_(values)
-    _rewrite(folder, tensors, scheme | dict(ignore=plain, modules_to_not_convert=plain))
+    _rewrite(folder, tensors, scheme and scheme | dict(ignore=plain, modules_to_not_convert=plain))
     return model
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import json
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -27,10 +29,15 @@ inspecting_in_process = functools.partial(
 _scratch = tempfile.TemporaryDirectory()
 
 
-def config_for(folder=None, dtype="float32", **options):
+def config_for(folder=None, dtype="float32", scheme=None, **options):
+    """With no folder, of a model whose config.json has that `quantization_config`."""
     if folder is None:
-        folder = _scratch.name
-        MixtralConfig(architectures=["MixtralForCausalLM"]).save_pretrained(folder)
+        folder, quantised = (
+            tempfile.mkdtemp(dir=_scratch.name),
+            {"quantization_config": scheme} if scheme else {},
+        )
+        config = MixtralConfig(architectures=["MixtralForCausalLM"]).to_dict() | quantised
+        Path(folder, "config.json").write_text(json.dumps(config))
     with inspecting_in_process():
         arguments = dict(skip_tokenizer_init=True, enforce_eager=True, max_model_len=128) | options
         config = EngineArgs(model=str(folder), dtype=dtype, **arguments).create_engine_config()

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 import vllm_moe_plugin
@@ -42,6 +43,21 @@ def test_from_pretrained_in_place_and_compiled(family, tmp_path, monkeypatch):
             for each in (model, twin):
                 each.model.layers[0].mlp.experts.down_proj.neg_()
     assert seen[-1].down.data_ptr() == model.model.layers[1].mlp.experts.down_proj.data_ptr()
+
+
+def test_moved_weights_are_freed():
+    (model := ours("mixtral"))(TOKENS)
+    old = StorageWeakRef(model.model.layers[0].mlp.experts.down_proj.untyped_storage())
+    model.to(torch.float16)
+    assert old.expired()
+
+
+def test_fp8_experts_are_refused_by_name():
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+
+    with pytest.raises(ValueError, match=r"Linear holds FP8 weights.*grouped_mm"):
+        ALL_FP8_EXPERTS_FUNCTIONS.get_interface("vllm_moe", None)(torch.nn.Linear(1, 1))
+    ours("mixtral")(TOKENS)
 
 
 def test_gradients_are_refused():

@@ -1,7 +1,6 @@
 """The two entry points that vLLM calls. Importing this module imports neither vLLM nor torch."""
 
 import importlib.util
-import sys
 
 from . import settings
 
@@ -19,7 +18,7 @@ def register() -> None:
     from . import patches, runners
 
     settings.host()  # vLLM swallows what a platform hook raises, so a bad value is reported here
-    offloads = settings.offloads()
+    settings.offloads()
     active, runner = runners.acts_unasked(current_platform), runners.at_home(current_platform)
     if runner is not None:
         runner.before_patching()
@@ -31,11 +30,6 @@ def register() -> None:
         if active and importlib.util.find_spec("vllm_gguf_plugin") and (moved := patches.apply(["gguf"])):
             settings.logger.warning("moe plugin: the GGUF loader is unchanged: %s", moved)
         return
-    if (
-        settings.is_forced()
-        or offloads
-        or settings.host()
-        or any(arg.startswith("--plugins") for arg in sys.argv)
-    ):
+    if settings.is_asked_for():
         raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
     settings.logger.warning("moe plugin: inactive, and vLLM is unchanged: %s", problem)

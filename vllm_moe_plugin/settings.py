@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
+import sys
 from typing import Any
 
 BACKEND, HOST, CACHE = "VLLM_MOE_PLUGIN_BACKEND", "VLLM_MOE_PLUGIN_HOST", "VLLM_MOE_PLUGIN_CACHE"
 RESIDENT = "VLLM_MOE_PLUGIN_RESIDENT"
+ASKED = "MOE_PLUGIN_WAS_ASKED_FOR"
 CHOICES = {BACKEND: ("auto", "triton", "hpu", "torch", "off"), HOST: ("0", "1")}
 
 HOST_ENVIRONMENT = {
@@ -68,6 +70,18 @@ def prepare_host_environment() -> None:
 
 def is_forced() -> bool:
     return backend() not in ("auto", "off")
+
+
+def is_asked_for() -> bool:
+    """By a setting, or by the flag, which vLLM has yet to parse when it loads its plugins."""
+    if any(each.startswith("--plugins") for each in sys.argv):
+        os.environ[ASKED] = "1"  # for the engine's own processes
+    return is_forced() or offloads() or host() or ASKED in os.environ
+
+
+def printable(text: str) -> str:
+    """Text from a file, with what a terminal would act on spelled out."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def is_flagged(additional_config: Any) -> bool:

@@ -14,6 +14,7 @@ from .device import Matrix, Target
 Index = int | slice | torch.Tensor
 Size = tuple[int, int, int]
 
+ROW_TILE = 16  # every format can cut its rows at a multiple of this
 KINDS: dict[str, type["Weight"]] = {}
 FORMATS: dict[str, "Format"] = {}
 
@@ -123,6 +124,22 @@ class Weight:
     def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
         raise NotImplementedError
 
+    def decode_rows(self, expert: int, rows: range) -> torch.Tensor:
+        """fp32, without the cost of the whole matrix."""
+        start = rows.start // ROW_TILE * ROW_TILE
+        tiles = [
+            range(first, min(first + ROW_TILE, self.shape[1])) for first in range(start, rows.stop, ROW_TILE)
+        ]
+        values = torch.cat([self.cut(expert, tile).decode(0, torch.float32) for tile in tiles])
+        return values[rows.start - start : rows.stop - start]
+
+    def cut(self, expert: int, rows: range) -> "Weight":
+        """One tile of one expert's rows, as a table."""
+        one, total = slice(expert, expert + 1), self.shape[1]
+        return self.with_tables(
+            lambda each: each[one] if each.dim() == 1 else cut_rows(each[one], 1, total, rows)
+        )
+
     def matrix(self, target: Target) -> Matrix:
         """The table as the Triton kernels see it. It holds only views, so it follows a reload."""
         raise NotImplementedError
@@ -151,6 +168,17 @@ class Weight:
         """The same format, with every tensor that has an expert dimension changed."""
         tables = {name: change(each) for name, each in self.tensors.items() if name not in self.SHARED}
         return dataclasses.replace(self, **tables)  # type: ignore[type-var]
+
+
+def values_per_element(values: int, elements: int) -> int:
+    """Blocks and words hold a power of two, and the last may be short."""
+    return 1 << (-(-values // elements) - 1).bit_length()
+
+
+def cut_rows(tensor: torch.Tensor, axis: int, total: int, rows: range) -> torch.Tensor:
+    """What `rows`, of a matrix's `total`, need of its weights, scales or zero points."""
+    each = values_per_element(total, tensor.shape[axis])
+    return tensor.narrow(axis, rows.start // each, -(-rows.stop // each) - rows.start // each)
 
 
 def format_named(name: str) -> Format:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -115,6 +115,13 @@ class Fp4Weight(Weight):
             scale = scale * outer[experts].repeat_interleave(self.shape[1] // outer.shape[1], -2)
         values = torch.nn.functional.embedding(stored.int(), pairs).reshape(*scale.shape, self.group)
         return (values * scale[..., None]).flatten(-2).to(dtype)
+
+    def cut(self, expert: int, rows: range) -> Weight:
+        if self.global_scale is None or self.global_scale.dim() == 1:
+            return super().cut(expert, rows)
+        return replace(self, global_scale=self.global_scale[:, 2 * rows.start // self.shape[1]]).cut(
+            expert, rows
+        )
 
     def matrix(self, target: Target) -> Matrix:
         outer, sides = self._outer(), (self.scale.view(torch.uint8),)

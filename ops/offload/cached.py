@@ -1,15 +1,17 @@
 """The public face of a pool for one layer."""
 
 import itertools
+import threading
 import weakref
 
 import torch
 
 from ..backends.base import Backend, Run
-from ..backends.prepared import BACKENDS, Recipe
+from ..backends.prepared import BACKENDS, Recipe, fingerprint
 from ..checks import check_choice, check_type
 from ..spec import Experts, Work
 from .pool import Pool
+from .tables import compact
 
 _keys = itertools.count()
 _alive: "weakref.WeakValueDictionary[int, CachedExperts]" = weakref.WeakValueDictionary()
@@ -29,10 +31,18 @@ class CachedExperts:
             ("cpu", torch.device(device).type),
         )
         self.experts, self.device = experts, torch.empty(0, device=device).device
-        self.pool = Pool([experts], slots, self.device)
+        self.pool = Pool([compact(experts)], slots, self.device)
         self.slots, self._key = self.pool.slots, next(_keys)
         self._runs: dict[tuple[object, ...], Run] = {}
+        self._lock, self._state = threading.Lock(), _state_of(experts)
         _alive[self._key] = self
+        weakref.finalize(
+            self, self.pool.layers.clear
+        )  # they refer to the pool, which would wait for a collection
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has a pool of its own, and starts empty."""
+        return CachedExperts, (self.experts, self.slots, self.device)
 
     @property
     def hits(self) -> int:
@@ -44,24 +54,44 @@ class CachedExperts:
         return self.pool.counts().misses
 
     def clear(self) -> None:
-        """Call it after writing to the tables."""
+        with self._lock:
+            self._start_afresh(_state_of(self.experts))
+
+    def _start_afresh(self, state: object) -> None:
         self.pool.clear()
-        self.pool.layers[0].point_at(self.experts)
+        self.pool.layers[0].point_at(compact(self.experts))
         self._runs.clear()
+        self._state = state
 
     def run(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, backend: Backend
     ) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return _op(x, weights, ids, self._key, backend.name)
-        if self.pool.layers[0].follow(self.experts):
-            self._runs.clear()
         device = backend.describe(x.device)
-        if (case := (backend, device, ids.shape[1], x.dtype)) not in self._runs:
-            recipe = Recipe.default(backend, Work.of(self.experts, ids.shape[1], x.dtype), device)
-            self._runs[case] = self.pool.layers[0].prepare(recipe)
-        with torch.no_grad():
+        with self._lock, torch.no_grad():
+            if (state := _state_of(self.experts)) != self._state:
+                self._start_afresh(state)
+            if (case := (backend, device, ids.shape[1], x.dtype)) not in self._runs:
+                recipe = Recipe.default(backend, Work.of(self.experts, ids.shape[1], x.dtype), device)
+                self._runs[case] = self.pool.layers[0].prepare(recipe)
             return self._runs[case](x, weights, ids)
+
+
+def _state_of(experts: Experts) -> object:
+    """Changes with any write that torch counts. A few values of each expert show most of the others."""
+    tensors = experts.tensors
+    versions = [None if each.is_inference() else each._version for each in tensors]
+    probes = [
+        each.detach()[(slice(None), *(slice(None, None, -(-size // 3)) for size in each.shape[1:]))]
+        for each in tensors
+        if each.is_cpu and each.dim()
+    ]
+    return (
+        fingerprint(tensors),
+        versions,
+        [each.contiguous().view(torch.uint8).numpy().tobytes() for each in probes],
+    )
 
 
 # It declares no writes: the result never depends on the pool, so calls may run in any order.

@@ -6,9 +6,11 @@ Either way the kernels and their order of sums are the resident layer's, so the 
 """
 
 import bisect
+import contextlib
 import functools
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,6 +67,8 @@ class Pool:
         ]
         self.layers = [CachedLayer(self, place, *found[place], each) for place, each in enumerate(layers)]
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and self.staging else None
+        self._lock, self._interrupted = threading.RLock(), False
+        self._last_stream: torch.cuda.Stream | None = None
         self._ahead: CachedLayer | None = None
         self._asleep: list[torch.Tensor] | None = None  # the counts, while the device's memory is away
 
@@ -81,11 +85,26 @@ class Pool:
         hits, misses, *_ = map(sum, zip(*found, strict=True))
         return Counts(hits, misses, sum(copied * size for *_, copied, size in found))
 
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Round a call. One that did not finish may have assigned an entry without filling it."""
+        with self._lock:
+            if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+                last, self._last_stream = self._last_stream, torch.cuda.current_stream(self.device)
+                if last not in (None, self._last_stream):
+                    self._last_stream.wait_stream(last)
+            if self._interrupted:
+                self.clear()
+            self._interrupted = True
+            yield
+            self._interrupted = False
+
     def clear(self) -> None:
         """After the tables have changed. In place, because a captured graph holds the addresses."""
-        self.take_prefetched()
-        for shelf in () if self._asleep else self.shelves:
-            shelf.state.clear()
+        with self._lock:
+            self.take_prefetched()
+            for shelf in () if self._asleep else self.shelves:
+                shelf.state.clear()
 
     def sleep(self) -> None:
         self._asleep = self._asleep or [shelf.state.counts.to("cpu", copy=True) for shelf in self.shelves]
@@ -199,6 +218,10 @@ class _Call:
         return Prepared(held_in(self.layer.experts, rows, self.layer.placed), self.recipe)
 
     def __call__(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        with self.pool.exclusive():
+            return self._run(x, weights, ids)
+
+    def _run(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         layer, pool, tokens = self.layer, self.pool, x.shape[0]
         prefetched = pool.take_prefetched() is layer
         decode = tokens <= DECODE_TOKENS and not prefetched

@@ -29,6 +29,17 @@ def _row_bytes(table: torch.Tensor) -> int:
     return (reach + 1) * table.element_size()
 
 
+def compact(experts: Experts) -> Experts:
+    """With a copy of any table whose experts are interleaved, since each would drag the others along."""
+
+    def own(table: torch.Tensor) -> torch.Tensor:
+        return table.contiguous() if _row_bytes(table) > 2 * table[0].nbytes else table
+
+    up, down = (weight.with_tables(own) for weight in experts.matrices)
+    biases = {name: own(bias) for name in BIASES if (bias := getattr(experts, name)) is not None}
+    return replace(experts, gate_up=up, down=down, **biases)  # type: ignore[arg-type]
+
+
 def as_rows(table: torch.Tensor) -> torch.Tensor:
     size = table.element_size()
     rows = torch.empty(0, dtype=torch.uint8, device=table.device)

@@ -62,6 +62,15 @@ def test_gate_and_up_keep_their_own_global_scales(tokens):
         assert_close(out, 2 * run_experts(x, experts, *choice, "reference"))
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_block_of_zeros_is_zero_under_any_scale(tokens, dtype):
+    x, experts, *choice = sample(tokens, 2, 64, 64, dtype=dtype, format="mxfp4")
+    for matrix in experts.matrices:
+        matrix.data[..., :16], matrix.scale.view(torch.uint8)[..., 0] = 0, 254
+    assert_close(run_experts(x, experts, *choice, "triton"), run_experts(x, experts, *choice, "reference"))
+
+
 @pytest.mark.parametrize(("arch", "tokens"), [("gfx1100", 1), ("gfx942", 70)])
 def test_e8m0_scales_survive_the_change_of_encoding(arch, tokens):
     x, experts, *choice = sample(tokens, 2, 128, 128, format="fp8_block128")

@@ -1,7 +1,12 @@
 """A pool gives the resident layer's result bit for bit, and follows a plain model of its policy."""
 
+import copy
+import functools
 import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +17,7 @@ from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Recipe
 from vllm_moe_plugin.ops.backends.triton import launch
 from vllm_moe_plugin.ops.formats import FORMATS
 from vllm_moe_plugin.ops.measure.samples import with_static_scales
-from vllm_moe_plugin.ops.offload import Pool
+from vllm_moe_plugin.ops.offload import Pool, policy
 from vllm_moe_plugin.ops.spec import Work
 
 BOTH = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -190,3 +195,62 @@ def test_changed_tables_and_the_compiler():
 def test_bad_input(slots, device, message):
     with pytest.raises(ValueError, match=message):
         CachedExperts(sample()[1], slots, device)
+
+
+def one_token_each(count):
+    x, experts, weights, ids = sample(count, 8, 32, 32, dtype="fp32")
+    calls = [(x[[row]], weights[[row]], ids[[row]]) for row in range(count)]
+
+    def is_right(cached, call):
+        x, *choice = call
+        return torch.equal(run_experts(x, cached, *choice), run_experts(x, cached.experts, *choice))
+
+    return CachedExperts(experts, 4, "cpu"), calls, is_right
+
+
+def test_two_threads():
+    cached, calls, is_right = one_token_each(300)
+    with ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(functools.partial(is_right, cached), calls))
+
+
+def test_an_interrupted_call():
+    cached, (call,), is_right = one_token_each(1)
+    poisoned(cached.pool)
+    with (
+        mock.patch.object(policy.Mover, "admit", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        is_right(cached, call)
+    assert is_right(cached, call)
+
+
+@pytest.mark.parametrize(
+    "written", [lambda table: table, lambda table: table.data], ids=["counted", "through data"]
+)
+def test_a_write_to_the_tables_is_seen(written):
+    cached, (call,), is_right = one_token_each(1)
+    assert is_right(cached, call)
+    written(cached.experts.down).neg_()
+    assert is_right(cached, call)
+
+
+def test_a_copy_has_its_own_pool():
+    cached, ((x, *choice),), _ = one_token_each(1)
+    first, twin = run_experts(x, cached, *choice), copy.deepcopy(cached)
+    twin.experts.down.neg_()
+    compiled = torch.compile(lambda x: run_experts(x, twin, *choice), fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), -first) and torch.equal(run_experts(x, cached, *choice), first)
+
+
+def test_a_pool_takes_its_share_and_goes_at_once():
+    dense = sample(1, 8, 32, 32)[1]
+    cached = CachedExperts(
+        Experts(*(each.transpose(0, 1).contiguous().transpose(0, 1) for each in (dense.gate_up, dense.down))),
+        4,
+        "cpu",
+    )
+    assert cached.pool.nbytes == (dense.gate_up.nbytes + dense.down.nbytes) // 2
+    memory = weakref.ref(cached.pool.shelves[0].memory)
+    del cached
+    assert memory() is None

@@ -50,7 +50,6 @@ def test_an_adopted_layer_is_upstreams_again_after_undoing(unpatched):
             lambda patch: patch.setattr(MoERunner, "forward", lambda self, hidden_states, router_logits: 0),
             "no longer",
         ),
-        (lambda patch: patch.setattr(patches.metadata, "version", lambda _: "0.36.0"), "vLLM is 0.36.0"),
         (lambda patch: patch.setattr(patches.metadata, "version", lambda _: "0.29.1+rocm700"), "is 0.29.1"),
     ],
 )

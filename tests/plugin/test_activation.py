@@ -6,6 +6,7 @@ import sys
 import pytest
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -55,19 +56,27 @@ def test_away_from_home_only_the_flag_changes_a_model(unpatched, monkeypatch, tm
 
 
 @pytest.mark.parametrize("asked", [None, "flag", "setting"])
-def test_an_unsupported_vllm(unpatched, monkeypatch, log, asked):
+def test_a_newer_vllm_is_patched_only_on_request(unpatched, monkeypatch, log, asked):
+    monkeypatch.setenv(settings.ASKED, "")
+    monkeypatch.delenv(settings.ASKED)
     with monkeypatch.context() as patch:
         patch.setattr(patches.metadata, "version", lambda _: "0.40.0")
+        patch.setattr(type(current_platform), "is_rocm", lambda _: True)
         patch.setenv(settings.HOST, "0")
         patch.setenv(settings.BACKEND, "triton" if asked == "setting" else "auto")
         patch.setattr(sys, "argv", ["vllm", "serve", *["--plugins", "moe"] * (asked == "flag")])
         if asked:
-            with pytest.raises(PluginError, match=r"vLLM is 0.40.0.*>=0.30,<0.36"):
+            with (
+                pytest.MonkeyPatch.context() as moved,
+                pytest.raises(PluginError, match="_forward_impl has moved"),
+            ):
+                moved.delattr(MoERunner, "_forward_impl")
                 entry.register()
-        else:
-            entry.register()
-            assert len(log) == 1 and "vLLM is unchanged" in log[0]
-    assert applied() == set()
+        entry.register()
+    assert applied() == ({"startup", "weights", "runner"} if asked else set())
+    assert len(log) == (not asked) and all(
+        "vLLM is 0.40.0" in line and "--plugins moe" in line for line in log
+    )
 
 
 def parsed(*arguments):

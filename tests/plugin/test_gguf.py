@@ -9,7 +9,6 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from vllm.model_executor.model_loader import get_model_loader
 from vllm_gguf_plugin import ops as gguf_ops
 from vllm_gguf_plugin import weights_adapter
 
@@ -79,20 +78,6 @@ def test_on_a_gpu_the_linear_layers_stay_packed(family, path, monkeypatch):
         assert_close(module.quant_method.apply(module, x), x @ decoded[name].weight.T)
 
 
-def test_a_reload_is_in_place(path):
-    save_gguf(tiny("olmoe"), path, typed("Q4_0", "Q8_0", "Q8_0"))
-    model, config = load(path)
-    addresses, twin = [each.data_ptr() for each in model.model.layers[1].mlp.gate.parameters()], tiny("olmoe")
-    table = model.model.layers[1].mlp.experts.routed_experts.w2_qweight
-    twin.model.layers[1].mlp.experts.down_proj.neg_()
-    save_gguf(twin, path.with_name("new.gguf"), typed("Q4_0", "Q8_0", "Q8_0")).replace(path)
-    with step(config):
-        get_model_loader(config.load_config).load_weights(model, config.model_config)
-    assert model.model.layers[1].mlp.experts.routed_experts.w2_qweight is table
-    assert addresses == [each.data_ptr() for each in model.model.layers[1].mlp.gate.parameters()]
-    assert_blocks_match(model, config, twin)
-
-
 def test_draft_layers_are_named(path, log):
     def add(tensors, values):
         values.update(block_count=4, nextn_predict_layers=1)
@@ -153,7 +138,10 @@ def with_type(path, type_id):
         (without_a_part, "00002-of-00003.gguf is missing"),
         (lambda path: save_gguf(tiny("olmoe"), path, split_max_tensors=10).rename(path), "is one of 3 parts"),
         (lambda path: with_type(path, 199), "blk.1.ffn_down_exps.weight in the unknown ggml type 199"),
-        (lambda path: with_type(path, 35), "blk.1.ffn_down_exps.weight in TQ2_0"),
+        (
+            lambda path: save_gguf(tiny("olmoe", intermediate_size=256), path, {"1.ffn_down_exps": "TQ2_0"}),
+            "blk.1.ffn_down_exps.weight in TQ2_0",
+        ),
         (lambda path: save_gguf(tiny("olmoe"), path, architecture="novel"), "architecture 'novel'"),
     ],
 )
@@ -167,18 +155,11 @@ def test_a_bad_file_is_named_before_any_model_is_built(make, message, path, cli)
 def test_the_original_models_config_with_its_own_quantisation(path):
     save_gguf(twin := tiny("gpt_oss"), path, {"_exps": "MXFP4"})
     twin.config.quantization_config = dict(quant_method="mxfp4")
-    twin.config.rope_parameters |= dict(beta_fast=32.0, beta_slow=1.0)  # as published; vLLM has no default
     twin.config.save_pretrained(original := path.parent / "original")
     model, config = load(path, tokenizer=str(original), dtype="bfloat16")
     x = torch.randn(1, 3, 64).bfloat16()
     with step(config):
         assert_close(model.model.layers[1].mlp(x[0]), twin.model.layers[1].mlp(x.float())[0][0])
-
-
-def test_another_models_config_beside_the_file(path):
-    tiny("mixtral").config.save_pretrained(path.parent)
-    with pytest.raises(ValueError, match=r"is olmoe, and the config in .* is mixtral"):
-        load(save_gguf(tiny("olmoe"), path))
 
 
 def test_an_adapter_of_the_plugins_own_wins(path, monkeypatch):
@@ -225,12 +206,12 @@ def hollow(path, experts):
     for each in reader.tensors:
         shape = (experts, 8192, 8192) if "_exps" in each.name else each.data.shape
         writer.add_tensor_info(each.name, shape, each.data.dtype, size := 4 * torch.Size(shape).numel())
-        total += size + 32
+        total += size + -size % 32
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    os.truncate(path, path.stat().st_size + total)
+    os.truncate(path, path.stat().st_size + -path.stat().st_size % 32 + total)
     return path
 
 

@@ -185,6 +185,44 @@ def test_a_damaged_cache_is_rebuilt(cache, damage, log):
     assert verdicts.recall("key") == Plan("triton") and "rebuilding it" in log[0]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [('"triton"', '"tritom"'), ('"BLOCK_K": ', '"BLOCK_K": 3'), ('"last": 1,', '"last": 2,')]
+)
+def test_a_verdict_that_no_race_could_give_is_made_again(config, trials, monkeypatch, old, new):
+    monkeypatch.setattr(HostRunner, "backends", ("triton", "torch"))
+    Block(config).adopted()
+    whole = verdicts.verdict_path().read_text()
+    verdicts.verdict_path().write_text(whole.replace(old, new))
+    assert on_plugin(Block(config).adopted()) == [True]
+    assert trials == [1, 24, 72] * 2 and verdicts.verdict_path().read_text() == whole
+
+
+def test_the_oldest_verdicts_go(monkeypatch):
+    monkeypatch.setattr(verdicts, "MOST", 2)
+    for key in "abc":
+        verdicts.remember(key, Plan(None, key))
+    assert [verdicts.recall(key) for key in "abc"] == [None, Plan(None, "b"), Plan(None, "c")]
+
+
+def test_a_cache_that_cannot_be_written_stops_nothing(config, cache, log):
+    cache.touch()
+    assert on_plugin(Block(config).adopted()) == [True] and "not cached" in log[0]
+
+
+def test_a_draft_in_another_workspace_lane_is_timed(config, timed, monkeypatch, log):
+    run = upstream.Upstream.run
+
+    def with_a_workspace(*given):
+        workspace.current_workspace_manager().get_simultaneous(((4,), torch.float32))
+        return run(*given)
+
+    timed(0.5, 0.5)
+    monkeypatch.setattr(upstream.Upstream, "run", with_a_workspace)
+    with workspace.use_workspace_lane(1):
+        Block(config).adopted()
+    assert "timed beside vLLM" in log[1]
+
+
 def test_a_newer_cache_is_left_whole(cache, log):
     cache.mkdir()
     verdicts.verdict_path().write_text(

@@ -1,6 +1,7 @@
 """Real vLLM models, loaded with their experts offloaded."""
 
 import functools
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -96,6 +97,39 @@ def test_auto(saved, tmp_path, monkeypatch, log, room, said):
     assert {runner.routed_experts.quant_method.owned for runner in runners_of(model)} == {room < LAYERS}
 
 
+def test_a_model_that_fits_is_held_once(saved, tmp_path, monkeypatch):
+    monkeypatch.setenv(RESIDENT, "auto")
+    built, make_room = [], offload.Loading.make_room
+    monkeypatch.setattr(
+        offload.Loading,
+        "make_room",
+        lambda own, model: built.append(weakref.ref(model.model)) or make_room(own, model),
+    )
+    model, _ = load(tmp_path, enforce_eager=False, compilation_config=dict(mode=2, backend="eager"))
+    assert not model.model.do_not_compile and [each() for each in built] == [None]
+
+
+def test_offloading_has_a_compiled_graph_of_its_own(saved, tmp_path, monkeypatch):
+    keys = []
+    for share in ("0.5", "1"):
+        monkeypatch.setenv(RESIDENT, share)
+        keys.append(load(tmp_path)[1].additional_config["moe_plugin_plan"])
+    assert keys[0] != keys[1]
+
+
+def test_host_memory_is_counted_for_every_stage_and_for_an_integrated_card(saved, tmp_path, monkeypatch):
+    def gather(found, own, group):
+        found[:] = own, own, ("another host", own[1])
+
+    budget = offload.Budget(card=0, other_weights=100, working=10, experts=1000, largest_layer=1)
+    assert (budget.host_bytes(0.5, integrated=False), budget.host_bytes(0.5, integrated=True)) == (1000, 1612)
+    monkeypatch.setattr(offload, "get_world_group", lambda: SimpleNamespace(world_size=3, cpu_group=None))
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+    monkeypatch.setattr(offload, "_free_host_bytes", lambda: 2 << 20)
+    with pytest.raises(PluginError, match=r"need 2.2 MiB of host memory, and 2.0 MiB is free"):
+        load(tmp_path)
+
+
 def test_auto_leaves_room_for_the_context(saved, tmp_path, monkeypatch):
     budgets, budget = [], offload.Budget
     monkeypatch.setattr(offload, "Budget", lambda *sizes: budgets.append(budget(*sizes)) or budgets[-1])
@@ -120,9 +154,7 @@ def test_auto_leaves_room_for_the_context(saved, tmp_path, monkeypatch):
         (functools.partial(with_room, layers=2), {}, "no room for a pool.*Lower --max-model-len"),
         (
             lambda patch: patch.setattr(
-                offload,
-                "psutil",
-                SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=1 << 19, total=1 << 40)),
+                offload.cpu_resource_utils, "get_available_memory", lambda: 1 << 19, False
             ),
             {},
             "need 1.1 MiB of host memory, and 0.5 MiB is free",
@@ -196,4 +228,4 @@ def test_a_deep_sleep_and_new_weights(tmp_path, unpatched, monkeypatch):
         (f"model.layers.1.mlp.experts.{row}.down_proj.weight", each) for row, each in enumerate(table)
     )
     assert_blocks_match(model, config, twin)
-    patches.undo(["offload"])
+    patches.undo(["worker"])

@@ -1,8 +1,10 @@
 """Will it act on my model, is it acting now, and what did it gain?"""
 
+import asyncio
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -157,7 +159,7 @@ def test_a_config_as_people_save_it(tmp_path):
 
 def test_the_version():
     said = subprocess.check_output([sys.executable, "-m", "vllm_moe_plugin", "--version"], text=True)
-    assert said == f"vllm-moe {vllm_moe_plugin.__version__}\n" == "vllm-moe 0.2.0\n"
+    assert said == f"vllm-moe {vllm_moe_plugin.__version__}\n" == "vllm-moe 0.3.0\n"
 
 
 def test_the_guards_findings_as_metrics():
@@ -180,6 +182,36 @@ def test_the_guards_findings_as_metrics():
     assert [value("guard_time_ratio", tokens=each) for each in ("1-4", "5+")] == [0.5, 1.5]
     assert value("upstream_layers", tokens="5+", reason=lost.reason) == 2
     assert value("upstream_layers", tokens="1+", reason="LoRA is on") == 1
+
+
+def test_scrapes_share_one_request_and_hold_no_engine(monkeypatch):
+    class Engine:
+        engine_core, errored, asked = None, False, 0
+
+        async def collective_rpc(self, method):
+            self.asked += 1
+            await busy.wait()
+            return []
+
+    async def scraped():
+        engine = Engine()
+        engine.statistics = metrics.Statistics(engine)
+        engine.statistics.publish()
+        for _ in range(30):
+            await asyncio.to_thread(metrics.instruments().collect)
+        busy.set()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        return engine.asked, weakref.ref(engine)
+
+    busy = asyncio.Event()
+    monkeypatch.setattr(metrics, "SCRAPE_SECONDS", 0.001)
+    asked, engine = asyncio.run(scraped())
+    assert (asked, engine()) == (1, None)
+
+
+def test_a_files_text_stays_text(explain):
+    said = explain("--device", "MI300X", scheme=dict(quant_method="\x1b[2J"))
+    assert "\x1b" not in said and r"\x1b[2j" in said
 
 
 @pytest.fixture

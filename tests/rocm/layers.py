@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import tempfile
+import types
 from unittest import mock
 
 import torch
@@ -12,12 +14,12 @@ from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import expert_map_manager
 from vllm.model_executor.layers.fused_moe import layer as factory
-from vllm.model_executor.layers.quantization import get_quantization_config
 
 from tests.quantised import FP8_LAYOUTS, to_fp8
 from tests.real_vllm import config_for, step
 from tests.stand_ins.card import rounding_as_hardware
 from vllm_moe_plugin.integrations.vllm import adopt, upstream
+from vllm_moe_plugin.integrations.vllm.checkpoint import compare, watch
 from vllm_moe_plugin.ops.backends.triton.cards import profile_from
 from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.plan import race
@@ -57,9 +59,10 @@ class Layer(torch.nn.Module):
         self, layout, experts=4, width=128, hidden=256, fused=0, parallel=None, engine=None, **options
     ):
         super().__init__()
-        self.config, self.hidden = config_for(dtype=PLAIN.get(layout, "bfloat16"), **engine or {}), hidden
+        self.layout, self.hidden = layout, hidden
+        self.config = config_for(dtype=PLAIN.get(layout, "bfloat16"), scheme=self._scheme(), **engine or {})
         self.config.device_config.device, self.config.device_config.device_type = torch.device("cpu"), "cpu"
-        self.dtype, self.layout, self.count = self.config.model_config.dtype, layout, experts
+        self.dtype, self.count = self.config.model_config.dtype, experts
         options.update(dict(n_shared_experts=fused, fuse_shared_experts=True) if fused else {})
         one_rank = factory.make_parallel_config
         with (
@@ -73,30 +76,33 @@ class Layer(torch.nn.Module):
             ),
         ):
             options.update(
-                params_dtype=self.dtype, quant_config=self._scheme(), prefix="model.layers.0.mlp.experts"
+                params_dtype=self.dtype,
+                quant_config=self.config.quant_config,
+                prefix="model.layers.0.mlp.experts",
             )
             self.experts = factory.FusedMoEFactory(experts, 2, hidden, width, **options)
             self.layer = self.experts.routed_experts
             torch.manual_seed(7)
-            self.stored = [self._load(expert, width) for expert in range(experts + fused)]
+            with compare.first_load(self):
+                self.stored = [self._load(expert, width) for expert in range(experts + fused)]
             self.layer.quant_method.process_weights_after_loading(self.layer)
+            compare.compare(self)
 
     def _scheme(self):
-        scheme = FP8_LAYOUTS.get(self.layout, [None])[0]
-        return scheme and get_quantization_config(scheme["quant_method"]).from_config(dict(scheme))
+        return FP8_LAYOUTS.get(self.layout, [None])[0]
+
+    def _sizes(self, width):
+        return ("w1", (width, self.hidden)), ("w3", (width, self.hidden)), ("w2", (self.hidden, width))
+
+    def _give(self, expert, shard, name, tensor):
+        part, full = dict(w1="gate", w3="up", w2="down")[shard], f"{'w2' if shard == 'w2' else 'w13'}_{name}"
+        for _ in watch.named([(f"experts.{expert}.{part}_proj.{name}", tensor)]):
+            parameter = getattr(self.layer, full)
+            parameter.weight_loader(parameter, tensor, full, shard, expert)
 
     def _load(self, expert, width):
-        def give(shard, name, tensor):
-            name = f"{'w2' if shard == 'w2' else 'w13'}_{name}"
-            parameter = getattr(self.layer, name)
-            parameter.weight_loader(parameter, tensor, name, shard, expert)
-
-        matrices = []
-        for shard, size in (
-            ("w1", (width, self.hidden)),
-            ("w3", (width, self.hidden)),
-            ("w2", (self.hidden, width)),
-        ):
+        give, matrices = functools.partial(self._give, expert), []
+        for shard, size in self._sizes(width):
             values = (torch.randn(size) * size[1] ** -0.5).to(self.dtype)
             if self.layout in PLAIN:
                 give(shard, "weight", values)
@@ -153,3 +159,33 @@ class Layer(torch.nn.Module):
         shares, ids = logits[:, : self.count].softmax(1).topk(2)
         shares = torch.zeros(len(x), self.count).scatter(1, ids, shares / shares.sum(1, True))
         return sum(shares[:, [e]] * mlp(x, *self.stored[e]) for e in range(self.count))
+
+
+class Checkpoint(Layer):
+    """Of a producer. `spoil` changes a tensor in the file itself."""
+
+    def __init__(self, scheme, pack, spoil=lambda name, tensor: tensor, experts=2, **options):
+        self.given, self.pack, self.spoil = scheme, pack, spoil
+        super().__init__("packed", experts=experts, **options)
+
+    def _scheme(self):
+        return self.given
+
+    def _load(self, expert, width):
+        matrices = []
+        for shard, size in self._sizes(width):
+            tensors, values = self.pack((torch.randn(size) * size[1] ** -0.5).bfloat16())
+            for name, tensor in tensors.items():
+                self._give(expert, shard, name, self.spoil(name, tensor))
+            matrices.append(values.float())
+        return matrices
+
+
+@contextlib.contextmanager
+def on_rank(rank, ranks, ep=False):
+    """MoeWNA16's loader asks the process group for its device and its rank."""
+    use_aiter(False)
+    group = types.SimpleNamespace(device=torch.device("cpu"))
+    names = dict(get_tp_group=lambda: group, get_tensor_model_parallel_rank=lambda: rank)
+    with mock.patch.multiple("vllm.model_executor.layers.quantization.moe_wna16", create=True, **names):
+        yield dict(use_ep=True, ep_size=ranks, ep_rank=rank) if ep else dict(tp_size=ranks, tp_rank=rank)

@@ -1,17 +1,14 @@
 """Low-bit checkpoints, loaded by vLLM's own loaders on its real ROCm platform."""
 
-import contextlib
 import os
-import types
 from unittest import mock
 
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.quantization import get_quantization_config
 
 from tests.producers import PRODUCERS, mxfp4
-from tests.rocm.layers import Layer, use_aiter
+from tests.rocm.layers import Checkpoint, Layer, on_rank, use_aiter
 from tests.samples import assert_close, sample
 from vllm_moe_plugin.integrations.vllm.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
@@ -22,45 +19,8 @@ from vllm_moe_plugin.tools.rivals import vllm_layer
 
 mi300 = pytest.mark.xdist_group("gfx942")
 radeon = pytest.mark.xdist_group("gfx1100")
-# vLLM has no kernel for these, or none without amd-quark.
-OWNED = ("CT W8A16", "CT MXFP4", "NVFP4 weight-only", "store_dtype", "Quark MXFP4")
-
-
-class Checkpoint(Layer):
-    def __init__(self, scheme, pack, spoil=lambda name, tensor: tensor, **options):
-        self.given, self.pack, self.spoil = scheme, pack, spoil
-        super().__init__("packed", experts=2, **options)
-
-    def _scheme(self):
-        name = self.given["quant_method"]
-        name = "modelopt_fp4" if "NVFP4" in self.given.get("quant_algo", "") else name
-        name = "moe_wna16" if self.given.get("sym") is False else name  # vLLM's GPTQ is symmetric only
-        return get_quantization_config(name).from_config(dict(self.given))
-
-    def _load(self, expert, width):
-        matrices = []
-        for shard, size in (
-            ("w1", (width, self.hidden)),
-            ("w3", (width, self.hidden)),
-            ("w2", (self.hidden, width)),
-        ):
-            tensors, values = self.pack((torch.randn(size) * size[1] ** -0.5).bfloat16())
-            for name, tensor in tensors.items():
-                full = f"{'w2' if shard == 'w2' else 'w13'}_{name}"
-                parameter = getattr(self.layer, full)
-                parameter.weight_loader(parameter, self.spoil(name, tensor), full, shard, expert)
-            matrices.append(values.float())
-        return matrices
-
-
-@contextlib.contextmanager
-def on_rank(rank, ranks):
-    """MoeWNA16's loader asks the process group for its device and its rank."""
-    use_aiter(False)
-    group = types.SimpleNamespace(device=torch.device("cpu"))
-    names = dict(get_tp_group=lambda: group, get_tensor_model_parallel_rank=lambda: rank)
-    with mock.patch.multiple("vllm.model_executor.layers.quantization.moe_wna16", create=True, **names):
-        yield dict(tp_size=ranks, tp_rank=rank)
+# vLLM has no kernel for these, none without amd-quark, or one that drops up's global scale.
+OWNED = ("CT W8A16", "CT MXFP4", "NVFP4", "store_dtype", "Quark MXFP4")
 
 
 def error_of(producer, ranks=1, tokens=(1, 5), **options):
@@ -218,12 +178,7 @@ def test_online_fp8(on_rocm, scheme):
 
 
 def online(scheme):
-    from vllm.config.quantization import resolve_quantization_config
-
     class Online(Layer):
-        def _scheme(self):
-            return get_quantization_config("online")(resolve_quantization_config(scheme, None))
-
         def _load(self, expert, width):
             if expert == 0:  # it allocates as it loads
                 for name, size in (("w13_weight", (2, 256, 256)), ("w2_weight", (2, 256, 128))):
@@ -231,7 +186,9 @@ def online(scheme):
                 self.before = self.layer.w13_weight.float(), self.layer.w2_weight.float()
 
     use_aiter(False)
-    block = Online("bf16", experts=2, activation="swigluoai", swiglu_limit=7.0)
+    block = Online(
+        "bf16", experts=2, engine=dict(quantization=scheme), activation="swigluoai", swiglu_limit=7.0
+    )
     assert block.adopted().whole and block.layer.w2_weight.dtype == torch.float8_e4m3fnuz
     x, logits = block.batch_of(33)
     projected = torch.einsum("th,enh->ten", x.float(), block.before[0])

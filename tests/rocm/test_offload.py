@@ -5,12 +5,10 @@ import os
 from unittest import mock
 
 import pytest
-from vllm.model_executor.layers.quantization import get_quantization_config
 
 from tests.producers import PRODUCERS
 from tests.real_vllm import config_for
-from tests.rocm.layers import Layer, use_aiter
-from tests.rocm.test_low_bit import Checkpoint, on_rank
+from tests.rocm.layers import Checkpoint, Layer, on_rank, use_aiter
 from tests.samples import assert_close
 from vllm_moe_plugin.integrations.vllm import offload
 from vllm_moe_plugin.settings import PluginError
@@ -66,12 +64,6 @@ def test_online_quantisation_is_refused(on_rocm):
 
 
 def refuses_online():
-    from vllm.config.quantization import resolve_quantization_config
-
-    class Online(Layer):
-        def _scheme(self):
-            return get_quantization_config("online")(resolve_quantization_config("fp8_per_channel", None))
-
     use_aiter(False)
     with loading(), pytest.raises(PluginError, match="would be quantised as they load; use a checkpoint"):
-        Online("bf16")
+        Layer("bf16", engine=dict(quantization="fp8_per_channel"))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import ExpertsInterface
 
 from ..ops import Experts, run_experts
-from ..ops.backends.prepared import fingerprint
 from ..ops.backends.torch.activation import activate
 from ..ops.checks import constant
 from ..ops.spec import OPTIONS, UNGATED, Activation, make_activation
@@ -24,11 +24,16 @@ OPTION_NAMES = ("limit", "alpha", "swiglu_limit", "swiglu_alpha")
 _activations: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Activation]]" = (
     weakref.WeakKeyDictionary()
 )
-_bound: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Experts]]" = weakref.WeakKeyDictionary()
 
 
 def register() -> None:
     ExpertsInterface.register(NAME, forward)
+    # Quantised experts are looked up in interfaces of their own, which would only say that we are not there.
+    finegrained_fp8.FP8ExpertsInterface.register(NAME, _refuse_fp8)
+
+
+def _refuse_fp8(module: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    raise ValueError(f"{type(module).__name__} holds FP8 weights, which {NAME} reads only in vLLM; {WAY_OUT}")
 
 
 def forward(
@@ -59,17 +64,10 @@ def forward(
 
 
 def _experts(module: Any, tables: list[torch.Tensor], activation: Activation) -> Experts:
-    def build() -> Experts:
-        up, down = (each.mT if module.is_transposed else each for each in tables[:2])
-        biases: dict[str, Any] = dict(zip(("gate_up_bias", "down_bias"), tables[2:], strict=False))
-        return Experts(up, down, **biases, **activation.keywords())
-
-    if torch.compiler.is_compiling():
-        return build()
-    case = fingerprint(tables), activation, tuple(map(id, tables))
-    if _bound.get(module, (None,))[0] != case:
-        _bound[module] = case, build()
-    return _bound[module][1]
+    """Made for each call: anything kept would hold the old weights after a move or an offload."""
+    up, down = (each.mT if module.is_transposed else each for each in tables[:2])
+    biases: dict[str, Any] = dict(zip(("gate_up_bias", "down_bias"), tables[2:], strict=False))
+    return Experts(up, down, **biases, **activation.keywords())
 
 
 @torch.compiler.assume_constant_result

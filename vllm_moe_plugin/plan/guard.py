@@ -34,7 +34,7 @@ class Guard:
             verdict = verdicts.recall(key)
             if not timed and (favourite := self.platform.favourite(record)):
                 verdict = Plan.left(f"{favourite} keeps what the guard cannot time", True)
-            elif verdict is None:
+            elif verdict is None or not _is_possible(verdict, races):
                 verdict, self._unstored[record] = strictest([Plan(tuple(run_races(races, timed)))]), key
                 self.trials += 1
             self._judged[case] = verdict
@@ -48,6 +48,36 @@ class Guard:
         )
         if (key := self._unstored.pop(record, None)) and lasting:
             verdicts.remember(key, agreed)
+
+
+def _is_possible(verdict: Plan, races: list[Race]) -> bool:
+    """Whether these races could have given it. The file may have been damaged in a way that still reads."""
+    if [span.last for span in verdict.spans] != [race.span.last for race in races]:
+        return len(verdict.spans) == 1 and verdict.backend is None and verdict.spans[0].by_choice
+    for span, race in zip(verdict.spans, races, strict=True):
+        entrants = race.span.kernels
+        if (
+            span.wrong
+            or span.hopeless
+            or (span.upstream_us is not None and not (span.our_us and span.upstream_us > 0))
+        ):
+            return False
+        for kernel in span.kernels[:1]:
+            if kernel.tiles is None:
+                if kernel not in entrants:
+                    return False
+                continue
+            kind = kernel.backend, kernel.activation_quant, kernel.tiles.fp8_activations
+            alike = [
+                each.tiles
+                for each in entrants
+                if each.tiles and (each.backend, each.activation_quant, each.tiles.fp8_activations) == kind
+            ]
+            if kernel.tiles.up not in [each.up for each in alike] or kernel.tiles.down not in [
+                each.down for each in alike
+            ]:
+                return False
+    return True
 
 
 def races_of(

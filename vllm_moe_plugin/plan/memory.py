@@ -34,6 +34,11 @@ class Budget:
             max(0, math.floor(1000 * (self.room - STAGED_LAYERS * self.largest_layer) / self.experts)) / 1000
         )
 
+    def host_bytes(self, share: float, integrated: bool) -> int:
+        """An integrated card's memory is the host's too."""
+        pool = int(share * self.experts) + STAGED_LAYERS * self.largest_layer
+        return self.experts + (pool + self.other_weights + self.working if integrated else 0)
+
     def __str__(self) -> str:
         return (
             f"{gib(self.experts)} of experts, {gib(self.other_weights)} of other weights and "

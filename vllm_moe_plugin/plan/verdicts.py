@@ -16,6 +16,7 @@ from ..versions import versions
 from .plan import Plan, Span
 
 KIND, VERSION = "vllm-moe-plugin verdicts", 3
+MOST = 256  # the oldest go, since each upgrade leaves its own behind
 
 
 def verdict_path() -> Path:
@@ -36,7 +37,8 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _read() -> dict[str, Plan]:
+def _read() -> dict[str, Any]:
+    """In this version's form, and not yet checked."""
     content = read_file(verdict_path(), KIND, VERSION)
     if content is None:
         return {}
@@ -47,7 +49,9 @@ def _read() -> dict[str, Plan]:
             stored = {key: migrate(**each) for key, each in content["verdicts"].items()}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UnusableFile(f"{verdict_path()} has a damaged entry") from error
-    return decoded(dict[str, Plan], stored, verdict_path())
+    if not isinstance(stored, dict):
+        raise UnusableFile(f"{verdict_path()} has a damaged entry")
+    return stored
 
 
 def _from_version_2(spans: list[dict[str, Any]]) -> dict[str, Any]:
@@ -60,19 +64,20 @@ def _from_version_2(spans: list[dict[str, Any]]) -> dict[str, Any]:
     return {"spans": [span | {"kernels": [kernel(*each) for each in span["kernels"]]} for span in spans]}
 
 
-def _from_version_1(backend: str | None, reason: str, decode: bool, prefill: bool, by_choice: bool) -> Plan:
+def _from_version_1(
+    backend: str | None, reason: str, decode: bool, prefill: bool, by_choice: bool
+) -> dict[str, Any]:
     """It had two ranges, and named no kernel."""
-    return Plan(
-        tuple(
-            Span(last, (KernelConfig(backend),)) if backend and kept else Span(last, (), reason, by_choice)
-            for last, kept in ((DECODE_TOKENS, decode), (ANY_COUNT, prefill))
-        )
+    spans = tuple(
+        Span(last, (KernelConfig(backend),)) if backend and kept else Span(last, (), reason, by_choice)
+        for last, kept in ((DECODE_TOKENS, decode), (ANY_COUNT, prefill))
     )
+    return dataclasses.asdict(Plan(spans))
 
 
 def recall(key: str) -> Plan | None:
     try:
-        return _read().get(key)
+        return decoded(Plan | None, _read().get(key), verdict_path())
     except UnusableFile:
         return None
 
@@ -89,10 +94,9 @@ def remember(key: str, verdict: Plan) -> None:
             except UnusableFile as error:
                 logger.warning("moe plugin: %s; rebuilding it", error)
                 stored = {}
-            stored[key] = verdict
-            write_file(
-                path, KIND, VERSION, verdicts={key: dataclasses.asdict(plan) for key, plan in stored.items()}
-            )
+            stored.pop(key, None)
+            stored[key] = dataclasses.asdict(verdict)
+            write_file(path, KIND, VERSION, verdicts=dict(list(stored.items())[-MOST:]))
     except (OSError, NewerFile) as error:
         logger.warning(
             "moe plugin: the verdict is not cached (%s); set VLLM_MOE_PLUGIN_CACHE to another folder", error

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 
 from .. import __version__
-from ..settings import PluginError, parse_share
+from ..settings import PluginError, parse_share, printable
 
 MODEL_HELP = "a hub name, a folder, a config file or a .gguf file"
 SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, or {MODEL_HELP}"
@@ -42,7 +42,7 @@ def _run(options: argparse.Namespace) -> int:
         message = f"this needs the Python package {error.name}; docs/install.md says which build to install"
     except KeyboardInterrupt:
         return 130
-    print(f"vllm-moe {options.verb}: {message}", file=sys.stderr)
+    print(f"vllm-moe {options.verb}: {printable(message)}", file=sys.stderr)
     if options.json:
         print(json.dumps({"error": message}))
     return 2

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from ..settings import printable
+
 
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=1, default=str))
@@ -17,8 +19,8 @@ def print_json(report: Any) -> None:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*header, box=box.SIMPLE_HEAD, show_header=any(header), pad_edge=False)
     for row in rows:
-        table.add_row(*("" if cell is None else str(cell) for cell in row))
-    print(title)
+        table.add_row(*("" if cell is None else printable(str(cell)) for cell in row))
+    print(printable(title))
     Console(width=320, markup=False, emoji=False, highlight=False).print(table)
 
 

@@ -31,7 +31,7 @@ def quantize_launch(source: Rows, target: Rows, slots: Slots | None = None) -> L
     count, columns = source.data.shape
     block = target.SCALE_COLUMNS.value or min(next_power_of_2(columns), 4096 if target.STATIC else 1 << 20)
     block_rows = max(1, 4096 // block)
-    arguments = dict(source=source, target=target, slots=slots, count=count)
+    arguments = dict(source=source, target=target, slots=slots, count=count, BY_SLOT=slots is not None)
     arguments.update(BLOCK_ROWS=block_rows, BLOCK=block, num_warps=4)
     return Launch(quantize, (cdiv(count, block_rows), cdiv(columns, block)), arguments)
 

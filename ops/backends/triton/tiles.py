@@ -1,5 +1,7 @@
 """A layer's pairs of tiles: those that the forms offer, and whether a pair may be launched."""
 
+import functools
+
 from ...spec import Shape
 from ..base import DECODE_TOKENS, Tile, Tiles
 from .cards import Profile
@@ -15,6 +17,11 @@ def default_tiles(shape: Shape, tokens: int, profile: Profile) -> Tiles:
 
 def offered_tiles(shape: Shape, tokens: int, profile: Profile) -> list[Tiles]:
     """The default first. It quantises activations only at prefill, since decode waits on memory."""
+    return list(_offered(shape, tokens, profile, tuple(FORMS)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _offered(shape: Shape, tokens: int, profile: Profile, forms: tuple[str, ...]) -> list[Tiles]:
     in_fp8, decode = can_multiply_in_fp8(shape, profile), tokens <= DECODE_TOKENS
     offered = _pairs(shape, tokens, profile, in_fp8 and not decode)
     if profile.interpreted:  # nothing is timed there

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -85,6 +85,12 @@ class GgufPair(Weight):
             for name, start in self._starts
         ]
         return torch.stack(halves, -2 if self.alternating else -3).flatten(-3, -2)
+
+    def decode_rows(self, expert: int, rows: range) -> torch.Tensor:
+        half = self.data.shape[1]
+        places = [divmod(row, 2) if self.alternating else divmod(row, half)[::-1] for row in rows]
+        own = replace(self, data=self.data[expert, [row for row, _ in places]][None], alternating=True)
+        return own.decode(0, torch.float32)[[2 * index + is_up for index, (_, is_up) in enumerate(places)]]
 
     def matrix(self, target: Target) -> Matrix:
         halves, sides = [], list[torch.Tensor]()

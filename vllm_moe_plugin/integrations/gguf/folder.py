@@ -1,61 +1,59 @@
-"""The config and tokenizer that vLLM wants beside a file, made from its header."""
+"""The files that vLLM wants beside a model, made from a GGUF header."""
 
-import contextlib
+import atexit
 import hashlib
 import json
+import os
+import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ...ops.files import cache_folder
-from .families import config_of
+from ...settings import logger
+from .families import config_of, describes
 from .file import GgufFile
-
-# llama.cpp's names for ways to split text, which transformers would take for GPT-2's.
-LIKE = {"glm4": "llama3", "chatglm-bpe": "llama3"}
-AS_GPT2, WITH_LONE_DIGITS = ("gpt-2", "olmo"), ("refact", "starcoder")
+from .generation import sampling_defaults, special_ids
+from .tokenizer import tokenizer_files, tokens_of
 
 
-def folder_for(file: GgufFile, with_tokenizer: bool) -> Path:
-    """Always the same folder for one file, because its name is part of the key of vLLM's compile cache."""
-    config, stat = json.dumps(config_of(file), indent=1), file.path.stat()
-    key = hashlib.sha256(
-        repr((config, with_tokenizer, file.path, stat.st_size, stat.st_mtime_ns)).encode()
-    ).hexdigest()
-    if not (folder := cache_folder() / "gguf" / key[:16]).exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (draft := Path(scratch, "draft")).mkdir()
-            (draft / "config.json").write_text(config)
-            if with_tokenizer and file.has_vocabulary:
-                _save_tokenizer(file, draft)
-            with contextlib.suppress(OSError):  # another process was first
-                draft.rename(folder)
-    return folder
-
-
-def _save_tokenizer(file: GgufFile, folder: Path) -> None:
-    from tokenizers import pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    way_out = "pass the original model's name or folder as --tokenizer"
+def folder_for(
+    file: GgufFile, with_tokenizer: bool, config: Mapping[str, Any] = {}, generation: Mapping[str, Any] = {}
+) -> Path:
+    """`config` and `generation` are another folder's. They only add what the header lacks."""
+    tokens = tokens_of(file)
+    ids, lacking = special_ids(file, tokens), generation if describes(config, file) else {}
+    if more := lacking.get("eos_token_id"):
+        stops = [*(ids["eos_token_id"] or ()), *(more if isinstance(more, list) else [more])]
+        ids["eos_token_id"] = list(dict.fromkeys(stops))
+    files = {
+        "config.json": json.dumps(config_of(file, config) | ids, indent=1, sort_keys=True),
+        "generation_config.json": json.dumps({**lacking, **sampling_defaults(file), **ids}, indent=1),
+        **(tokenizer_files(file, tokens) if with_tokenizer else {}),
+    }
+    # Always the same folder for one model, because its name is part of the key of vLLM's compile cache.
+    types = [(name, each.kind) for name, each in file.tensors.items()]
+    key = hashlib.sha256(json.dumps([files, types]).encode()).hexdigest()[:16]
     try:
-        from transformers.integrations.gguf import gguf_tokenizer_mapping as known
-    except ImportError as error:
-        raise ValueError(f"this transformers cannot read the tokenizer in {file.path}; {way_out}") from error
-    architecture, vocabulary, options = known.get_gguf_tokenizer(str(file.path))
-    split = vocabulary["pre_tokenizer_type"] = LIKE.get(
-        file.get("tokenizer.ggml.pre"), file.get("tokenizer.ggml.pre")
-    )
-    if file.get("tokenizer.ggml.model") == "gpt2" and split not in (
-        *known.GGUF_PRE_TOKENIZER_SPLITS,
-        *AS_GPT2,
-        *WITH_LONE_DIGITS,
-    ):
-        raise ValueError(
-            f"{file.path} splits text as {split!r}, which transformers cannot rebuild; {way_out}"
+        return _filled(cache_folder() / "gguf" / key, files)
+    except OSError as error:
+        logger.warning(
+            "moe plugin: the file's config is not cached (%s); set VLLM_MOE_PLUGIN_CACHE to another folder",
+            error,
         )
-    tokenizer, _ = known.convert_gguf_tokenizer(architecture, vocabulary)
-    if split in WITH_LONE_DIGITS:
-        steps = [pre_tokenizers.Digits(individual_digits=True), tokenizer.pre_tokenizer]
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options).save_pretrained(folder)
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
+    return _filled(Path(scratch), files)
+
+
+def _filled(folder: Path, files: Mapping[str, str]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        path, draft = folder / name, folder / f"{name}.{os.getpid()}"
+        if not (path.is_file() and path.read_bytes() == text.encode()):
+            try:
+                draft.write_bytes(text.encode())
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+    return folder

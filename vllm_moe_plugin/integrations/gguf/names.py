@@ -74,8 +74,8 @@ def contents_of(file: GgufFile, config: Any) -> Contents:
             unknown.append(name)
     used = {name for origin in found.origins.values() for name in origin.tensors}
     if unknown := [name for name in unknown if name not in used]:
-        raise ValueError(
-            f"{file.path} has {len(unknown)} tensors that {config.model_type} has no place for, such as "
+        raise file.fault(
+            f"has {len(unknown)} tensors that {config.model_type} has no place for, such as "
             f"{', '.join(unknown[:3])}; convert the model again with a current llama.cpp"
         )
     return found

@@ -192,7 +192,10 @@ def _places(model: torch.nn.Module) -> dict[int, list[tuple[torch.nn.Module, str
 
 def _mark_compile_cache(model: torch.nn.Module, vllm_config: Any, plans: list[Plan]) -> None:
     """vLLM keys its compiled graphs by its config, and another plan traces to another graph."""
-    outline = [[(span.last, span.kernels[:1]) for span in each.spans] for each in plans]
+    outline = [
+        pool_of(model) is not None,
+        *([(span.last, span.kernels[:1]) for span in each.spans] for each in plans),
+    ]
     # A multimodal model's language model is compiled under a copy of the config.
     configs = [vllm_config, *(getattr(module, "vllm_config", None) for module in model.modules())]
     extras = [config.additional_config for config in configs if hasattr(config, "additional_config")]  # type: ignore[union-attr]

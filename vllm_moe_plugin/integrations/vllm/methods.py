@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from vllm import envs
 from vllm.platforms import current_platform
 
 from ...ops.checks import Unsupported
+from .checkpoint.stored import Convention
 
 
 class Method(NamedTuple):
@@ -40,6 +42,7 @@ METHODS = {
     "QuarkW8A8Int8MoEMethod": INT8,
     "GptOssMxfp4MoEMethod": GPT_OSS,
     "Mxfp4MoEMethod": MXFP4,
+    "PackedMxfp4MoEMethod": MXFP4,
     "QuarkOCP_MX_MoEMethod": MXFP4,
     "CompressedTensorsW4A4Mxfp4MoEMethod": MXFP4._replace(readable=()),
     "ModelOptNvFp4FusedMoE": NVFP4,
@@ -64,7 +67,41 @@ def row_of(method: Any) -> Method:
         raise Unsupported(f"the weights have {bits_of(method)} bits, and the plugin reads 4 or 8")
     if getattr(getattr(method, "weight_quant", None), "actorder", None) in ("group", "dynamic"):
         raise Unsupported("the weights' columns are in act-order, which the plugin does not read")
+    if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) and _rounds_activations(method, row):
+        raise Unsupported("VLLM_STRICT_QUANT_SCHEME is set, and the plugin may keep the activations wider")
     return GPT_OSS if row is MXFP4 and getattr(method, "model_type", None) == "gpt_oss" else row
+
+
+def _rounds_activations(method: Any, row: Method) -> bool:
+    if row.kind == "nvfp4":
+        return not method.use_a16
+    keys = (getattr(method, name, None) for name in ("activation_key", "activation_quant_key", "input_dtype"))
+    return row.kind in ("fp8", "int8") or (
+        row.kind == "mxfp4" and (any(keys) or "W4A4" in type(method).__name__)
+    )
+
+
+def convention_of(layer: Any) -> Convention:
+    method = layer.quant_method
+    if row_of(method).kind != "int":
+        return Convention()
+    bits, symmetric, name = bits_of(method), not has_zero_points(method), type(method).__name__
+    if name == "CompressedTensorsWNA16MoEMethod":
+        return Convention(symmetric=symmetric, bits=bits, group=method.weight_quant.group_size or 0)
+    by_rows = Convention(transposed=True, packs_rows=True, symmetric=symmetric, bits=bits)
+    if name == "QuarkW4A16Int4MoEMethod":
+        return by_rows._replace(awq_order=method.pack_reorder, signed=symmetric, group=method.group_size)
+    config = method.quant_config
+    if config.linear_quant_method == "gptq":
+        return gptq_convention(config.full_config, bits, config.group_size, symmetric)
+    return by_rows._replace(awq_order=True, group=config.group_size)
+
+
+def gptq_convention(config: dict[str, Any], bits: int, group: int, symmetric: bool) -> Convention:
+    second = "gptq_v2" in (config.get("checkpoint_format"), config.get("format"))
+    return Convention(
+        transposed=True, symmetric=symmetric, zero_offset=0 if second else 1, bits=bits, group=group
+    )
 
 
 def bits_of(method: Any) -> int:

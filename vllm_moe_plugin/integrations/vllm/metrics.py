@@ -7,7 +7,8 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any
 
@@ -22,13 +23,14 @@ COUNTERS = {
     "misses": ("vllm_moe_offload_misses", "Experts that a layer needed from host memory."),
     "bytes_copied": ("vllm_moe_offload_copied_bytes", "Bytes of experts copied from host memory."),
 }
+_scraping = threading.Lock()
 
 
 class Instruments:
     def __init__(self) -> None:
         # The registry collects in order, so this refreshes those below.
         prometheus_client.REGISTRY.register(self)  # type: ignore[arg-type]
-        self.source: Statistics | None = None
+        self.source: Callable[[], Statistics | None] = lambda: None  # weak, so that an engine can go
         self.layers = _gauge("layers", "MoE layers, by the back end that runs them.", "backend")
         self.left = _gauge(
             "upstream_layers", "MoE layers left to vLLM at some token counts.", "tokens", "reason"
@@ -45,8 +47,8 @@ class Instruments:
         return ()
 
     def collect(self) -> Iterable[Any]:
-        if self.source is not None:
-            self.source.refresh_from_another_thread()
+        if (source := self.source()) is not None:
+            source.refresh_from_another_thread()
         return ()
 
     def show(self, model: str, report: dict[str, Any], before: dict[str, Any]) -> None:
@@ -74,7 +76,8 @@ instruments = functools.cache(Instruments)  # a name can be registered only once
 
 class Statistics:
     def __init__(self, engine: Any) -> None:
-        self.engine, self.published = engine, False
+        self.engine, self.published = weakref.proxy(engine), False
+        self._pending: futures.Future[None] | None = None
         self.reports: list[dict[str, Any]] = []
         self._logged = dict.fromkeys(COUNTERS, 0)
         self._asking = asyncio.Lock()
@@ -88,7 +91,7 @@ class Statistics:
         self.published = getattr(self.engine.engine_core, "client_index", 0) == 0
         with contextlib.suppress(RuntimeError):  # outside a loop, only the periodic refresh is left
             self._loop, self._thread = asyncio.get_running_loop(), threading.current_thread()
-            instruments().source = self
+            instruments().source = weakref.ref(self)
 
     async def refresh(self) -> None:
         async with self._asking:
@@ -103,7 +106,10 @@ class Statistics:
 
     def refresh_from_another_thread(self) -> None:
         if self.may_change and threading.current_thread() is not self._thread and self._loop.is_running():
-            futures.wait([asyncio.run_coroutine_threadsafe(self.refresh(), self._loop)], SCRAPE_SECONDS)
+            with _scraping:
+                if self._pending is None or self._pending.done():
+                    self._pending = asyncio.run_coroutine_threadsafe(self.refresh(), self._loop)
+            futures.wait([self._pending], SCRAPE_SECONDS)
 
     def log(self) -> None:
         totals = {

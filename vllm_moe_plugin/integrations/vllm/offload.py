@@ -6,18 +6,20 @@ read, its needs are known: it is refused, or built again as usual if it fits, or
 
 import contextlib
 import functools
+import gc
+import socket
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
-from vllm.distributed import get_tp_group
+from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+from vllm.distributed import get_world_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
-from vllm.utils import torch_utils
+from vllm.utils import cpu_resource_utils, torch_utils
 
 from ... import settings
 from ...ops.checks import Unsupported
@@ -67,6 +69,7 @@ class _Fits(Exception):
 
 
 def load(loader: Any, vllm_config: Any, load_model: Callable[[], Any]) -> Any:
+    global loading
     check_options(vllm_config)
     if (
         type(loader).load_model is not BaseModelLoader.load_model
@@ -77,18 +80,29 @@ def load(loader: Any, vllm_config: Any, load_model: Callable[[], Any]) -> Any:
         )
     compilation, own = vllm_config.compilation_config, Loading(vllm_config)
     known = dict(compilation.static_forward_context), list(compilation.static_all_moe_layers)
-    with contextlib.suppress(_Fits), own.watching(loader):
-        return own.finish(load_model())
+    loading = own
+    try:
+        with contextlib.suppress(_Fits):
+            return own.finish(load_model())
+    finally:
+        loading = None
     # vLLM refuses a layer's name that it has seen.
     compilation.static_forward_context.clear()
     compilation.static_forward_context.update(known[0])
     compilation.static_all_moe_layers[:] = known[1]
     settings.logger.info("moe plugin: 100%% of the experts are resident: %s", own.budget)
+    own.tables.clear()
+    gc.collect()  # the first build, whose other weights are on the card
     return load_model()
 
 
 def card_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
+def _free_host_bytes() -> int:
+    """Within a container's limit, where vLLM can read it."""
+    return getattr(cpu_resource_utils, "get_available_memory", lambda: psutil.virtual_memory().available)()
 
 
 class Loading:
@@ -97,18 +111,6 @@ class Loading:
         self.device = torch.empty(0, device=vllm_config.device_config.device_type).device
         self.tables: dict[Any, list[torch.Tensor]] = {}
         self.budget: Budget | None = None
-
-    @contextlib.contextmanager
-    def watching(self, loader: Any) -> Iterator[None]:
-        def load_weights(model: torch.nn.Module, model_config: Any) -> Any:
-            self.make_room(model)
-            return type(loader).load_weights(loader, model, model_config)
-
-        with (
-            mock.patch.dict(globals(), loading=self),
-            mock.patch.object(loader, "load_weights", load_weights),
-        ):
-            yield
 
     def method_for(self, layer: Any, build: Callable[[], Any]) -> Any:
         if not may_own(layer):
@@ -166,19 +168,25 @@ class Loading:
         if not sizes and self.config.parallel_config.pipeline_parallel_size == 1:
             raise refusal(f"{self.config.model_config.model} has none of vLLM's MoE layers; unset it")
         self.budget = budget = self._budget(model, runners, list(sizes.values()), others)
-        free, group = psutil.virtual_memory().available, get_tp_group()
         # One decision for all ranks, and none takes memory before all have seen what is free.
-        fitting = [budget.fits] * group.world_size
+        free, group, host = _free_host_bytes(), get_world_group(), socket.gethostname()
+        ranks = [(host, budget)] * group.world_size
         if group.world_size > 1:
-            torch.distributed.all_gather_object(fitting, budget.fits, group=group.cpu_group)
-        if not sizes or (settings.resident() == "auto" and all(fitting)):
+            torch.distributed.all_gather_object(ranks, (host, budget), group=group.cpu_group)
+        if not sizes or (settings.resident() == "auto" and all(each.fits for _, each in ranks)):
+            for module in model.modules():
+                if isinstance(module, TorchCompileWithNoGuardsWrapper):
+                    module.cleanup()  # or its bytecode hook would hold this build
             raise _Fits
         self.share = self._share(budget, runners)
-        if (
-            needed := budget.experts * min(group.world_size, self.config.parallel_config.local_world_size)
-        ) > free:
+        integrated = self.device.type == "cuda" and bool(
+            torch.cuda.get_device_properties(self.device).is_integrated
+        )
+        needed = sum(each.host_bytes(self.share, integrated) for name, each in ranks if name == host)
+        if needed > free:
+            what = "the experts and the card, which shares it," if integrated else "the experts"
             raise refusal(
-                f"the experts need {gib(needed)} of host memory, and {gib(free)} is free; "
+                f"{what} need {gib(needed)} of host memory, and {gib(free)} is free; "
                 "free some, or use a smaller format"
             )
         for tables in self.tables.values():

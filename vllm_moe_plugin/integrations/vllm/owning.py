@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 
 from ... import settings
 from ...ops import run_experts
-from ...ops.checks import Unsupported
+from ...ops.checks import Unservable, Unsupported
 from .describe import EXPERT_CLASSES, experts_of
 from .methods import is_readable, kernel_of, row_of
 
@@ -39,6 +39,14 @@ PLAIN_KERNELS = {
 }
 
 
+class _NoExperts:
+    """In place of the chosen kernel's class, of which some constructors ask this."""
+
+    @staticmethod
+    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
+        return activation_key
+
+
 @contextlib.contextmanager
 def no_kernel_chosen() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -46,7 +54,7 @@ def no_kernel_chosen() -> Iterator[None]:
             for selector in PLAIN_KERNELS.keys() & vars(module).keys():
                 home, enum, member = PLAIN_KERNELS[selector]
                 kernel = getattr(importlib.import_module(f"{LAYERS}.fused_moe.oracle.{home}"), enum)[member]
-                stack.enter_context(mock.patch.object(module, selector, return_value=(kernel, None)))
+                stack.enter_context(mock.patch.object(module, selector, return_value=(kernel, _NoExperts)))
             if hasattr(module, "check_moe_marlin_supports_config"):
                 stack.enter_context(mock.patch.object(module, "check_moe_marlin_supports_config"))
         yield
@@ -71,6 +79,8 @@ def method_for(layer: Any, build: Callable[[], Any]) -> Any:
         return build()
     try:
         method, refusal = build(), None
+    except Unservable:
+        raise
     except (NotImplementedError, ValueError, AssertionError) as error:
         method, refusal = None, error
     with contextlib.suppress(NotImplementedError, ValueError, AssertionError):
@@ -107,6 +117,8 @@ def _should_own(method: Any) -> bool:
     )
     # vLLM would round these e4m3fn weights again with its e4m3fnuz kernel, which clips the top half of them.
     broken |= type(method).__name__ == "ModelOptFp8MoEMethod" and current_platform.is_fp8_fnuz()
+    # vLLM keeps the gate's global scale for up too.
+    broken |= kernel == "EMULATION" and row.kind == "nvfp4"
     return broken or (settings.is_forced() and row.kind != "fp8" and row.ownable and not is_readable(method))
 
 
@@ -146,9 +158,11 @@ def _settle(layer: Any) -> None:
     """Every parameter keeps its shape, so that it can be loaded again."""
     for prefix in ("w13", "w2"):
         packed = getattr(layer, f"{prefix}_weight_packed", None)
-        if getattr(packed, "is_transposed", False):  # older releases; the kernels need contiguous rows
+        if (
+            packed is not None and getattr(packed, "is_transposed", False) and packed.stride(1) != 1
+        ):  # older releases
             home = getattr(layer, "home_of_tables", torch.Tensor.detach)
-            packed.data = home(packed.data.mT.contiguous()).mT  # type: ignore[union-attr]
+            packed.data = home(packed.data.mT.contiguous()).mT  # the kernels need contiguous rows
         if (divisor := getattr(layer, f"{prefix}_weight_global_scale", None)) is not None:
             _derive(layer, f"{prefix}_weight_scale_2", 1 / divisor.data)
         scale = getattr(layer, f"{prefix}_weight_scale", None)
@@ -163,4 +177,4 @@ def _derive(layer: Any, name: str, value: torch.Tensor) -> None:
     if hasattr(layer, name):
         getattr(layer, name).copy_(value)
     else:
-        layer.register_buffer(name, value, persistent=False)
+        layer.register_buffer(name, value)  # persistent: a reload restores no other

@@ -78,7 +78,9 @@ class Upstream(Rival):
         serving = workspace._manager
         workspace._manager = workspace.WorkspaceManager(self.place)
         try:
-            with set_forward_context(None, self.config):
+            # A draft's layers load in another lane, and this manager has one.
+            lane = getattr(workspace, "use_workspace_lane", contextlib.nullcontext)
+            with set_forward_context(None, self.config), lane(0):
                 yield
         finally:
             workspace._manager = serving

@@ -19,6 +19,7 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
 
+from ...integrations.vllm import owning
 from ...ops import Experts, Routing
 from ...ops.formats.fp8 import FN
 from ...ops.measure.bench import Forward
@@ -99,7 +100,11 @@ def build(
         _one_rank()
         if not workspace.is_workspace_manager_initialized():
             workspace.init_workspace_manager(down.data.device)
-        with down.data.device, _as_first_rank(experts):
+        with (
+            down.data.device,
+            _as_first_rank(experts),
+            mock.patch.object(owning, "_should_own", lambda _: False),
+        ):
             runner = factory.FusedMoEFactory(
                 num_experts=experts.id_count,
                 top_k=routing.top_k,

@@ -97,7 +97,8 @@ class Grouped(Form):
         staged = (tile.BLOCK_M * size + columns * format.value_bytes) * tile.BLOCK_K * buffers
         as_stored = format.plain_name == problem.shape.dtype or size == 1
         converted = 0 if as_stored else columns * tile.BLOCK_K * size
-        return int(1.125 * (staged + converted))
+        rearranged = min(tile.BLOCK_M * columns, 1 << 15)  # the results, after the loop
+        return max(int(1.125 * (staged + converted)), rearranged)
 
     def row_bytes(self, tile: Tile, problem: Problem) -> int:
         shape = problem.shape

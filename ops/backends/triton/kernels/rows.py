@@ -29,11 +29,17 @@ def sum_slots(
 
 @triton.jit(do_not_specialize=["count"])
 def quantize(
-    source: Rows, target: Rows, slots: Slots, count: int, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr
+    source: Rows,
+    target: Rows,
+    slots: Slots,
+    count: int,
+    BY_SLOT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     column, live = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :], row < count
-    if slots is not None:
+    if BY_SLOT:  # Triton 3.6 cannot compare a tuple that holds a None
         live = local_expert(slots, row // slots.TOP_K, row % slots.TOP_K, count // slots.TOP_K) >= 0
     mask = live[:, None] & (column < source.COLUMNS)
     at = source.data + row[:, None] * source.strides[0] + column.to(tl.int64) * source.strides[1]

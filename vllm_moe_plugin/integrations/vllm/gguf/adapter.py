@@ -4,21 +4,26 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_gguf_plugin.quantization.utils import DEQUANT_TYPES
 from vllm_gguf_plugin.weights_adapter.base import GGUFLoadSpec
 from vllm_gguf_plugin.weights_adapter.default import GGUFWeightsAdapter
 
-from ....settings import logger
-from ...gguf.families import MODEL_TYPES, family_of
+from ....settings import logger, printable
+from ...gguf.families import MODEL_TYPES, config_of
 from ...gguf.file import GgufFile, opened
 from ...gguf.names import Contents, contents_of
 from .. import offload
+from .arguments import file_of
 from .experts import check_experts, expert_bytes, load_experts
 
+HEADER = "_moe_plugin_header"  # where a model keeps the config of the file that it was loaded from
 # The matrices that may stay packed, by vLLM's module for them. The rest are decoded as they load.
 PACKABLE = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
@@ -50,7 +55,7 @@ class Weights(NamedTuple):
         if offload.loading is not None:
             sizes = {layer: expert_bytes(self.file, place, layer) for place, layer in layers.items()}
             packed = sum(
-                self.file.tensor(self.contents.origins[name].tensors[0]).n_bytes for name in self.packed
+                self.file.tensor(self.contents.origins[name].tensors[0]).data.nbytes for name in self.packed
             )
             offload.loading.make_room(model, sizes, packed)
         unused = [
@@ -80,6 +85,7 @@ class Weights(NamedTuple):
             raise self._mismatch(f"it leaves {len(empty)} parameters empty", empty)
         for place, layer in layers.items():
             load_experts(self.file, place, layer)
+        vars(model)[HEADER] = config_of(self.file)
         return {name for name, _ in model.named_parameters()}
 
     def _tensors(self, name: str) -> list[tuple[str, torch.Tensor]]:
@@ -88,12 +94,11 @@ class Weights(NamedTuple):
             return [(name, origin.restore(*map(self.file.decoded, origin.tensors)))]
         stored = self.file.tensor(origin.tensors[0])
         data = origin.restore(torch.tensor(stored.data))
-        return [(f"{stem}qweight_type", torch.tensor(stored.tensor_type)), (f"{stem}qweight", data)]
+        return [(f"{stem}qweight_type", torch.tensor(stored.kind)), (f"{stem}qweight", data)]
 
     def _mismatch(self, what: str, names: list[str]) -> ValueError:
-        return ValueError(
-            f"{self.file.path} does not match the config: {what}, such as {', '.join(names[:3])}; "
-            "pass this model's own config, or convert it again"
+        return self.file.fault(
+            f"does not match its model: {what}, such as {', '.join(names[:3])}; convert it again"
         )
 
 
@@ -111,6 +116,32 @@ def _unfilled_packed(model: torch.nn.Module) -> list[str]:
     ]
 
 
+def load_weights(model: torch.nn.Module, load: Any, weights: Any) -> Any:
+    loaded = weights.load_into(model, load) if isinstance(weights, Weights) else load(weights)
+    # That plugin keeps some values only as a parameter's attributes, and vLLM asks every one for its storage.
+    for parameter in filter(torch.nn.parameter.is_lazy, model.parameters()):
+        parameter.materialize((getattr(parameter, "num_elements", 0),), dtype=torch.uint8)  # type: ignore[attr-defined]
+    return loaded
+
+
+def reload(model: torch.nn.Module, vllm_config: Any, path: str | None) -> None:
+    """In place. vLLM's own way needs a loader that lists its tensors."""
+    config = vllm_config.model_config
+    file = file_of(path or config.model_weights, vllm_config.load_config)
+    serving, new = vars(model)[HEADER], config_of(file)
+    for name in serving.keys() | new.keys():
+        if serving.get(name) != new.get(name):
+            raise file.fault(
+                f"has {name} = {new.get(name)}, and the model has {serving.get(name)}; restart to serve it"
+            )
+    adapter = MoeAdapter(config.hf_config)
+    adapter.prepare_loading(str(file.path), config)
+    with set_current_vllm_config(vllm_config), set_default_torch_dtype(config.dtype):
+        model.load_weights(adapter.weights)  # type: ignore[operator]
+        process_weights_after_loading(model, config, next(model.parameters()).device)
+    config.model_weights = path or config.model_weights
+
+
 class MoeAdapter(GGUFWeightsAdapter):
     @classmethod
     def matches(cls, config: Any) -> bool:
@@ -118,17 +149,13 @@ class MoeAdapter(GGUFWeightsAdapter):
 
     def prepare_loading(self, model_path: str, model_config: Any) -> GGUFLoadSpec:
         file, config = opened(model_path), model_config.hf_config
-        if config.model_type not in family_of(file).model_types:
-            raise ValueError(
-                f"{file.path} is {file.architecture}, and the config in {model_config.model} is "
-                f"{config.model_type}; pass its own, or move the file to a folder with no config.json"
-            )
         tied = "output.weight" not in file.tensors
-        config.update({"vocab_size": file.shape_of("token_embd.weight")[0], "tie_word_embeddings": tied})
-        vars(config).pop("quantization_config", None)  # the original model's, by which some choose a loader
         contents = contents_of(file, config)
         if contents.drafting:
-            logger.info("moe plugin: not loading the draft layers' tensors: %s", ", ".join(contents.drafting))
+            logger.info(
+                "moe plugin: not loading the draft layers' tensors: %s",
+                printable(", ".join(contents.drafting)),
+            )
         self.weights = Weights(file, contents, _packed(file, contents, config))
         decoded = contents.origins.keys() - self.weights.packed
         plain = {name.removesuffix(".weight") for name in decoded if name.endswith(".weight")}
@@ -163,6 +190,6 @@ def _packed(file: GgufFile, contents: Contents, config: Any) -> set[str]:
     return {
         name
         for names in (modules.values() if has_packed_kernels() else ())
-        if all(file.tensor(contents.origins[each].tensors[0]).tensor_type in DEQUANT_TYPES for each in names)
+        if all(file.tensor(contents.origins[each].tensors[0]).kind in DEQUANT_TYPES for each in names)
         for name in names
     }

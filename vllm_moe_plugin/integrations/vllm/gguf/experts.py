@@ -1,5 +1,6 @@
 """Put a rank's share of a layer's experts where vllm-gguf-plugin's method keeps them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,10 @@ from ....ops.formats import GgufPair, GgufWeight
 from ....ops.formats.gguf import GGML_TYPES, PLAIN_TYPES
 from ....ops.formats.gguf.codebooks import GRIDS, codebook
 from ...gguf.file import GgufFile
+from ..checkpoint.compare import GGUF
+from ..checkpoint.watch import experts_here
 from ..owning import left_as_loaded, may_own
+from .compare import compare_with_file
 
 
 def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> None:
@@ -25,10 +29,10 @@ def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> No
     if config.has_bias:
         shapes |= {name.replace(".weight", ".bias"): shape[:2] for name, shape in shapes.items()}
     for name in sorted(names | shapes.keys()):
-        if file.shape_of(name) != shapes.get(name):
-            raise ValueError(
-                f"{file.path} has {name} of shape {file.shape_of(name)}, where the config has "
-                f"{shapes.get(name, 'none')}; pass this model's own config, or none"
+        if file.tensor(name).shape != shapes.get(name):
+            raise file.fault(
+                f"has {name} of shape {file.tensor(name).shape}, where the model has "
+                f"{shapes.get(name, 'none')}; convert it again"
             )
     if width % (block := GGML_TYPES[down].block_values):
         raise ValueError(
@@ -53,17 +57,15 @@ def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> No
 def expert_bytes(file: GgufFile, place: int, layer: Any) -> int:
     config, whole = (
         layer.moe_config,
-        sum(file.tensor(name).n_bytes for name in set(file.expert_tensors(place))),
+        sum(file.tensor(name).data.nbytes for name in set(file.expert_tensors(place))),
     )
     return whole * config.num_local_experts // config.num_experts // config.tp_size
 
 
 def load_experts(file: GgufFile, place: int, layer: Any) -> None:
     config, names, types = layer.moe_config, file.expert_tensors(place), file.expert_types(place)
-    rows = torch.arange(config.num_experts) if layer._expert_map is None else layer._expert_map.cpu()
-    here = [
-        expert for _, expert in sorted((row, expert) for expert, row in enumerate(rows.tolist()) if row >= 0)
-    ]
+    rows = experts_here(layer)
+    here = sorted(rows, key=rows.__getitem__)
     width, alternating = config.intermediate_size_per_partition, layer.activation.value == "swigluoai"
     first = config.tp_rank * width
     starts = first, first + width * config.tp_size * (names[0] == names[1])
@@ -85,7 +87,7 @@ def load_experts(file: GgufFile, place: int, layer: Any) -> None:
         ("w13", names[0], first_table),
         ("w2", names[2], down.contiguous().view(torch.uint8)),
     ):
-        kind = file.tensor(name).tensor_type
+        kind = file.tensor(name).kind
         getattr(layer, f"{prefix}_qweight_type").weight_type = int(kind)
         plain = kind.name in PLAIN_TYPES and not (prefix == "w13" and layer.ggml_pair)
         _keep(layer, f"{prefix}_qweight", table.view(PLAIN_TYPES[kind.name]) if plain else table, device)
@@ -101,6 +103,7 @@ def load_experts(file: GgufFile, place: int, layer: Any) -> None:
     for name in GRIDS.keys() & types:
         # As a buffer, it comes back after a deep sleep.
         layer.register_buffer(f"codebook_{name}", codebook(name, device), persistent=False)
+    vars(layer)[GGUF] = functools.partial(compare_with_file, file, place, layer)
 
 
 def _keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Applied in a worker whose experts are offloaded: the pool must never outlive the weights that it copied."""
+"""Applied in a worker where the plugin acts: weights may sleep, wake or change after they are loaded."""
 
 import functools
 from collections.abc import Callable
@@ -28,6 +28,32 @@ def _then_clear(upstream: Any) -> Callable[..., Any]:
     return rewrite
 
 
+def _then_compare(upstream: Any) -> Callable[..., Any]:
+    @functools.wraps(upstream)
+    def finish(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from ..integrations.vllm.loading import compare_after_reload
+
+        result = _then_clear(upstream)(self, *args, **kwargs)
+        compare_after_reload(self)
+        return result
+
+    return finish
+
+
+def _reload(upstream: Any) -> Callable[..., Any]:
+    @functools.wraps(upstream)
+    def reload_weights(
+        self: Any, weights_iterator: Any = None, weights_path: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if weights_iterator is not None or "_moe_plugin_header" not in vars(self.get_model()):
+            return upstream(self, weights_iterator, weights_path, *args, **kwargs)
+        from ..integrations.vllm.gguf.adapter import reload
+
+        return reload(self.get_model(), self.vllm_config, weights_path)
+
+    return _then_compare(reload_weights)
+
+
 def _before_sleep(upstream: Any) -> Callable[..., Any]:
     @functools.wraps(upstream)
     def sleep(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +75,20 @@ def _after_waking(upstream: Any) -> Callable[..., Any]:
 
 
 PATCHES = [
-    Patch(f"{WORKER}.reload_weights", "Empties the pool", NOTIFIES, _then_clear, ("self",)),
+    Patch(
+        f"{WORKER}.reload_weights",
+        "Empties the pool, compares the layers with the new checkpoint, and reloads a GGUF file",
+        NOTIFIES,
+        _reload,
+        ("self",),
+    ),
+    Patch(
+        f"{WORKER}.finish_weight_update",
+        "Compares the layers with what was sent",
+        NOTIFIES,
+        _then_compare,
+        ("self",),
+    ),
     Patch(f"{WORKER}.update_weights", "Empties the pool", NOTIFIES, _then_clear, ("self",)),
     Patch(f"{WORKER}.sleep", "Keeps the pool's counts", NOTIFIES, _before_sleep, ("self",)),
     Patch(
