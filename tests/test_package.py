@@ -72,7 +72,7 @@ def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
     def pip(*arguments):
         return run(UV, "pip", *arguments, "--python", "env", cwd=tmp_path)
 
-    pip("install", "--compile-bytecode", "-r", ROOT / "ci/vllm-0.35.txt")
+    pip("install", "--compile-bytecode", "-r", ROOT / "ci/vllm-0.36.txt")
     before = set(pip("freeze").splitlines())
     pip("install", next(dist.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}")
     (added,) = set(pip("freeze").splitlines()) ^ before
@@ -88,4 +88,4 @@ def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
     for line in (ROOT / "README.md").read_text().splitlines():
         if line.startswith("vllm-moe "):
             assert "fast path" in run("sh", "-c", f"env/bin/{line}", cwd=tmp_path)
-    assert "0.2.0" in run("env/bin/python", "-m", "vllm_moe_plugin", "--version", cwd=tmp_path)
+    assert "0.3.0" in run("env/bin/python", "-m", "vllm_moe_plugin", "--version", cwd=tmp_path)

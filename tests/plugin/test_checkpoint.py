@@ -1,5 +1,6 @@
 """Whole models are compared with their files: as they load, offloaded, and after a reload."""
 
+import contextlib
 import functools
 from types import SimpleNamespace
 from unittest import mock
@@ -108,6 +109,24 @@ def test_a_reload_that_goes_wrong_says_so(tmp_path):
         broken.append(True)
         with pytest.raises(Mismatch, match=r"down.*error of 2"):
             reloaded(model, config, tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["auto", "layerwise"])
+def test_gpt_oss_is_reloaded_or_says_that_it_was_not(mode, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    (twin := build("gpt_oss")).save_pretrained(tmp_path / "old")
+    twin.model.layers[1].mlp.experts.down_proj.neg_()
+    twin.save_pretrained(tmp_path / "new")
+    model, config = load(tmp_path / "old")
+    with (
+        pytest.raises(Mismatch, match="layers.1.mlp.experts.down_proj")
+        if mode == "layerwise"
+        else contextlib.nullcontext()
+    ):
+        reloaded(model, config, tmp_path / "new")
+        x = torch.randn(1, 3, 64)
+        with step(config):
+            assert_close(model.model.layers[1].mlp(x[0]), twin.model.layers[1].mlp(x)[0][0])
 
 
 def test_asymmetric_gptq_loads_its_other_matrices_too(tmp_path):

@@ -115,14 +115,15 @@ class Watch:
     def see(self, layer: Any, ending: str, param: Any, tensor: torch.Tensor, shard: Any, expert: Any) -> None:
         if self.seen_in_file:
             return
-        if shard not in ROLES or (tensor.dim() == 3 and shard in ("w1", "w2", "w3")):
+        if shard not in ROLES or (tensor.ndim == 3 and shard in ("w1", "w2", "w3")):
             if shard not in ROLES or layer.use_ep:
                 self.unseen = "the model cuts its tensors before the layer sees them"
                 return
             for index, each in enumerate(tensor):
                 self.see(layer, ending, param, each, shard, index)
             return
-        self.in_new_memory |= ending in stored.DATA and param.data_ptr() not in self.serving
+        if expert in self.sampled and ending in stored.DATA:
+            self.in_new_memory |= param.data_ptr() not in self.serving
         transposed = shard.startswith("gpt_oss") and row_of(layer.quant_method).kind in ("dense", "fp8")
         self._keep(layer, ending, tensor, ROLES[shard], expert, transposed)
 
