@@ -1,6 +1,6 @@
 """What comparing layers with their checkpoint adds to loading, for a model of Qwen3-30B-A3B's layer sizes.
 
-python -m tests.benchmarks.comparison_cost. The file is in the page cache, so loading is as short as it can be.
+python -m tests.benchmarks.comparison_cost. The file is in the page cache, so loading is at its shortest.
 """
 
 import contextlib
@@ -91,6 +91,6 @@ if __name__ == "__main__":
                 statistics.median, zip(*(loaded(config) for _ in range(RUNS)), strict=True)
             )
         print(
-            f"{producer}: {1000 * ours / LAYERS:.1f} ms of {1000 * whole / LAYERS:.0f} for a layer ({ours / whole:.1%}), "
-            f"and {held / 1024:.0f} KiB held for a layer of {layer >> 20} MiB"
+            f"{producer}: {1000 * ours / LAYERS:.1f} ms of {1000 * whole / LAYERS:.0f} for a layer "
+            f"({ours / whole:.1%}), and {held / 1024:.0f} KiB held for a layer of {layer >> 20} MiB"
         )

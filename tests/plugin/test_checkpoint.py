@@ -119,7 +119,7 @@ def test_gpt_oss_is_reloaded_or_says_that_it_was_not(mode, tmp_path, monkeypatch
     twin.save_pretrained(tmp_path / "new")
     model, config = load(tmp_path / "old")
     with (
-        pytest.raises(Mismatch, match="layers.1.mlp.experts.down_proj")
+        pytest.raises(Mismatch, match=r"layers.1.mlp.experts.down_proj")
         if mode == "layerwise"
         else contextlib.nullcontext()
     ):
