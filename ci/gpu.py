@@ -20,9 +20,9 @@ from vllm_moe_plugin.ops.formats.base import FORMATS
 from vllm_moe_plugin.ops.measure import bench
 from vllm_moe_plugin.ops.measure.offload import time_offload
 from vllm_moe_plugin.ops.measure.samples import MODELS, in_format
-from vllm_moe_plugin.ops.spec import Shape, make_activation
+from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan.record import LayerRecord
-from vllm_moe_plugin.runners import runner_on
+from vllm_moe_plugin.runners import platform_on
 from vllm_moe_plugin.tools.rivals.installed import installed_rivals
 from vllm_moe_plugin.tools.serving import timed_points
 from vllm_moe_plugin.tools.survey import summary
@@ -87,13 +87,13 @@ def races(options: argparse.Namespace, fp8: torch.dtype | None) -> Iterator[Chec
 
 
 def run_timings(options: argparse.Namespace, device: torch.device) -> Iterator[bench.Result]:
-    runner = runner_on(device)
+    platform = platform_on(device)
     for model, format in itertools.product(options.models, options.formats):
-        shape = in_format(MODELS[model][0], format, runner.device.fp8)
-        record = LayerRecord(shape, make_activation("silu", True, False), MODELS[model][1])
+        shape = in_format(MODELS[model][0], format, platform.profile.fp8)
+        record = LayerRecord.plain(shape, MODELS[model][1])
         rivals = installed_rivals(device, DTYPES[shape.dtype])
         for point in timed_points(
-            model, record, runner, "triton", rivals, options.tokens, candidates=True, launches=True
+            model, record, platform, "triton", rivals, options.tokens, candidates=True, launches=True
         ):
             for each in point:
                 said = f"{each.timing.median_us:.1f} us" if each.timing else each.problem

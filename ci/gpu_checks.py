@@ -12,7 +12,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.prepared import Prepared, Recipe
+from vllm_moe_plugin.ops.backends.plan import Plan
+from vllm_moe_plugin.ops.backends.prepared import Prepared
 from vllm_moe_plugin.ops.backends.routers import BoundRouter
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launch, tuning
 from vllm_moe_plugin.ops.backends.triton.cards import profile_of
@@ -43,7 +44,7 @@ class Layer:
         self.experts: Experts = self.sampler.experts(shape)
         self.bias = self.sampler.normal(shape.experts) / 10 if routing.scoring == "sigmoid" else None
         work = Work.of(self.experts, shape.top_k, DTYPES[shape.dtype])
-        self.prepared = Prepared(self.experts, Recipe.default(TritonBackend(), work, profile_of(device)))
+        self.prepared = Prepared(self.experts, Plan.of(TritonBackend(), work, profile_of(device)))
         self.router = BoundRouter(TritonBackend(), routing)
 
     def batch(self, tokens: int) -> Batch:
@@ -106,7 +107,7 @@ def repeats_bit_for_bit(layer: Layer, token_counts: Sequence[int], runs: int = 2
 
 def every_candidate_is_right(layer: Layer, token_counts: Sequence[int]) -> None:
     """All that the guard may choose between, not only the default."""
-    card, work = profile_of(layer.device), layer.prepared.recipe.work
+    card, work = profile_of(layer.device), layer.prepared.plan.work
     for x, logits in map(layer.batch, token_counts):
         for kernel in TritonBackend().candidates(work, card, len(x)):
             with poisoned_scratch():
@@ -216,12 +217,10 @@ def offloads_bit_for_bit(layer: Layer, token_counts: Sequence[int], replays: int
     pool = Pool(
         [on_host(each, layer.device.type == "cuda") for each in layers], layer.shape.experts, layer.device
     )
-    for memory in (*pool.staging, pool.shelves[0].memory):
+    for memory in (*pool.staging, pool.partitions[0].memory):
         memory.fill_(0xFF)
     work = Work.of(layer.experts, layer.shape.top_k, DTYPES[layer.shape.dtype])
-    runs = [
-        each.prepare(Recipe.default(TritonBackend(), work, profile_of(layer.device))) for each in pool.layers
-    ]
+    runs = [each.prepare(Plan.of(TritonBackend(), work, profile_of(layer.device))) for each in pool.layers]
     for tokens in token_counts:
         x, logits = layer.batch(tokens)
         outs = x.new_empty(len(layers), *x.shape)

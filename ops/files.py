@@ -17,7 +17,13 @@ class NewerFile(UnusableFile):
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("VLLM_MOE_PLUGIN_CACHE") or "~/.cache/vllm-moe-plugin").expanduser()
+    if named := os.environ.get("VLLM_MOE_PLUGIN_CACHE"):
+        return Path(named).expanduser()
+    from platformdirs import user_cache_path
+
+    # Files that were stored before XDG_CACHE_HOME was honoured stay in use.
+    usual = Path("~/.cache/vllm-moe-plugin").expanduser()
+    return usual if usual.is_dir() else user_cache_path(usual.name)
 
 
 def read_json(path: Path) -> Any:

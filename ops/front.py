@@ -7,7 +7,7 @@ import weakref
 import torch
 
 from .backends.base import Backend, Choice
-from .backends.prepared import OTHER_TENSORS, Prepared, Recipe, backend_named, fingerprint, run_traced
+from .backends.prepared import OTHER_TENSORS, Binding, Prepared, backend_named, fitted, run_traced
 from .backends.routers import BoundRouter
 from .checks import (
     FLOAT_DTYPES,
@@ -21,9 +21,9 @@ from .checks import (
 )
 from .gradients import refusing_gradients
 from .offload import CachedExperts
-from .spec import Experts, Routing, Work, check_expert_count
+from .spec import Experts, Routing, check_expert_count
 
-_last_used: "weakref.WeakKeyDictionary[Experts, tuple[object, Prepared]]" = weakref.WeakKeyDictionary()
+_last_used: "weakref.WeakKeyDictionary[Experts, Binding[Prepared]]" = weakref.WeakKeyDictionary()
 
 
 def route(
@@ -106,16 +106,12 @@ def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[obj
 
 
 def _prepared(experts: Experts, backend: Backend, top_k: int, x: torch.Tensor) -> Prepared:
-    device = backend.describe(x.device)
-    wanted = backend, device, top_k, x.dtype, fingerprint(experts.tensors)
-    had, prepared = _last_used.get(experts, (None, None))
-    if prepared is None or had != wanted:
-        # A copy, so that the entry does not keep its own key alive.
-        prepared = Prepared(
-            copy.copy(experts), Recipe.default(backend, Work.of(experts, top_k, x.dtype), device)
-        )
-        _last_used[experts] = wanted, prepared
-    return prepared
+    # A copy, so that the entry does not keep its own key alive.
+    return _last_used.setdefault(experts, Binding()).get(
+        experts.tensors,
+        (backend, backend.describe(x.device), top_k, x.dtype),
+        lambda: Prepared(copy.copy(experts), fitted(backend, experts, top_k, x)),
+    )
 
 
 def check_tokens(x: torch.Tensor, experts: Experts, device: torch.device | None = None) -> None:

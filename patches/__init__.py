@@ -6,12 +6,12 @@ from importlib import metadata
 from packaging.version import Version
 
 from .. import settings
-from . import gguf, host, late, metrics, runner, startup, weights, worker
-from .record import MovedSeam, Patch
+from . import gguf, host, late, metrics, runner, scoped, startup, weights, worker
+from .record import MovedSeam
 
 OLDEST, FIRST_UNTESTED = "0.30", "0.37"
 SUPPORTED = f">={OLDEST},<{FIRST_UNTESTED}"
-GROUPS: dict[str, list[Patch]] = {
+GROUPS = {
     "startup": startup.PATCHES,
     "runner": runner.PATCHES,
     "weights": weights.PATCHES,
@@ -21,22 +21,18 @@ GROUPS: dict[str, list[Patch]] = {
     "gaudi": late.GAUDI,
     "gguf": gguf.PATCHES,
     "host": host.PATCHES,
+    "no kernel": scoped.NO_KERNEL,
+    "not marlin": scoped.NOT_MARLIN,
+    "no linear kernel": scoped.NO_LINEAR_KERNEL,
+    "own workspace": scoped.OWN_WORKSPACE,
+    "on objects": scoped.ON_OBJECTS,
 }
-WHEN = {
-    "startup": "On every platform",
-    "runner": "Where the plugin acts",
-    "weights": "Where it acts unasked, or by a named back end",
-    "worker": "In a worker where it acts",
-    "metrics": "In the process that builds an engine, where the plugin acts",
-    "sleep": "In a worker with sleep mode",
-    "gaudi": "On Gaudi",
-    "gguf": "Where it acts beside vllm-gguf-plugin",
-    "host": "On the host platform",
-}
+# The runner waits until then, since vLLM would refuse another plugin's registration after ours.
+LOADING = ("runner", "weights", *(name for name, group in GROUPS.items() if group.scoped))
 
 
 def apply(groups: Iterable[str]) -> str | None:
-    """Apply all of the groups' patches, or none of them and say why."""
+    """Apply all of the groups' patches, or none of them and say why. Scoped ones are only probed."""
     # Vendor builds carry suffixes such as .dev3+rocm700.
     version = Version(Version(metadata.version("vllm")).base_version)
     # A build from a checkout with no tags calls itself 0.1.dev, so only the probes can tell.
@@ -47,14 +43,15 @@ def apply(groups: Iterable[str]) -> str | None:
             f"vLLM is {version}, and this release was tested with {SUPPORTED}; upgrade the plugin, "
             f"or try it as it is with --plugins moe or {settings.BACKEND}"
         )
-    wanted = [patch for group in groups for patch in GROUPS[group] if not patch.applied]
+    wanted = [(patch, GROUPS[name].scoped) for name in groups for patch in GROUPS[name] if not patch.applied]
     try:
-        for patch in wanted:
+        for patch, _ in wanted:
             patch.check()
     except MovedSeam as error:
         return f"{error}; install a vLLM release, {SUPPORTED}, or a newer plugin"
-    for patch in wanted:
-        patch.apply()
+    for patch, is_scoped in wanted:
+        if not is_scoped:
+            patch.apply()
     return None
 
 
@@ -71,8 +68,8 @@ def manual_page() -> str:
         "Every change that the plugin makes to vLLM. `make docs` writes this page from the records in",
         f"`patches/`. They fit vLLM `{SUPPORTED}`. If a target has moved, none of its table is applied.",
     ]
-    for group, records in GROUPS.items():
-        lines += [f"\n## {WHEN[group]}\n", "| Target | Reason | Can go when |", "|---|---|---|"]
+    for records in GROUPS.values():
+        lines += [f"\n## {records.when}\n", "| Target | Reason | Can go when |", "|---|---|---|"]
         lines += [
             f"| `{each.target.partition(':')[2]}` | {each.reason} | {each.remove_when} |" for each in records
         ]

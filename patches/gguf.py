@@ -4,10 +4,10 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .record import Patch, expect_parameters, patch
+from .record import Group, Hook, expect_parameters
 
 PLAIN_TYPE_IDS = {"torch.float32": 0, "torch.float16": 1, "torch.bfloat16": 30}
-PATCHES: list[Patch] = []
+PATCHES = Group("Where it acts beside vllm-gguf-plugin")
 
 Named = tuple[str, Any]
 
@@ -19,93 +19,61 @@ def _probe_helpers() -> None:
     expect_parameters(loader.GGUFModelLoader._prepare_weights, ("self", "model_config"), "_prepare_weights")
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.engine.arg_utils:EngineArgs.create_model_config",
-    ("self",),
     probe=_probe_helpers,
     reason="Checks a file before the engine starts, and makes its config and its tokenizer from its header",
     remove_when="vllm-gguf-plugin reads both from the file",
 )
-def _config_from_header(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def create_model_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ..integrations.vllm.gguf.arguments import use_header
+def _config_from_header(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from ..integrations.vllm.gguf.arguments import use_header
 
-        use_header(self)
-        return upstream(self, *args, **kwargs)
-
-    return create_model_config
+    use_header(self)
+    return upstream(self, *args, **kwargs)
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm_gguf_plugin.loader:get_weights_adapter",
-    ("config",),
     reason="Its default adapter cannot map most MoE families, and leaves Q and K rows permuted",
     remove_when="It has an adapter for each family; the plugin's steps aside for any that it gains",
 )
-def _adapt_moe_families(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def get_weights_adapter(config: Any) -> Any:
-        from ..integrations.vllm.gguf.adapter import GGUFWeightsAdapter, MoeAdapter
+def _adapt_moe_families(upstream: Hook, config: Any) -> Any:
+    from ..integrations.vllm.gguf.adapter import GGUFWeightsAdapter, MoeAdapter
 
-        found = upstream(config)
-        return (
-            MoeAdapter(config) if type(found) is GGUFWeightsAdapter and MoeAdapter.matches(config) else found
-        )
-
-    return get_weights_adapter
+    found = upstream(config)
+    return MoeAdapter(config) if type(found) is GGUFWeightsAdapter and MoeAdapter.matches(config) else found
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm_gguf_plugin.loader:initialize_model",
-    ("vllm_config",),
     reason="Gives that adapter the model, so that it can shard the experts and check that nothing is skipped",
     remove_when="The adapter goes",
 )
-def _show_the_model(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def initialize_model(*args: Any, **kwargs: Any) -> Any:
-        from ..integrations.vllm.gguf.adapter import load_weights
+def _show_the_model(upstream: Hook, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    from ..integrations.vllm.gguf.adapter import load_weights
 
-        model = upstream(*args, **kwargs)
-        model.load_weights = functools.partial(load_weights, model, model.load_weights)
-        return model
-
-    return initialize_model
+    model = upstream(vllm_config, *args, **kwargs)
+    model.load_weights = functools.partial(load_weights, model, model.load_weights)
+    return model
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm_gguf_plugin.quantization.config:GGUFConfig.get_quant_method",
-    ("self", "layer", "prefix"),
     reason="Some models give their embedding no name, by which the adapter could ask for it decoded",
     remove_when="Every supported vLLM names OLMoE's embedding, which 0.30 does not",
 )
-def _name_the_embedding(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def get_quant_method(self: Any, layer: Any, prefix: str) -> Any:
-        unnamed = not prefix and type(layer).__name__ == "VocabParallelEmbedding"
-        return upstream(self, layer, "embed_tokens" if unnamed else prefix)
-
-    return get_quant_method
+def _name_the_embedding(upstream: Hook, self: Any, layer: Any, prefix: str) -> Any:
+    unnamed = not prefix and type(layer).__name__ == "VocabParallelEmbedding"
+    return upstream(self, layer, "embed_tokens" if unnamed else prefix)
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm_gguf_plugin.weights_adapter.default:GGUFWeightsAdapter.map_weights",
-    ("self", "weights"),
     reason="For other families, it fails on F16 experts, and decodes gate and up as one type if they differ",
     remove_when="vllm-gguf-plugin keeps a type for every expert tensor",
 )
-def _type_every_expert(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def map_weights(self: Any, weights: Iterable[Named]) -> Any:
-        return upstream(self, _with_one_type_for_gate_and_up(_typed(weights)))
-
-    return map_weights
+def _type_every_expert(upstream: Hook, self: Any, weights: Iterable[Named]) -> Any:
+    return upstream(self, _with_one_type_for_gate_and_up(_typed(weights)))
 
 
 def _typed(weights: Iterable[Named]) -> Iterator[Named]:

@@ -1,13 +1,11 @@
 """Where a model is not yet as it will serve when its loader returns, adoption waits."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from .record import Patch, patch
+from .record import Group, Hook
 
-GAUDI: list[Patch] = []
-SLEEP: list[Patch] = []
+GAUDI, SLEEP = Group("On Gaudi"), Group("In a worker with sleep mode")
 waiting: list[Callable[[], None]] = []  # an adoption for each model that has loaded: the target's, a draft's
 in_memory_pool: list[Any] = []  # the worker, while it loads inside one
 
@@ -22,42 +20,30 @@ def _adopt_waiting() -> None:
         waiting.pop(0)()
 
 
-@patch(
-    GAUDI,
+@GAUDI.around(
     "vllm_gaudi.v1.worker.hpu_model_runner:HPUModelRunner._maybe_compile",
-    ("self",),
     reason="Plans and tries the layers as they will serve: on the card, and after INC has converted them",
     remove_when="vllm-gaudi calls plugins after converting a model",
 )
-def _before_compiling(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def _maybe_compile(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _adopt_waiting()
-        return upstream(self, *args, **kwargs)
-
-    return _maybe_compile
+def _before_compiling(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+    _adopt_waiting()
+    return upstream(self, *args, **kwargs)
 
 
-@patch(
-    SLEEP,
+@SLEEP.around(
     "vllm.v1.worker.gpu_worker:Worker.load_model",
-    ("self",),
     reason="Races the layers after sleep mode's memory pool has closed, since no graph can be captured in it",
     remove_when="vLLM calls plugins after loading a model",
 )
-def _after_the_pool(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def load_model(self: Any, *args: Any, **kwargs: Any) -> None:
-        from vllm.config import set_current_vllm_config
+def _after_the_pool(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> None:
+    from vllm.config import set_current_vllm_config
 
-        if not loads_in_a_pool(self.vllm_config):
-            return upstream(self, *args, **kwargs)
-        in_memory_pool.append(self)
-        try:
-            upstream(self, *args, **kwargs)
-        finally:
-            in_memory_pool.clear()
-        with set_current_vllm_config(self.vllm_config):
-            _adopt_waiting()
-
-    return load_model
+    if not loads_in_a_pool(self.vllm_config):
+        return upstream(self, *args, **kwargs)
+    in_memory_pool.append(self)
+    try:
+        upstream(self, *args, **kwargs)
+    finally:
+        in_memory_pool.clear()
+    with set_current_vllm_config(self.vllm_config):
+        _adopt_waiting()

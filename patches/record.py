@@ -1,10 +1,16 @@
+"""A change to vLLM as a record: where, why, how to tell that it still fits, and how to undo it."""
+
+import contextlib
+import functools
+import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 _ABSENT = object()
+Hook = Callable[..., Any]
 
 
 class MovedSeam(Exception):
@@ -16,38 +22,84 @@ class Patch:
     target: str  # "module:Owner.attribute", or "module:table.key" for a dict
     reason: str
     remove_when: str
-    make: Callable[[Any], Any]  # from what is there now to what replaces it
-    parameters: tuple[str, ...] | None = None  # how its signature must begin; None if we add the attribute
-    probe: Callable[[], None] | None = None  # raises MovedSeam
-    applied: bool = False
-    _replaced: Any = field(default=_ABSENT, repr=False)
+    # From what is there now to what replaces it. None where only single objects are changed, by their user.
+    make: Callable[[Any], Any] | None = None
+    parameters: tuple[str, ...] | None = None  # how its signature must begin; None if it is no function
+    probe: Callable[[], object] | None = None  # raises MovedSeam, or fails to find something
+    importers: tuple[str, ...] = ()  # modules whose copy of the name is replaced, in place of the target
+    _replaced: list[tuple[Any, str, Any]] = field(default_factory=list, repr=False)
 
-    def place(self) -> tuple[Any, str]:
+    @property
+    def applied(self) -> bool:
+        return bool(self._replaced)
+
+    def holders(self) -> list[tuple[Any, str]]:
         module, _, path = self.target.partition(":")
         owner, _, name = path.rpartition(".")
-        return pkgutil.resolve_name(f"{module}:{owner}"), name
+        if not self.importers:
+            return [(pkgutil.resolve_name(f"{module}:{owner}"), name)]
+        found = [(each, name) for each in map(importlib.import_module, self.importers) if name in vars(each)]
+        if not found:
+            raise AttributeError("no method imports it")
+        return found
 
     def check(self) -> None:
         try:
-            owner, name = self.place()
-            if self.parameters is not None:
-                expect_parameters(getattr(owner, name), self.parameters, self.target)
+            for owner, name in self.holders():
+                if self.parameters is not None:
+                    expect_parameters(getattr(owner, name), self.parameters, self.target)
             if self.probe is not None:
                 self.probe()
         except (ImportError, AttributeError) as error:
             raise MovedSeam(f"{self.target} has moved ({error})") from error
 
     def apply(self) -> None:
-        if not self.applied:
-            owner, name = self.place()
-            self._replaced = (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
+        if self.applied or self.make is None:
+            return
+        for owner, name in self.holders():
+            found = (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
             _put(owner, name, self.make(inspect.getattr_static(owner, name, None)))
-            self.applied = True
+            self._replaced.append((owner, name, found))
 
     def undo(self) -> None:
-        if self.applied:
-            _put(*self.place(), self._replaced)
-            self.applied = False
+        while self._replaced:
+            _put(*self._replaced.pop())
+
+
+class Group(list[Patch]):
+    """Patches that are applied together or not at all. A scoped group lasts only inside `applied`."""
+
+    def __init__(self, when: str, *patches: Patch, scoped: bool = False) -> None:
+        super().__init__(patches)
+        self.when, self.scoped = when, scoped
+
+    def around(self, target: str, **about: Any) -> Callable[[Hook], Hook]:
+        """Record a hook that is called with vLLM's function, then its arguments under vLLM's names."""
+
+        def record(hook: Hook) -> Hook:
+            named = inspect.getfullargspec(hook).args[1:]
+            self.append(Patch(target, make=functools.partial(_wrap, hook), parameters=tuple(named), **about))
+            return hook
+
+        return record
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for patch in [each for each in self if not each.applied]:
+                patch.apply()
+                stack.callback(patch.undo)
+            yield
+
+
+def _wrap(hook: Hook, found: Any) -> Any:
+    upstream = getattr(found, "__func__", found)
+
+    @functools.wraps(upstream)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return hook(upstream, *args, **kwargs)
+
+    return replacement if upstream is found else type(found)(replacement)
 
 
 def _put(owner: Any, name: str, value: Any) -> None:
@@ -59,25 +111,7 @@ def _put(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
-def expect_parameters(function: Callable[..., Any], expected: tuple[str, ...], name: str) -> None:
-    found = tuple(inspect.signature(function).parameters)
+def expect_parameters(function: Hook, expected: tuple[str, ...], name: str) -> None:
+    found = tuple(inspect.signature(getattr(function, "__func__", function)).parameters)
     if found[: len(expected)] != expected:
         raise MovedSeam(f"{name} takes ({', '.join(found)}), not ({', '.join(expected)})")
-
-
-def patch(
-    into: list[Patch],
-    target: str,
-    parameters: tuple[str, ...] | None,
-    *,
-    reason: str,
-    remove_when: str,
-    probe: Callable[[], None] | None = None,
-) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
-    """Record the decorated function as the maker of a replacement. Nothing is applied."""
-
-    def record(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        into.append(Patch(target, reason, remove_when, make, parameters, probe))
-        return make
-
-    return record

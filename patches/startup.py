@@ -7,156 +7,129 @@ from typing import Any
 
 from .. import settings
 from . import late
-from .record import Patch, patch
+from .record import Group, Hook, Patch
 
-PATCHES: list[Patch] = [
-    Patch(
-        f"vllm.envs:environment_variables.{name}",
-        "vLLM warns of, or refuses, `VLLM_*` names that it does not know",
-        "vLLM lets plugins declare settings",
-        lambda _, name=name: functools.partial(os.getenv, name),  # type: ignore[misc]
-    )
-    for name in (settings.BACKEND, settings.HOST, settings.CACHE, settings.RESIDENT)
-]
+PATCHES = Group(
+    "On every platform",
+    *(
+        Patch(
+            f"vllm.envs:environment_variables.{name}",
+            "vLLM warns of, or refuses, `VLLM_*` names that it does not know",
+            "vLLM lets plugins declare settings",
+            lambda _, name=name: functools.partial(os.getenv, name),  # type: ignore[misc]
+        )
+        for name in (settings.BACKEND, settings.HOST, settings.CACHE, settings.RESIDENT)
+    ),
+)
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.engine.arg_utils:EngineArgs.add_cli_args",
-    ("parser",),
     reason="Adds `--plugins`",
     remove_when="vLLM has such a flag",
 )
-def _add_flag(upstream: Any) -> Any:
-    def add_cli_args(parser: Any) -> Any:
-        parser = upstream.__func__(parser)
-        parser.add_argument(
-            "--plugins",
-            action="append",
-            choices=["moe"],
-            help="Stop start-up if this plugin cannot be active. Other plugins are not affected.",
-        )
-        return parser
-
-    return staticmethod(add_cli_args)
+def _add_flag(upstream: Hook, parser: Any) -> Any:
+    parser = upstream(parser)
+    parser.add_argument(
+        "--plugins",
+        action="append",
+        choices=["moe"],
+        help="Stop start-up if this plugin cannot be active. Other plugins are not affected.",
+    )
+    return parser
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.engine.arg_utils:EngineArgs.from_cli_args",
-    ("args",),
     reason="Carries `--plugins` to the workers, in `additional_config`",
     remove_when="vLLM has such a flag",
 )
-def _carry_flag(upstream: Any) -> Any:
-    def from_cli_args(cls: type, args: Any) -> Any:
-        engine_args = upstream.__func__(cls, args)
-        if getattr(args, "plugins", None):
-            if settings.backend() == "off":
-                raise settings.PluginError(
-                    f"--plugins moe was given, but {settings.BACKEND} is off; drop one"
-                )
-            engine_args.additional_config = {**engine_args.additional_config, "plugins": args.plugins}
-        return engine_args
-
-    return classmethod(from_cli_args)
+def _carry_flag(upstream: Hook, cls: type, args: Any) -> Any:
+    engine_args = upstream(cls, args)
+    if getattr(args, "plugins", None):
+        if settings.backend() == "off":
+            raise settings.PluginError(f"--plugins moe was given, but {settings.BACKEND} is off; drop one")
+        engine_args.additional_config = {**engine_args.additional_config, "plugins": args.plugins}
+    return engine_args
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-    ("self",),
     reason="Refuses options that rule out offloading, before any worker starts, and turns the metrics on",
     remove_when="vLLM shows plugins its config",
 )
-def _see_config(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from vllm.platforms import current_platform
+def _see_config(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.platforms import current_platform
 
-        from ..runners import acts_unasked
-        from . import apply
+    from ..runners import acts_unasked
+    from . import apply
 
-        config = upstream(self, *args, **kwargs)
-        if settings.offloads():
-            from ..integrations.vllm.offload import check_options
+    config = upstream(self, *args, **kwargs)
+    if settings.offloads():
+        from ..integrations.vllm.offload import check_options
 
-            check_options(config)
-        acts = settings.is_flagged(config.additional_config) or acts_unasked(current_platform)
-        if acts and config.model_config.is_moe and (problem := apply(["metrics"])):
-            settings.logger.warning("moe plugin: no metrics: %s", problem)
-        return config
-
-    return create_engine_config
+        check_options(config)
+    acts = settings.is_flagged(config.additional_config) or acts_unasked(current_platform)
+    if acts and config.model_config.is_moe and (problem := apply(["metrics"])):
+        settings.logger.warning("moe plugin: no metrics: %s", problem)
+    return config
 
 
-@patch(
-    PATCHES,
-    "vllm.v1.worker.worker_base:WorkerBase.moe_plugin_report",
-    None,
-    reason="What `collective_rpc` calls for the metrics and for `vllm_moe_plugin.report`",
-    remove_when="vLLM lets several plugins extend its workers",
+def _report(worker: Any) -> dict[str, Any]:
+    from ..integrations.vllm.report import worker_report
+
+    return worker_report(worker)
+
+
+PATCHES.append(
+    Patch(
+        "vllm.v1.worker.worker_base:WorkerBase.moe_plugin_report",
+        "What `collective_rpc` calls for the metrics and for `vllm_moe_plugin.report`",
+        "vLLM lets several plugins extend its workers",
+        lambda _: _report,
+    )
 )
-def _add_report(_: None) -> Any:
-    def moe_plugin_report(self: Any) -> dict[str, Any]:
-        from ..integrations.vllm.report import worker_report
-
-        return worker_report(self)
-
-    return moe_plugin_report
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.v1.worker.worker_base:WorkerBase.__init__",
-    ("self", "vllm_config"),
     reason="Applies sleep mode's patch, only in the workers that need it",
     remove_when="vLLM calls plugins after loading a model",
 )
-def _see_worker(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def __init__(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        from . import apply
+def _see_worker(upstream: Hook, self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    from . import apply
 
-        upstream(self, vllm_config, *args, **kwargs)
-        pooled = late.loads_in_a_pool(vllm_config) and "vllm.v1.worker.gpu_worker" in sys.modules
-        if pooled and (problem := apply(["sleep"])):
-            settings.logger.warning("moe plugin: nothing is timed in sleep mode: %s", problem)
-
-    return __init__
+    upstream(self, vllm_config, *args, **kwargs)
+    pooled = late.loads_in_a_pool(vllm_config) and "vllm.v1.worker.gpu_worker" in sys.modules
+    if pooled and (problem := apply(["sleep"])):
+        settings.logger.warning("moe plugin: nothing is timed in sleep mode: %s", problem)
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.__init__",
-    ("self", "load_config"),
     reason="Plans the layers after any loader has finished, including those that override `load_model`",
     remove_when="vLLM calls plugins after loading a model",
 )
-def _after_loading(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        upstream(self, *args, **kwargs)
-        self.load_model = functools.partial(_load_and_adopt, self)
-
-    return __init__
+def _after_loading(upstream: Hook, self: Any, load_config: Any, *args: Any, **kwargs: Any) -> None:
+    upstream(self, load_config, *args, **kwargs)
+    self.load_model = functools.partial(_load_and_adopt, self)
 
 
 def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm.platforms import current_platform
 
     from ..runners import acts_unasked, at_home
-    from . import apply
+    from . import LOADING, apply
 
     load = functools.partial(type(loader).load_model, loader, vllm_config, model_config, *args, **kwargs)
     flagged = settings.is_flagged(vllm_config.additional_config)
     if not (flagged or acts_unasked(current_platform) or settings.offloads()):
         return load()
-    runner = at_home(current_platform)
-    later = [runner.late_adoption] if runner and runner.late_adoption else []
+    home = at_home(current_platform)
+    later = [home.late_adoption] if home and home.late_adoption else []
     # Where the plugin is not at home, the flag is first seen here.
     in_worker = ["worker"] if "vllm.v1.worker.gpu_worker" in sys.modules else []
-    if problem := apply(["runner", "weights", *in_worker, *later]):
+    if problem := apply([*LOADING, *in_worker, *later]):
         if flagged or settings.is_asked_for():
             raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
         settings.logger.warning("moe plugin: inactive: %s", problem)

@@ -4,82 +4,61 @@ import functools
 from typing import Any
 
 from .. import settings
-from .record import Patch, patch
+from .record import Group, Hook
 
-PATCHES: list[Patch] = []
+PATCHES = Group("Where it acts unasked, or by a named back end")
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts._get_quant_method",
-    ("self",),
-    reason="Loads the checkpoints for which vLLM has no expert kernel here (on the host, any), "
+    reason="Loads the checkpoints for which vLLM has no expert kernel here (in CPU mode, any), "
     "gives offloaded experts their host memory, mends its loaders, and watches what they load",
     remove_when="vLLM lets a plugin supply a method's kernel, and checks what it loads",
 )
-def _own_where_needed(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def _get_quant_method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ..integrations.vllm.loading import method_for
+def _own_where_needed(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from ..integrations.vllm.loading import method_for
 
-        return method_for(self, functools.partial(upstream, self, *args, **kwargs))
-
-    return _get_quant_method
+    return method_for(self, functools.partial(upstream, self, *args, **kwargs))
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.model_executor.layers.quantization.auto_gptq:AutoGPTQConfig.from_config",
-    ("config",),
     reason="Loads asymmetric GPTQ, which vLLM refuses",
     remove_when="vLLM has kernels for it",
 )
-def _allow_asymmetric(upstream: Any) -> Any:
-    def from_config(cls: type, config: dict[str, Any]) -> Any:
-        from ..integrations.vllm.gptq import AsymmetricGptqConfig, is_asymmetric
+def _allow_asymmetric(upstream: Hook, cls: type, config: dict[str, Any]) -> Any:
+    from ..integrations.vllm.gptq import AsymmetricGptqConfig, is_asymmetric
 
-        asymmetric = cls.__name__ == "AutoGPTQConfig" and is_asymmetric(config)
-        return upstream.__func__(AsymmetricGptqConfig if asymmetric else cls, config)
-
-    return classmethod(from_config)
+    asymmetric = cls.__name__ == "AutoGPTQConfig" and is_asymmetric(config)
+    return upstream(AsymmetricGptqConfig if asymmetric else cls, config)
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
-    ("self", "model_config", "model"),
     reason="Tells the comparison with the checkpoint each tensor's name, and shows it gpt-oss's uncut",
     remove_when="vLLM checks what it loads",
 )
-def _watch_the_file(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def get_all_weights(self: Any, model_config: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        from ..integrations.vllm.loading import watched_weights
+def _watch_the_file(
+    upstream: Hook, self: Any, model_config: Any, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from ..integrations.vllm.loading import watched_weights
 
-        return watched_weights(upstream(self, model_config, model, *args, **kwargs), model_config, model)
-
-    return get_all_weights
+    return watched_weights(upstream(self, model_config, model, *args, **kwargs), model_config, model)
 
 
-@patch(
-    PATCHES,
+@PATCHES.around(
     "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.__post_init__",
-    ("self",),
-    reason="Names a width that the ranks cannot share, and lets ungated experts run on the host platform",
+    reason="Names a width that the ranks cannot share, and lets ungated experts run in CPU mode",
     remove_when="vLLM does the first, and asks the platform about the second",
 )
-def _check_the_layer(upstream: Any) -> Any:
-    @functools.wraps(upstream)
-    def __post_init__(self: Any) -> None:
-        if self.intermediate_size % (ranks := self.moe_parallel_config.tp_size):
-            raise ValueError(
-                f"{ranks} ranks cannot share experts of width {self.intermediate_size}; "
-                "use a divisor, or --enable-expert-parallel"
-            )
-        try:
-            upstream(self)
-        except NotImplementedError as error:
-            if not (settings.host() and "is_act_and_mul" in str(error)):  # its last step
-                raise
-
-    return __post_init__
+def _check_the_layer(upstream: Hook, self: Any) -> None:
+    if self.intermediate_size % (ranks := self.moe_parallel_config.tp_size):
+        raise ValueError(
+            f"{ranks} ranks cannot share experts of width {self.intermediate_size}; "
+            "use a divisor, or --enable-expert-parallel"
+        )
+    try:
+        upstream(self)
+    except NotImplementedError as error:
+        if not (settings.host() and "is_act_and_mul" in str(error)):  # its last step
+            raise

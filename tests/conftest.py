@@ -15,13 +15,18 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import json
 import logging
 import sys
 
 import pytest
 import torch
 
+from tests import explaining
 from vllm_moe_plugin.ops.backends.triton import tuning
+from vllm_moe_plugin.ops.measure import samples
+from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.tools import child, main
 
 
 @pytest.fixture(autouse=True)
@@ -64,3 +69,24 @@ def unpatched(monkeypatch):
     yield
     patches.undo(patches.GROUPS)
     patches.apply(group for group in patches.GROUPS if group != "gaudi")
+
+
+def pytest_sessionfinish():
+    explaining.close()
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    monkeypatch.setattr(child, "started", explaining.reused)
+    monkeypatch.setitem(samples.MODELS, "tiny", (Shape(8, 64, 32, 2), samples.Routing(2)))
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        if status == 2:
+            (line,) = err.strip().splitlines()
+            return line
+        return json.loads(out) if "--json" in arguments else out
+
+    return run

@@ -18,7 +18,9 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
 
+from vllm_moe_plugin import patches, runners
 from vllm_moe_plugin.integrations.vllm.adopt import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 
@@ -41,6 +43,8 @@ def config_for(folder=None, dtype="float32", scheme=None, **options):
     with inspecting_in_process():
         arguments = dict(skip_tokenizer_init=True, enforce_eager=True, max_model_len=128) | options
         config = EngineArgs(model=str(folder), dtype=dtype, **arguments).create_engine_config()
+    if runners.acts_unasked(current_platform):
+        patches.apply(patches.LOADING)  # as a loader would
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp(dir=_scratch.name)}/ranks", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)

@@ -7,11 +7,11 @@ import torch
 
 from vllm_moe_plugin.ops import Fp8Weight, Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig, Tile
+from vllm_moe_plugin.ops.backends.plan import Plan, Span
 from vllm_moe_plugin.ops.checks import DTYPES
 from vllm_moe_plugin.ops.measure.compare import row_error, tolerance
 from vllm_moe_plugin.ops.measure.samples import Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.plan.plan import Plan, Span
 
 grouped, vector = functools.partial(Tile, "grouped"), functools.partial(Tile, "vector")
 ACTIVATIONS = [

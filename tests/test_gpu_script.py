@@ -15,10 +15,10 @@ from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.measure import bench
 from vllm_moe_plugin.ops.measure.samples import MODELS
 from vllm_moe_plugin.ops.measure.timing import Timing
-from vllm_moe_plugin.ops.spec import Shape, make_activation
+from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan import race
 from vllm_moe_plugin.plan.record import LayerRecord
-from vllm_moe_plugin.runners import HostRunner, RocmRunner, runner_on
+from vllm_moe_plugin.runners import Host, Rocm, platform_on
 from vllm_moe_plugin.tools import main, serving, survey
 from vllm_moe_plugin.tools.rivals import vllm_layer
 
@@ -77,7 +77,7 @@ def small(monkeypatch):
 
 
 def test_the_survey_runs_to_its_table_on_a_cpu(small, capsys, tmp_path):
-    small.setattr(HostRunner, "surveyed", ((("tiny", "bf16"), ("tiny", "Q4_K")), (1, 4)))
+    small.setattr(Host, "surveyed", ((("tiny", "bf16"), ("tiny", "Q4_K")), (1, 4)))
     assert main(["survey", "--plot", str(tmp_path / "times.png")]) == 0
     out = capsys.readouterr().out
     assert out.count("| tiny |") == 4 and "4 of 4 points" in out and (tmp_path / "times.png").stat().st_size
@@ -85,20 +85,20 @@ def test_the_survey_runs_to_its_table_on_a_cpu(small, capsys, tmp_path):
 
 
 def test_the_survey_keeps_its_budget(small, capsys):
-    small.setattr(HostRunner, "surveyed", ((("tiny", "bf16"),), (1, 4)))
-    assert survey.survey(runner_on(CPU), "torch", argparse.Namespace(budget=0, json=False, plot=None)) == 0
+    small.setattr(Host, "surveyed", ((("tiny", "bf16"),), (1, 4)))
+    assert survey.survey(platform_on(CPU), "torch", argparse.Namespace(budget=0, json=False, plot=None)) == 0
     assert "1 of 2 points" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("broken", [False, True])
 def test_the_survey_is_rehearsed_on_the_triton_kernels(small, capsys, broken):
-    formats = ["bf16"] if broken else [format for _, format in RocmRunner.surveyed[0]]
-    small.setattr(HostRunner, "surveyed", ([("tiny", format) for format in formats], (4,)))
-    small.setattr(HostRunner, "trial_sizes", lambda *_: [4])
+    formats = ["bf16"] if broken else [format for _, format in Rocm.surveyed[0]]
+    small.setattr(Host, "surveyed", ([("tiny", format) for format in formats], (4,)))
+    small.setattr(Host, "trial_sizes", lambda *_: [4])
     if broken:
         small.setattr(launches.BoundExperts, "__call__", lambda _, x, *rest, **__: x)
     assert (
-        survey.survey(runner_on(CPU), "triton", argparse.Namespace(budget=600, json=True, plot=None))
+        survey.survey(platform_on(CPU), "triton", argparse.Namespace(budget=600, json=True, plot=None))
         == broken
     )
     ours = [each for each in json.loads(capsys.readouterr().out)["results"] if each["contender"] == "plugin"]
@@ -107,8 +107,8 @@ def test_the_survey_is_rehearsed_on_the_triton_kernels(small, capsys, broken):
 
 
 def test_the_winner_is_timed_with_each_candidate_and_each_launch(small):
-    shape, card = Shape(4, 32, 16, 1), RocmRunner(PROFILES["gfx1151"], CPU)
-    record = LayerRecord(shape, make_activation("silu", True, False), Routing(1))
+    shape, card = Shape(4, 32, 16, 1), Rocm(PROFILES["gfx1151"], CPU)
+    record = LayerRecord.plain(shape, Routing(1))
     small.setattr(TritonBackend, "compile", lambda *_: None)
     # The last to be offered is the fastest.
     small.setattr(
@@ -128,7 +128,7 @@ def test_the_start_up_race_is_rehearsed(small):
     small.setattr(vllm_layer, "_one_rank", lambda: None)
     check = ("race", (Shape(4, 32, 32, 2), Routing(2)), lambda it: gpu_checks.races_real_vllm(it, (1, 5)))
     assert "vLLM was not timed" in gpu.run_checks([check], CPU)["race"]
-    small.setattr(HostRunner, "can_time", lambda _: True)
+    small.setattr(Host, "can_time", lambda _: True)
     assert gpu.run_checks([check], CPU) == {"race": "ok"}
 
 

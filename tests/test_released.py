@@ -13,10 +13,10 @@ from tests.ops.test_store import IN_FP8, VECTOR
 from tests.samples import by_phase
 from vllm_moe_plugin import ops, settings, tools
 from vllm_moe_plugin.ops.backends.base import KernelConfig
+from vllm_moe_plugin.ops.backends.plan import Plan, Span
 from vllm_moe_plugin.ops.formats import FORMATS
 from vllm_moe_plugin.plan import verdicts
-from vllm_moe_plugin.plan.plan import Plan, Span
-from vllm_moe_plugin.runners import runner_named
+from vllm_moe_plugin.runners import platform_named
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(STORED.glob("released-*.json"))}
@@ -57,7 +57,7 @@ def test_settings_formats_and_devices(release):
         assert name in envs.environment_variables
         assert list(settings.CHOICES.get(name, ()))[: len(choices)] == choices
     assert set(FORMATS) >= set(release["formats"])
-    assert [runner_named(name).device.name for name in release["devices"]] == release["devices"]
+    assert [platform_named(name).profile.name for name in release["devices"]] == release["devices"]
 
 
 @pytest.mark.parametrize("version", VERDICTS)

@@ -19,11 +19,11 @@ def register() -> None:
 
     settings.host()  # vLLM swallows what a platform hook raises, so a bad value is reported here
     settings.offloads()
-    active, runner = runners.acts_unasked(current_platform), runners.at_home(current_platform)
-    if runner is not None:
-        runner.before_patching()
+    active, home = runners.acts_unasked(current_platform), runners.at_home(current_platform)
+    if home is not None:
+        home.before_patching()
     problem = patches.apply(
-        ["startup", *(["runner", "weights"] if active else []), *(runner.patch_groups if runner else ())]
+        ["startup", *(["weights"] if active else []), *(home.patch_groups if home else ())]
     )
     if problem is None:
         # Apart from the rest: that package has its own releases, and most GGUF files need no patch.

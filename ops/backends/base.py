@@ -18,7 +18,7 @@ Choice = tuple[torch.Tensor, torch.Tensor]  # routing weights and ids
 Routed = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a layer's result, and its choice
 # From logits [tokens, E], a selection bias, and a mask of the rows that choose no expert.
 Router = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor | None], Choice]
-Device = Any  # a back end's own frozen description of its hardware, with a `name` and an `fp8` encoding
+AnyProfile = Any  # a back end's own frozen description of its hardware, with a `name` and an `fp8` encoding
 
 
 @dataclass(frozen=True)
@@ -78,35 +78,40 @@ class KernelConfig:
         return f"{name}, FP8 activations" if self.tiles and self.activation_quant else name
 
 
+def filled(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+    return result if out is None else out.copy_(result)
+
+
 class Backend:
     name: str
+    fills_output = False  # whether its runs take an output after the ids
     has_opaque_router = False
     weighs_before_rounding = False  # with the weight on the input, and activations in FP8
 
-    def describe(self, place: torch.device) -> Device:
-        """The hardware behind `place`, if this back end's choices depend on it."""
+    def describe(self, device: torch.device) -> AnyProfile:
+        """The hardware behind `device`, if this back end's choices depend on it."""
         return None
 
-    def edges(self, work: Work, device: Device) -> list[int]:
+    def edges(self, work: Work, profile: AnyProfile) -> list[int]:
         """Where each range of token counts ends, in order. One kernel serves a whole range."""
         return [DECODE_TOKENS, ANY_COUNT]
 
-    def candidates(self, work: Work, device: Device, tokens: int) -> list[KernelConfig]:
+    def candidates(self, work: Work, profile: AnyProfile, tokens: int) -> list[KernelConfig]:
         """For the range that ends at `tokens`, the likeliest to be fastest first. Raises Unsupported."""
         return [KernelConfig(self.name)]
 
-    def suggested(self, work: Work, device: Device, tokens: int, tiles: Tiles) -> KernelConfig | None:
+    def suggested(self, work: Work, profile: AnyProfile, tokens: int, tiles: Tiles) -> KernelConfig | None:
         """A candidate from tiles that someone else has tuned, if this back end can launch them."""
         return None
 
-    def prepare(self, experts: Experts, work: Work, device: Device, kernel: KernelConfig) -> Run:
+    def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
         """Do all that does not depend on the tokens. Raises Unsupported."""
         raise NotImplementedError
 
     def prepare_scattered(
-        self, experts: Experts, places: torch.Tensor, work: Work, device: Device, kernel: KernelConfig
+        self, experts: Experts, entries: torch.Tensor, work: Work, profile: AnyProfile, kernel: KernelConfig
     ) -> Run | None:
-        """For tables in which row `places[e]` holds the layer's row e, if this back end can read those."""
+        """For tables in which row `entries[e]` holds the layer's row e, if this back end can read those."""
         return None
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
@@ -127,7 +132,7 @@ class Backend:
     def compile(self, runs: Iterable[tuple[Run, int]]) -> None:
         """Build ahead, side by side, what each run would compile when first given that many tokens."""
 
-    def is_opaque(self, place: torch.device) -> bool:
+    def is_opaque(self, device: torch.device) -> bool:
         """Whether a compiler must not look inside, because the code reads the token count or the ids."""
         return False
 

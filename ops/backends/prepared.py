@@ -4,22 +4,19 @@ vLLM traces a model once and drops the guards, so a Python branch outside the op
 """
 
 import ast
-import bisect
-import copy
 import functools
-import hashlib
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from ..checks import check_choice, constant
 from ..formats import KINDS
 from ..spec import Activation, Experts, Work
-from .base import Backend, Device, KernelConfig, Run
+from .base import Backend, Run, filled
 from .hpu import HpuBackend
+from .plan import SERVING, Plan, Span
 from .reference import ReferenceBackend
 from .torch import TorchBackend
 from .triton import TritonBackend
@@ -27,71 +24,71 @@ from .triton import TritonBackend
 BACKENDS = {each.name: each for each in (ReferenceBackend(), TorchBackend(), TritonBackend(), HpuBackend())}
 OTHER_TENSORS = ("gate_up_bias", "down_bias", "expert_map")
 
-# A graph can carry only a recipe's key. Planning repeats at every start, so a cached graph finds it too.
-_recipes: dict[str, "Recipe"] = {}
+T = TypeVar("T")
 _bound: "weakref.WeakValueDictionary[object, Prepared]" = weakref.WeakValueDictionary()
 
 
-def backend_named(name: str, place: torch.device) -> Backend:
+def backend_named(name: str, device: torch.device) -> Backend:
     check_choice("backend", name, ("auto", *BACKENDS))
-    return BACKENDS[{"cuda": "triton", "hpu": "hpu"}.get(place.type, "torch") if name == "auto" else name]
+    return BACKENDS[{"cuda": "triton", "hpu": "hpu"}.get(device.type, "torch") if name == "auto" else name]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """A kernel for each range of token counts, by where the range ends."""
+def fitted(plan: Plan | Backend, experts: Experts, top_k: int, x: torch.Tensor) -> Plan:
+    """Tiles hold only for what they were chosen for, which a conversion may have changed."""
+    if isinstance(plan, Backend):
+        return Plan.of(plan, Work.of(experts, top_k, x.dtype), plan.describe(x.device))
+    work = Work.of(experts, top_k, x.dtype, plan.work.distinct)
+    return plan if work == plan.work else Plan.of(backend_of(plan), work, plan.profile)
 
-    work: Work
-    device: Device
-    steps: tuple[tuple[int, KernelConfig], ...]
-    key: str = field(default="", compare=False, repr=False)
 
-    @classmethod
-    def default(cls, backend: Backend, work: Work, device: Device) -> "Recipe":
-        edges = backend.edges(work, device)
-        return cls(work, device, tuple((last, backend.candidates(work, device, last)[0]) for last in edges))
-
-    def registered(self) -> "Recipe":
-        key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
-        # Layers share it. A part shared with only the first of them would cost Dynamo a second graph.
-        return _recipes.setdefault(key, Recipe(copy.deepcopy(self.work), self.device, self.steps, key))
-
-    @property
-    def backend(self) -> Backend:
-        return BACKENDS[self.steps[0][1].backend]
-
-    def fitted(self, experts: Experts, top_k: int, dtype: torch.dtype) -> "Recipe":
-        """Tiles hold only for what they were chosen for, which a conversion may have changed."""
-        work = Work.of(experts, top_k, dtype, self.work.distinct)
-        return self if work == self.work else Recipe.default(self.backend, work, self.device)
+def backend_of(plan: Plan | Backend) -> Backend:
+    return plan if isinstance(plan, Backend) else BACKENDS[plan.spans[0].kernels[0].backend]
 
 
 class Prepared:
-    def __init__(self, experts: Experts, recipe: Recipe) -> None:
-        self.experts, self.recipe = experts, recipe
-        self._edges = [last for last, _ in recipe.steps]
-        self._runs: list[Run | None] = [None] * len(self._edges)
+    """The experts alone: from tokens, routing weights and ids, into an output."""
+
+    def __init__(self, experts: Experts, plan: Plan) -> None:
+        self.experts, self.plan, self.backend = experts, plan, backend_of(plan)
+        self._runs: dict[int, Run] = {}
 
     def ready(self) -> "Prepared":
         """Bind every range now, and let the custom op find the result."""
-        for place in range(len(self._edges)):
-            self._bind(place)
+        for span in self.plan.spans:
+            self.run_for(span.last)
         layout, tensors = flatten(self.experts)
-        _bound[layout, self.recipe.key, fingerprint(tensors)] = self
+        _bound[layout, self.plan.key, fingerprint(tensors)] = self
         return self
 
-    def _bind(self, place: int) -> Run:
-        kernel = self.recipe.steps[place][1]
-        run = BACKENDS[kernel.backend].prepare(self.experts, self.recipe.work, self.recipe.device, kernel)
-        self._runs[place] = run
-        return run
-
     def run_for(self, tokens: int) -> Run:
-        place = bisect.bisect_left(self._edges, tokens)
-        return self._runs[place] or self._bind(place)
+        if (span := self.plan.at(tokens)).last not in self._runs:
+            self._runs[span.last] = _bind(self.experts, self.plan, span)
+        return self._runs[span.last]
 
-    def __call__(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return self.run_for(x.shape[0])(x, weights, ids)
+    def __call__(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        run: Any = self.run_for(x.shape[0])
+        return run(x, weights, ids, out) if self.backend.fills_output else filled(out, run(x, weights, ids))
+
+
+def _bind(experts: Experts, plan: Plan, span: Span) -> Run:
+    return backend_of(plan).prepare(experts, plan.work, plan.profile, span.kernels[0])
+
+
+class Binding(Generic[T]):
+    """Something built from tensors, and built again once one of them has moved or a fact has changed."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+
+    def get(self, tensors: Iterable[torch.Tensor], facts: object, build: Callable[[], T]) -> T:
+        if (key := (fingerprint(tensors), facts)) != self._key:
+            self._value, self._key = build(), key
+        return self._value
+
+    def forget(self) -> None:
+        self._key = None
 
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> tuple[object, ...]:
@@ -100,26 +97,14 @@ def fingerprint(tensors: Iterable[torch.Tensor]) -> tuple[object, ...]:
 
 
 def run_traced(
-    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, plan: Recipe | Backend
+    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, plan: Plan | Backend
 ) -> torch.Tensor:
     """What a compiler sees of a call: the kernel's own operations, or one op."""
-    backend = plan.backend if isinstance(plan, Recipe) else plan
-    if backend.is_opaque(x.device):
+    if backend_of(plan).is_opaque(x.device):
         layout, tensors = flatten(experts)
-        return _op(x, weights, ids, tensors, layout, plan.key if isinstance(plan, Recipe) else plan.name)
-    recipe = _recipe(plan, experts, x, ids.shape[1])
-    for last, kernel in recipe.steps:
-        if x.shape[0] <= last:
-            return BACKENDS[kernel.backend].prepare(experts, recipe.work, recipe.device, kernel)(
-                x, weights, ids
-            )
-    raise ValueError(f"x has {x.shape[0]} tokens; use at most {recipe.steps[-1][0]}")
-
-
-def _recipe(plan: Recipe | Backend, experts: Experts, x: torch.Tensor, top_k: int) -> Recipe:
-    if isinstance(plan, Recipe):
-        return plan.fitted(experts, top_k, x.dtype)
-    return Recipe.default(plan, Work.of(experts, top_k, x.dtype), plan.describe(x.device))
+        return _op(x, weights, ids, tensors, layout, plan.key if isinstance(plan, Plan) else plan.name)
+    plan = fitted(plan, experts, ids.shape[1], x)
+    return _bind(experts, plan, plan.at(x.shape[0]))(x, weights, ids)
 
 
 def flatten(experts: Experts) -> tuple[str, list[torch.Tensor]]:
@@ -154,7 +139,7 @@ def prepared_from(
     if prepared := _bound.get((layout, plan, fingerprint(tensors))):
         return prepared
     experts = _unflatten(layout, tensors)
-    return Prepared(experts, _recipe(BACKENDS.get(plan) or _recipes[plan], experts, x, top_k))
+    return Prepared(experts, fitted(BACKENDS.get(plan) or SERVING[plan], experts, top_k, x))
 
 
 @torch.library.custom_op("vllm_moe::experts", mutates_args=())

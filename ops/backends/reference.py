@@ -6,7 +6,7 @@ import torch
 
 from ..formats import Weight
 from ..spec import Experts, Routing, SharedSlots, Work
-from .base import Backend, Device, KernelConfig, Router, Run
+from .base import AnyProfile, Backend, KernelConfig, Router, Run
 from .torch.activation import activate
 from .torch.router import fill_slots, score
 
@@ -14,7 +14,7 @@ from .torch.router import fill_slots, score
 class ReferenceBackend(Backend):
     name = "reference"
 
-    def prepare(self, experts: Experts, work: Work, device: Device, kernel: KernelConfig) -> Run:
+    def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
         return lambda x, weights, ids: run_reference(x, experts, weights, ids)
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:

@@ -10,7 +10,8 @@ import torch
 from ..checks import constant
 from ..spec import Experts, Routing, SharedSlots
 from .base import Backend, Choice, Routed
-from .prepared import BACKENDS, Prepared, Recipe, flatten, prepared_from
+from .plan import Plan
+from .prepared import BACKENDS, Prepared, flatten, prepared_from
 
 # From a token count to the rows that only pad this step's batch, if any do. The framework sets it.
 padding_rows: Callable[[int], torch.Tensor | None] = lambda tokens: None  # noqa: E731
@@ -47,19 +48,19 @@ class BoundRouter:
         self, experts: Prepared, x: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None
     ) -> Routed:
         run = experts.run_for(x.shape[0])
-        return experts.recipe.backend.route_and_run(self._run, run, x, logits, bias, self._padding(logits))
+        return experts.backend.route_and_run(self._run, run, x, logits, bias, self._padding(logits))
 
     def traced_with(
         self,
         experts: Experts,
-        recipe: Recipe,
+        plan: Plan,
         x: torch.Tensor,
         logits: torch.Tensor,
         bias: torch.Tensor | None,
     ) -> Routed:
         """What a compiler sees of `joined_with`."""
         layout, tensors = flatten(experts)
-        return _layer_op(x, logits, bias, self.slots, self._options, tensors, layout, recipe.key)
+        return _layer_op(x, logits, bias, self.slots, self._options, tensors, layout, plan.key)
 
 
 @functools.cache

@@ -153,7 +153,7 @@ class LoadedIntWeight(IntWeight):
         return []
 
     def _check_storage(self) -> None:
-        signed = (torch.int8,) * (self.bits == 8 and self.zero is None)
+        signed = (torch.int8,) if self.bits == 8 and self.zero is None else ()
         check_choice("the dtype of the integer weights", self.data.dtype, (torch.uint8, *signed))
         if self.zero is not None:
             check_choice("the dtype of the zero points", self.zero.dtype, (torch.uint8, torch.int32))

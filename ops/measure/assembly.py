@@ -77,8 +77,8 @@ def read_instructions(assembly: str, is_weight_load: IsWeightLoad) -> list[Instr
             block, loop = label[1], ""
         if header := re.search(r"in Loop: Header=(\w+)|This (?:Inner )?Loop Header", line):
             loop = header[1] or block
-        elif place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
-            source = files[place[1]], int(place[2])
+        elif location := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
+            source = files[location[1]], int(location[2])
         elif re.match(r"\t[a-z]+_\w+", line):
             load = LOAD.match(line.strip())
             bits = LOAD_BITS.get(load[1], 8) if load and is_weight_load(*source) else 0

@@ -69,12 +69,12 @@ def audit_case(case: Case) -> list[Finding]:
     profile, shape, tokens = case.profile, case.shape, case.tokens
     compile_for(profile)
     offered = [case.tiles] if case.tiles else offered_tiles(shape, tokens, profile)
-    launches, places = offload.meta_launches(shape, case.resident) if case.resident else ([], None)
+    launches, entries = offload.meta_launches(shape, case.resident) if case.resident else ([], None)
     if case.resident:  # the pool needs the ids before the schedule does
         launches += meta_launches(shape, tokens, offered[0], profile, routing=case.routing)[:1]
     for tiles in offered if case.candidates else offered[:1]:
         launches += meta_launches(
-            shape, tokens, tiles, profile, places, None if case.resident else case.routing
+            shape, tokens, tiles, profile, entries, None if case.resident else case.routing
         )
 
     findings = {}

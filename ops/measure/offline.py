@@ -44,7 +44,7 @@ def meta_launches(
     tokens: int,
     tiles: Tiles,
     profile: Profile,
-    places: torch.Tensor | None = None,
+    entries: torch.Tensor | None = None,
     routing: Routing | None = None,
     **options: Any,
 ) -> list[Launch]:
@@ -55,5 +55,5 @@ def meta_launches(
     if routing is not None:
         logits = sampler.normal(tokens, shape.id_count)
         router = FusedRouter(routing).launch(logits, logits[0] if routing.scoring == "sigmoid" else None)
-    bound = BoundExperts(sampler.experts(shape, **options), shape, profile, tiles, places)
+    bound = BoundExperts(sampler.experts(shape, **options), shape, profile, tiles, entries)
     return list(bound.launches(x, weights, weights.int(), torch.empty_like(x), router))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ..backends.base import Run
-from ..backends.prepared import BACKENDS, Prepared, Recipe
+from ..backends.plan import Plan
+from ..backends.prepared import BACKENDS, Prepared
 from ..backends.triton.launch import Launch
 from ..checks import DTYPES
 from ..front import route
@@ -58,15 +59,15 @@ def time_offload(
     sampler, chosen, dtype = Sampler(device), BACKENDS[backend], DTYPES[shape.dtype]
     resident = sampler.experts(shape)
     host, x = on_host(resident, device.type == "cuda"), sampler.normal(1, shape.hidden, dtype=dtype)
-    recipe = Recipe.default(chosen, Work.of(resident, shape.top_k, dtype), chosen.describe(device))
+    plan = Plan.of(chosen, Work.of(resident, shape.top_k, dtype), chosen.describe(device))
     choices = [route(sampler.logits(1, shape.id_count, skewed=True), routing) for _ in range(STEPS)]
     part, whole = (
         Pool([host], slots, device) for slots in (max(1, round(share * shape.experts)), shape.experts)
     )
     runs: list[Run] = [
-        Prepared(resident, recipe),
-        *(each.layers[0].prepare(recipe) for each in (whole, part)),
-        Prepared(host, recipe),
+        Prepared(resident, plan),
+        *(each.layers[0].prepare(plan) for each in (whole, part)),
+        Prepared(host, plan),
     ]
     for choice, run in itertools.product(choices, runs[1:]):
         if not torch.equal(run(x, *choice), runs[0](x, *choice)):
@@ -76,7 +77,7 @@ def time_offload(
     on_card, all_hit, pooled, over_link = (each.median_us for each in time_side_by_side(calls, device))
 
     whole.clear()
-    layer, target = whole.layers[0], whole.shelves[0].rows
+    layer, target = whole.layers[0], whole.partitions[0].rows
     copies: list[Callable[[], object]] = [
         functools.partial(layer.mover(backend == "triton").stage, target, everything=True),
         lambda: [
@@ -91,7 +92,7 @@ def time_offload(
 
 
 def meta_launches(shape: Shape, share: float) -> tuple[list[Launch], torch.Tensor]:
-    """The pool's own launches, for a model of many layers, and a layer's map of places."""
+    """The pool's own launches, for a model of many layers, and a layer's map of entries."""
     from ..offload.kernels import TritonMover
 
     experts, meta = Sampler("meta").experts(shape), torch.device("meta")
@@ -99,4 +100,4 @@ def meta_launches(shape: Shape, share: float) -> tuple[list[Launch], torch.Tenso
     mover, ids = layer.mover(in_triton=True), torch.empty(1, shape.top_k, dtype=torch.int32, device=meta)
     assert isinstance(mover, TritonMover) and layer.staging
     launches = [mover.planning(ids, True, False), mover.admitting, mover.staging(layer.staging, False)]
-    return launches, layer.shelf.state.slot_of[0]
+    return launches, layer.partition.state.entry_of[0]

@@ -63,8 +63,8 @@ def time_side_by_side(
     rounds = []
     for sample in range(samples):
         order = range(len(runs))[:: -1 if sample % 2 else 1]  # so that nobody always inherits the same cache
-        taken_now = {place: seconds(runs[place], repeats[place]) for place in order}
-        rounds.append([taken_now[place] for place in range(len(runs))])
+        taken_now = {index: seconds(runs[index], repeats[index]) for index in order}
+        rounds.append([taken_now[index] for index in range(len(runs))])
     timings = []
     for calls, taken in zip(contenders, zip(*rounds, strict=True), strict=True):
         each = [1e6 * value / len(calls) for value in taken]

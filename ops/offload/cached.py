@@ -7,9 +7,9 @@ import weakref
 import torch
 
 from ..backends.base import Backend, Run
-from ..backends.prepared import BACKENDS, Recipe, fingerprint
+from ..backends.prepared import BACKENDS, Binding, fitted
 from ..checks import check_choice, check_type
-from ..spec import Experts, Work
+from ..spec import Experts
 from .pool import Pool
 from .tables import compact
 
@@ -32,13 +32,11 @@ class CachedExperts:
         )
         self.experts, self.device = experts, torch.empty(0, device=device).device
         self.pool = Pool([compact(experts)], slots, self.device)
-        self.slots, self._key = self.pool.slots, next(_keys)
-        self._runs: dict[tuple[object, ...], Run] = {}
-        self._lock, self._state = threading.Lock(), _state_of(experts)
+        self.slots, self._key = self.pool.entries, next(_keys)
+        self._lock, self._binding = threading.Lock(), Binding[dict[object, Run]]()
         _alive[self._key] = self
-        weakref.finalize(
-            self, self.pool.layers.clear
-        )  # they refer to the pool, which would wait for a collection
+        # The layers refer to the pool, which would wait for a collection.
+        weakref.finalize(self, self.pool.layers.clear)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy has a pool of its own, and starts empty."""
@@ -55,30 +53,26 @@ class CachedExperts:
 
     def clear(self) -> None:
         with self._lock:
-            self._start_afresh(_state_of(self.experts))
+            self._binding.forget()
 
-    def _start_afresh(self, state: object) -> None:
+    def _start_afresh(self) -> dict[object, Run]:
         self.pool.clear()
         self.pool.layers[0].point_at(compact(self.experts))
-        self._runs.clear()
-        self._state = state
+        return {}
 
     def run(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, backend: Backend
     ) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return _op(x, weights, ids, self._key, backend.name)
-        device = backend.describe(x.device)
         with self._lock, torch.no_grad():
-            if (state := _state_of(self.experts)) != self._state:
-                self._start_afresh(state)
-            if (case := (backend, device, ids.shape[1], x.dtype)) not in self._runs:
-                recipe = Recipe.default(backend, Work.of(self.experts, ids.shape[1], x.dtype), device)
-                self._runs[case] = self.pool.layers[0].prepare(recipe)
-            return self._runs[case](x, weights, ids)
+            runs = self._binding.get(self.experts.tensors, _writes_to(self.experts), self._start_afresh)
+            if (case := (backend, backend.describe(x.device), ids.shape[1], x.dtype)) not in runs:
+                runs[case] = self.pool.layers[0].prepare(fitted(backend, self.experts, ids.shape[1], x))
+            return runs[case](x, weights, ids)
 
 
-def _state_of(experts: Experts) -> object:
+def _writes_to(experts: Experts) -> object:
     """Changes with any write that torch counts. A few values of each expert show most of the others."""
     tensors = experts.tensors
     versions = [None if each.is_inference() else each._version for each in tensors]
@@ -87,11 +81,7 @@ def _state_of(experts: Experts) -> object:
         for each in tensors
         if each.is_cpu and each.dim()
     ]
-    return (
-        fingerprint(tensors),
-        versions,
-        [each.contiguous().view(torch.uint8).numpy().tobytes() for each in probes],
-    )
+    return versions, [each.contiguous().view(torch.uint8).numpy().tobytes() for each in probes]
 
 
 # It declares no writes: the result never depends on the pool, so calls may run in any order.

@@ -38,26 +38,26 @@ def _admit(
     missing: tl.tensor,
     LAYERS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    ENTRIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    row, slot = tl.arange(0, missing.shape[0]), tl.arange(0, BLOCK)
-    owner = tl.load(state.owner + slot, slot < SLOTS, 0)
+    row, entry = tl.arange(0, missing.shape[0]), tl.arange(0, BLOCK)
+    owner = tl.load(state.owner + entry, entry < ENTRIES, 0)
     score = tl.load(state.score + owner, owner >= 0, 0)
     chance = score - score // LAST_CALL + (score & 1) * (CERTAIN // LAST_CALL)
     wait = (owner // EXPERTS + LAYERS - layer - 1) % LAYERS + (LAYERS * CERTAIN) // (chance + 1)
     wait = tl.where(owner < 0, FREE, tl.where((owner // EXPERTS == layer) & ((score & 1) == 1), -1, wait))
-    wait = tl.where(slot < SLOTS, wait, -1)
+    wait = tl.where(entry < ENTRIES, wait, -1)
     count = tl.minimum(tl.sum(missing.to(tl.int32)), tl.sum((wait >= 0).to(tl.int32)))
     tl.debug_barrier()
     for job in range(count):
         victim, taken = tl.argmax(wait, 0, tie_break_left=True), tl.min(tl.where(missing, row, EXPERTS))
-        evicted = tl.sum(tl.where(slot == victim, owner, 0))
-        tl.store(state.slot_of + evicted, -1, evicted >= 0)
-        tl.store(state.slot_of + layer * EXPERTS + taken, victim)
+        evicted = tl.sum(tl.where(entry == victim, owner, 0))
+        tl.store(state.entry_of + evicted, -1, evicted >= 0)
+        tl.store(state.entry_of + layer * EXPERTS + taken, victim)
         tl.store(state.owner + victim, layer * EXPERTS + taken)
         tl.store(state.jobs + 1 + job, taken)
-        wait, missing = tl.where(slot == victim, -1, wait), missing & (row != taken)
+        wait, missing = tl.where(entry == victim, -1, wait), missing & (row != taken)
     return count
 
 
@@ -70,10 +70,10 @@ def plan(
     admit: int,
     prefetched: int,
     LAYERS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    ENTRIES: tl.constexpr,
     BINS: tl.constexpr,
     BLOCK_IDS: tl.constexpr,
-    BLOCK_SLOTS: tl.constexpr,
+    BLOCK_ENTRIES: tl.constexpr,
 ) -> None:
     """One program. Its waves meet wherever one writes what another reads."""
     lane, row, uses = tl.arange(0, BLOCK_IDS), tl.arange(0, BINS), tl.zeros((BINS,), tl.int32)
@@ -81,7 +81,10 @@ def plan(
         named = local_expert(slots, (first + lane) // slots.TOP_K, (first + lane) % slots.TOP_K, tokens)
         uses += tl.histogram(tl.where(named < 0, slots.EXPERTS, named), BINS)
     real, at, which = row < slots.EXPERTS, layer * slots.EXPERTS + row, tl.arange(0, 4)
-    needed, absent = ((uses > 0) & real).to(tl.int32), (tl.load(state.slot_of + at, real, 0) < 0).to(tl.int32)
+    needed, absent = (
+        ((uses > 0) & real).to(tl.int32),
+        (tl.load(state.entry_of + at, real, 0) < 0).to(tl.int32),
+    )
     score, counts = tl.load(state.score + at, real, 0), tl.load(state.counts + which, which < 3, 0)
     misses = tl.sum(needed * absent)
     copied = tl.where(prefetched != 0, tl.sum(absent), misses)
@@ -96,7 +99,7 @@ def plan(
         count = 0
         if misses > 0:
             tl.debug_barrier()
-            count = _admit(state, layer, needed * absent > 0, LAYERS, slots.EXPERTS, SLOTS, BLOCK_SLOTS)
+            count = _admit(state, layer, needed * absent > 0, LAYERS, slots.EXPERTS, ENTRIES, BLOCK_ENTRIES)
         tl.store(state.jobs, count)
 
 
@@ -111,10 +114,10 @@ def _copy(source: tl.tensor, target: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.c
 def admit(state: State, tables: tl.tuple, first: int, BLOCK: tl.constexpr) -> None:
     for job in range(tl.load(state.jobs)):
         row = tl.load(state.jobs + 1 + job).to(tl.int64)
-        slot = tl.load(state.slot_of + first + row).to(tl.int64)
+        entry = tl.load(state.entry_of + first + row).to(tl.int64)
         for index in tl.static_range(len(tables)):
             table = tables[index]
-            _copy(table.host + row * table.HOST_STRIDE, table.pool + slot * table.STRIDE, table.WORDS, BLOCK)
+            _copy(table.host + row * table.HOST_STRIDE, table.pool + entry * table.STRIDE, table.WORDS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["first", "everything"])
@@ -123,14 +126,14 @@ def stage(
 ) -> None:
     for each in range(EXPERTS):
         if (tl.load(state.needed + each) | everything) != 0:
-            row, slot = tl.cast(each, tl.int64), tl.load(state.slot_of + first + each).to(tl.int64)
+            row, entry = tl.cast(each, tl.int64), tl.load(state.entry_of + first + each).to(tl.int64)
             for index in tl.static_range(len(tables)):
                 table = tables[index]
                 target = table.target + row * table.STRIDE
-                if slot < 0:
+                if entry < 0:
                     _copy(table.host + row * table.HOST_STRIDE, target, table.WORDS, BLOCK)
                 else:
-                    _copy(table.pool + slot * table.STRIDE, target, table.WORDS, BLOCK)
+                    _copy(table.pool + entry * table.STRIDE, target, table.WORDS, BLOCK)
 
 
 def _table(host: torch.Tensor, pool: torch.Tensor, target: torch.Tensor) -> Table:
@@ -149,7 +152,7 @@ def _table(host: torch.Tensor, pool: torch.Tensor, target: torch.Tensor) -> Tabl
 class TritonMover(policy.Mover):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.device, (self.layers, self.count) = self.state.owner.device, self.state.slot_of.shape
+        self.device, (self.layers, self.count) = self.state.owner.device, self.state.entry_of.shape
         self.grid, block = ((1,), 1 << 16) if self.device.type == "cpu" else ((COPY_PROGRAMS,), COPY_BLOCK)
         self.copying = dict(state=self.state, first=self.layer * self.count, BLOCK=block, num_warps=4)
         self.admitting = Launch(admit, self.grid, dict(self.copying, tables=self._tables(self.pool)))
@@ -168,9 +171,9 @@ class TritonMover(policy.Mover):
             admit=int(admit),
             prefetched=int(prefetched),
         )
-        arguments.update(LAYERS=self.layers, SLOTS=count, BINS=next_power_of_2(max(self.count + 1, 64)))
+        arguments.update(LAYERS=self.layers, ENTRIES=count, BINS=next_power_of_2(max(self.count + 1, 64)))
         arguments.update(
-            BLOCK_IDS=512, BLOCK_SLOTS=next_power_of_2(count), num_warps=8 if count <= 8192 else 16
+            BLOCK_IDS=512, BLOCK_ENTRIES=next_power_of_2(count), num_warps=8 if count <= 8192 else 16
         )
         return Launch(plan, (1,), arguments)
 

@@ -1,11 +1,10 @@
-"""Slots that layers share.
+"""Entries that layers share.
 
-Decode admits what it misses, and the Triton kernels read the slots in place. Any other call is staged: the
+Decode admits what it misses, and the Triton kernels read the entries in place. Any other call is staged: the
 experts that it needs are copied to their usual rows of a whole table, from the pool where they are in it.
-Either way the kernels and their order of sums are the resident layer's, so the result is too, bit for bit.
+Either way a kernel sums in the order that it has on resident tables, so gives the same bits.
 """
 
-import bisect
 import contextlib
 import functools
 import threading
@@ -15,8 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends.base import DECODE_TOKENS, Run
-from ..backends.prepared import Prepared, Recipe, fingerprint
+from ..backends.base import DECODE_TOKENS, filled
+from ..backends.plan import Plan
+from ..backends.prepared import Binding, Prepared, backend_of
 from ..spec import Experts
 from .policy import Mover, State
 from .tables import as_rows, carved, held_in, layout_of, tables_of
@@ -32,40 +32,42 @@ class Counts(NamedTuple):
     bytes_copied: int  # from the host
 
 
-class Shelf:
-    """The slots of the layers whose experts have the same size."""
+class Partition:
+    """The entries of the layers whose experts have the same size."""
 
     def __init__(
-        self, layout: tuple[int, ...], layers: int, experts: int, slots: int, device: torch.device
+        self, layout: tuple[int, ...], layers: int, experts: int, entries: int, device: torch.device
     ) -> None:
-        self.layout, self.slots, self.state = layout, slots, State.empty(layers, experts, slots, device)
-        self.memory = torch.empty(slots * sum(layout), dtype=torch.uint8, device=device)
-        self.rows = carved(self.memory, layout, slots)
+        self.layout, self.entries, self.state = layout, entries, State.empty(layers, experts, entries, device)
+        self.memory = torch.empty(entries * sum(layout), dtype=torch.uint8, device=device)
+        self.rows = carved(self.memory, layout, entries)
 
 
 class Pool:
     """`layers` are in the order that they run. Each kind of layer gets the same share of its experts."""
 
     @torch.inference_mode(False)  # or it could be written only in that mode
-    def __init__(self, layers: Sequence[Experts], slots: int, device: torch.device) -> None:
+    def __init__(self, layers: Sequence[Experts], entries: int, device: torch.device) -> None:
         self.device, kinds = device, defaultdict(list)
-        for place, experts in enumerate(layers):
-            kinds[layout_of(experts), experts.matrices[1].shape[0]].append(place)
-        self.total = sum(count * len(places) for (_, count), places in kinds.items())
-        self.shelves: list[Shelf] = []
-        found: dict[int, tuple[Shelf, int]] = {}
-        for (layout, count), places in kinds.items():
-            own = max(1, min(slots, self.total) * count * len(places) // self.total)
-            self.shelves.append(shelf := Shelf(layout, len(places), count, own, device))
-            found |= {place: (shelf, index) for index, place in enumerate(places)}
-        self.slots = sum(shelf.slots for shelf in self.shelves)
+        for position, experts in enumerate(layers):
+            kinds[layout_of(experts), experts.matrices[1].shape[0]].append(position)
+        self.total = sum(count * len(positions) for (_, count), positions in kinds.items())
+        self.partitions: list[Partition] = []
+        found: dict[int, tuple[Partition, int]] = {}
+        for (layout, count), positions in kinds.items():
+            own = max(1, min(entries, self.total) * count * len(positions) // self.total)
+            self.partitions.append(partition := Partition(layout, len(positions), count, own, device))
+            found |= {position: (partition, index) for index, position in enumerate(positions)}
+        self.entries = sum(partition.entries for partition in self.partitions)
         # A lone layer borrows staging memory for a call, or it would hold more than the layer itself.
         size = max(count * sum(layout) for layout, count in kinds)
         self.staging = [
             torch.empty(size, dtype=torch.uint8, device=device)
             for _ in range(STAGED_LAYERS * (len(layers) > 1))
         ]
-        self.layers = [CachedLayer(self, place, *found[place], each) for place, each in enumerate(layers)]
+        self.layers = [
+            CachedLayer(self, position, *found[position], each) for position, each in enumerate(layers)
+        ]
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and self.staging else None
         self._lock, self._interrupted = threading.RLock(), False
         self._last_stream: torch.cuda.Stream | None = None
@@ -74,13 +76,16 @@ class Pool:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (*self.staging, *(shelf.memory for shelf in self.shelves)))
+        return sum(
+            each.nbytes for each in (*self.staging, *(partition.memory for partition in self.partitions))
+        )
 
     def counts(self) -> Counts:
         """Waits for the device."""
-        counts = self._asleep or [shelf.state.counts for shelf in self.shelves]
+        counts = self._asleep or [partition.state.counts for partition in self.partitions]
         found = [
-            (*each.tolist(), sum(shelf.layout)) for each, shelf in zip(counts, self.shelves, strict=True)
+            (*each.tolist(), sum(partition.layout))
+            for each, partition in zip(counts, self.partitions, strict=True)
         ]
         hits, misses, *_ = map(sum, zip(*found, strict=True))
         return Counts(hits, misses, sum(copied * size for *_, copied, size in found))
@@ -103,21 +108,23 @@ class Pool:
         """After the tables have changed. In place, because a captured graph holds the addresses."""
         with self._lock:
             self.take_prefetched()
-            for shelf in () if self._asleep else self.shelves:
-                shelf.state.clear()
+            for partition in () if self._asleep else self.partitions:
+                partition.state.clear()
 
     def sleep(self) -> None:
-        self._asleep = self._asleep or [shelf.state.counts.to("cpu", copy=True) for shelf in self.shelves]
+        self._asleep = self._asleep or [
+            partition.state.counts.to("cpu", copy=True) for partition in self.partitions
+        ]
 
     def wake(self) -> None:
-        for shelf, counts in zip(self.shelves, self._asleep or (), strict=False):
-            shelf.state.counts.copy_(counts)
+        for partition, counts in zip(self.partitions, self._asleep or (), strict=False):
+            partition.state.counts.copy_(counts)
         self._asleep = None
         self.clear()
 
     def forget_counts(self) -> None:
-        for shelf in self.shelves:
-            shelf.state.counts.zero_()
+        for partition in self.partitions:
+            partition.state.counts.zero_()
 
     def prefetch(self, layer: "CachedLayer", in_triton: bool) -> None:
         if self._stream is None:
@@ -132,7 +139,7 @@ class Pool:
         self._ahead = layer
 
     def take_prefetched(self) -> "CachedLayer | None":
-        """Every call starts here, so none changes a slot that a copy is still reading."""
+        """Every call starts here, so none changes an entry that a copy is still reading."""
         ahead, self._ahead = self._ahead, None
         if ahead is not None and self._stream is not None:
             if torch.cuda.is_current_stream_capturing():
@@ -142,18 +149,21 @@ class Pool:
 
 
 class CachedLayer:
-    def __init__(self, pool: Pool, place: int, shelf: Shelf, index: int, experts: Experts) -> None:
-        self.pool, self.place, self.shelf, self.index = pool, place, shelf, index
+    def __init__(self, pool: Pool, position: int, partition: Partition, index: int, experts: Experts) -> None:
+        self.pool, self.position, self.partition, self.index = pool, position, partition, index
         self.count = experts.matrices[1].shape[0]
         self.staging = (
-            carved(pool.staging[place % STAGED_LAYERS], shelf.layout, self.count) if pool.staging else None
+            carved(pool.staging[position % STAGED_LAYERS], partition.layout, self.count)
+            if pool.staging
+            else None
         )
-        self.point_at(experts)
+        self._binding = Binding[None]()
+        self._binding.get(experts.tensors, (), lambda: self.point_at(experts))
 
     def point_at(self, experts: Experts) -> None:
-        if (layout_of(experts), experts.matrices[1].shape[0]) != (self.shelf.layout, self.count):
+        if (layout_of(experts), experts.matrices[1].shape[0]) != (self.partition.layout, self.count):
             raise ValueError("offloaded experts have changed their size or format; load the model afresh")
-        self.experts, self.bound_to, device = experts, fingerprint(experts.tensors), self.pool.device
+        self.experts, device = experts, self.pool.device
         self.host = [as_rows(table) for table in tables_of(experts)]
         if device.type == "cuda":  # a kernel can read only pinned memory
             self.host = [
@@ -161,15 +171,17 @@ class CachedLayer:
                 for rows in self.host
             ]
         self.placed = functools.cache(lambda tensor: tensor.to(device))
-        self.pooled = held_in(experts, self.shelf.rows, self.placed)
+        self.pooled = held_in(experts, self.partition.rows, self.placed)
         self._movers: dict[bool, Mover] = {}
 
-    def follow(self, experts: Experts) -> bool:
-        """Whether a tensor had been replaced, in which case the pool starts afresh."""
-        if changed := self.bound_to != fingerprint(experts.tensors):
+    def follow(self, experts: Experts) -> None:
+        """If a tensor has been replaced, the pool starts afresh."""
+
+        def start_afresh() -> None:
             self.pool.clear()
             self.point_at(experts)
-        return changed
+
+        self._binding.get(experts.tensors, (), start_afresh)
 
     def mover(self, in_triton: bool) -> Mover:
         if in_triton not in self._movers:
@@ -179,7 +191,7 @@ class CachedLayer:
 
                 kind = kernels.TritonMover
             self._movers[in_triton] = kind(
-                self.shelf.state, self.index, self.pooled.expert_map, self.host, self.shelf.rows
+                self.partition.state, self.index, self.pooled.expert_map, self.host, self.partition.rows
             )
         return self._movers[in_triton]
 
@@ -188,8 +200,10 @@ class CachedLayer:
         self.mover(in_triton).stage(self.staging, everything=True)
 
     def staging_rows(self) -> list[torch.Tensor]:
-        size = self.count * sum(self.shelf.layout)
-        return self.staging or carved(self.shelf.memory.new_empty(size), self.shelf.layout, self.count)
+        size = self.count * sum(self.partition.layout)
+        return self.staging or carved(
+            self.partition.memory.new_empty(size), self.partition.layout, self.count
+        )
 
     def staged(self) -> Experts:
         """The whole layer on the device, until the pool next uses its staging memory."""
@@ -198,28 +212,31 @@ class CachedLayer:
         self.mover(self.pool.device.type == "cuda").stage(rows, everything=True)
         return held_in(self.experts, rows, self.placed)
 
-    def prepare(self, recipe: Recipe) -> Run:
-        return _Call(self, recipe)
+    def prepare(self, plan: Plan) -> "_Call":
+        return _Call(self, plan)
 
 
 class _Call:
-    def __init__(self, layer: CachedLayer, recipe: Recipe) -> None:
-        self.layer, self.recipe, self.pool = layer, recipe, layer.pool
-        self.in_triton = self.pool.device.type == "cuda" or recipe.backend.name == "triton"
-        self.mover, self.edges = layer.mover(self.in_triton), [last for last, _ in recipe.steps]
-        places = layer.shelf.state.slot_of[layer.index]
-        self.in_place = [
-            recipe.backend.prepare_scattered(layer.pooled, places, recipe.work, recipe.device, kernel)
-            for _, kernel in recipe.steps
-        ]
+    def __init__(self, layer: CachedLayer, plan: Plan) -> None:
+        self.layer, self.plan, self.pool, backend = layer, plan, layer.pool, backend_of(plan)
+        self.in_triton = self.pool.device.type == "cuda" or backend.name == "triton"
+        self.mover, entries = layer.mover(self.in_triton), layer.partition.state.entry_of[layer.index]
+        self.in_place = {
+            span.last: backend.prepare_scattered(
+                layer.pooled, entries, plan.work, plan.profile, span.kernels[0]
+            )
+            for span in plan.spans
+        }
         self.staged = layer.staging and self._reading(layer.staging)
 
-    def _reading(self, rows: list[torch.Tensor]) -> Run:
-        return Prepared(held_in(self.layer.experts, rows, self.layer.placed), self.recipe)
+    def _reading(self, rows: list[torch.Tensor]) -> Prepared:
+        return Prepared(held_in(self.layer.experts, rows, self.layer.placed), self.plan)
 
-    def __call__(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         with self.pool.exclusive():
-            return self._run(x, weights, ids)
+            return filled(out, self._run(x, weights, ids))
 
     def _run(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         layer, pool, tokens = self.layer, self.pool, x.shape[0]
@@ -228,13 +245,13 @@ class _Call:
         self.mover.plan(ids, decode, prefetched)
         if decode:
             self.mover.admit()
-            run = self.in_place[bisect.bisect_left(self.edges, tokens)]
-            if run and min(ids.numel(), layer.count) <= layer.shelf.slots:
+            run = self.in_place[self.plan.at(tokens).last]
+            if run and min(ids.numel(), layer.count) <= layer.partition.entries:
                 return run(x, weights, ids)
         rows = layer.staging_rows()
         if not prefetched:
             self.mover.stage(rows, everything=False)
-        dense = self.recipe.work.shape.experts_hit(tokens) >= PREFETCH_SHARE * layer.count
-        if dense and tokens > DECODE_TOKENS and layer.place + 1 < len(pool.layers):
-            pool.prefetch(pool.layers[layer.place + 1], self.in_triton)
+        dense = self.plan.work.shape.experts_hit(tokens) >= PREFETCH_SHARE * layer.count
+        if dense and tokens > DECODE_TOKENS and layer.position + 1 < len(pool.layers):
+            pool.prefetch(pool.layers[layer.position + 1], self.in_triton)
         return (self.staged or self._reading(rows))(x, weights, ids)

@@ -25,15 +25,18 @@ def tables_of(experts: Experts) -> list[torch.Tensor]:
 
 def _row_bytes(table: torch.Tensor) -> int:
     """With any gaps, so that a copy keeps the strides that the kernels were compiled for."""
-    reach = sum((size - 1) * stride for size, stride in zip(table.shape[1:], table.stride()[1:], strict=True))
-    return (reach + 1) * table.element_size()
+    last = sum((size - 1) * stride for size, stride in zip(table.shape[1:], table.stride()[1:], strict=True))
+    return (last + 1) * table.element_size()
 
 
 def compact(experts: Experts) -> Experts:
     """With a copy of any table whose experts are interleaved, since each would drag the others along."""
 
     def own(table: torch.Tensor) -> torch.Tensor:
-        return table.contiguous() if _row_bytes(table) > 2 * table[0].nbytes else table
+        if _row_bytes(table) <= 2 * table[0].nbytes:
+            return table
+        by_columns = table.dim() == 3 and table.stride(1) < table.stride(2)  # a BLAS sums in another order
+        return table.mT.contiguous().mT if by_columns else table.contiguous()
 
     up, down = (weight.with_tables(own) for weight in experts.matrices)
     biases = {name: own(bias) for name in BIASES if (bias := getattr(experts, name)) is not None}
@@ -66,9 +69,9 @@ def carved(memory: torch.Tensor, layout: Sequence[int], count: int) -> list[torc
 
 
 def held_in(
-    experts: Experts, rows: Sequence[torch.Tensor], place: Callable[[torch.Tensor], torch.Tensor]
+    experts: Experts, rows: Sequence[torch.Tensor], to_device: Callable[[torch.Tensor], torch.Tensor]
 ) -> Experts:
-    """The same layer, reading its tables from `rows`. `place` puts its few other tensors on their device."""
+    """The same layer, reading its tables from `rows`. `to_device` moves its few other tensors."""
     remaining = iter(rows)
 
     def moved(table: torch.Tensor) -> torch.Tensor:
@@ -79,12 +82,12 @@ def held_in(
         replace(
             weight,
             **{
-                name: place(each) if name in weight.SHARED else moved(each)
+                name: to_device(each) if name in weight.SHARED else moved(each)
                 for name, each in weight.tensors.items()
             },
         )  # type: ignore[type-var]
         for weight in experts.matrices
     )
     others = {name: moved(bias) for name in BIASES if (bias := getattr(experts, name)) is not None}
-    expert_map = None if experts.expert_map is None else place(experts.expert_map)
+    expert_map = None if experts.expert_map is None else to_device(experts.expert_map)
     return replace(experts, gate_up=up, down=down, expert_map=expert_map, **others)  # type: ignore[arg-type]

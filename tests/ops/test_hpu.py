@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.samples import ACTIVATIONS, ROUTINGS, assert_close, moved, sample
 from vllm_moe_plugin.ops import Experts, Fp8Weight, route, run_experts
 from vllm_moe_plugin.ops.backends.hpu.chip import CHIPS
-from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Recipe, run_traced
+from vllm_moe_plugin.ops.backends.plan import Plan
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS, run_traced
 from vllm_moe_plugin.ops.measure.samples import with_static_scales
 from vllm_moe_plugin.ops.spec import Work
 
@@ -49,7 +50,7 @@ def test_every_routing_as_serving_calls_it(gaudi, compiled, sharded, routing):
 
     def layer(x, experts, logits, bias):
         hpu, work = BACKENDS["hpu"], Work.of(experts, routing.top_k, x.dtype, distinct=True)
-        recipe = Recipe.default(hpu, work, hpu.describe(x.device))
+        recipe = Plan.of(hpu, work, hpu.describe(x.device))
         return run_traced(x, experts, *route(logits, routing, bias, "hpu"), recipe)
 
     expected = run_experts(x, experts, *route(logits, routing, bias, "reference"), "reference")

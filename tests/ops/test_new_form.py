@@ -15,11 +15,11 @@ from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.forms import FORMS
 from vllm_moe_plugin.ops.backends.triton.tuning import read_entries
 from vllm_moe_plugin.ops.measure.timing import Timing
-from vllm_moe_plugin.ops.spec import Shape, make_activation
+from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan import race
 from vllm_moe_plugin.plan.plan import plan
 from vllm_moe_plugin.plan.record import LayerRecord
-from vllm_moe_plugin.runners import RocmRunner
+from vllm_moe_plugin.runners import Rocm
 from vllm_moe_plugin.tools import main
 from vllm_moe_plugin.tools.random_layer import RandomLayer
 
@@ -32,8 +32,8 @@ def toy():
 
 
 def test_the_race_checks_it_and_may_choose_it(monkeypatch, log):
-    record = LayerRecord(Shape(4, 32, 16, 1), make_activation("silu", True, False), Routing(1))
-    card, launched, run = RocmRunner(PROFILES["gfx1151"], torch.device("cpu")), [], launch.run
+    record = LayerRecord.plain(Shape(4, 32, 16, 1), Routing(1))
+    card, launched, run = Rocm(PROFILES["gfx1151"], torch.device("cpu")), [], launch.run
 
     def recording(launches, device):
         run(launches := list(launches), device)

@@ -13,7 +13,8 @@ import torch
 
 from tests.samples import sample
 from vllm_moe_plugin.ops import CachedExperts, Experts, run_experts
-from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Recipe
+from vllm_moe_plugin.ops.backends.plan import Plan
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.backends.triton import launch
 from vllm_moe_plugin.ops.formats import FORMATS
 from vllm_moe_plugin.ops.measure.samples import with_static_scales
@@ -25,7 +26,7 @@ ON_TRITON_IN_CI = ("bf16", "fp8_block128", "int4", "nvfp4", "MXFP4", "IQ2_XS", "
 
 
 def poisoned(pool):
-    for memory in (*pool.staging, *(shelf.memory for shelf in pool.shelves)):
+    for memory in (*pool.staging, *(partition.memory for partition in pool.partitions)):
         memory.fill_(0xFF)  # NaN in every float
     return pool
 
@@ -33,9 +34,7 @@ def poisoned(pool):
 def runs_of(pool, backend, top_k=2, dtype=torch.float32):
     chosen = BACKENDS[backend]
     return [
-        layer.prepare(
-            Recipe.default(chosen, Work.of(layer.experts, top_k, dtype), chosen.describe(pool.device))
-        )
+        layer.prepare(Plan.of(chosen, Work.of(layer.experts, top_k, dtype), chosen.describe(pool.device)))
         for layer in pool.layers
     ]
 
@@ -110,7 +109,7 @@ def test_the_invariants_hold_against_a_plain_model(backend, slots, sharded):
     options = dict(expert_map=torch.tensor(expert_map)) if sharded else {}
     layers = [sample(1, 6, 32, 32, dtype="fp32", seed=seed, **options)[1] for seed in range(3)]
     pool, model = poisoned(Pool(layers, slots, torch.device("cpu"))), Model(3, slots)
-    runs, state = runs_of(pool, backend), pool.shelves[0].state
+    runs, state = runs_of(pool, backend), pool.partitions[0].state
     addresses = [each.data_ptr() for each in state]
     for _ in range(5 if backend == "triton" else 40):
         tokens = draw.choice([1, 1, 1, 2, 9, 65])
@@ -122,7 +121,7 @@ def test_the_invariants_hold_against_a_plain_model(backend, slots, sharded):
             assert torch.equal(run(x, weights, ids), run_experts(x, experts, weights, ids, backend))
             model.call(layer, {expert_map[each] for each in ids.flatten() if each >= 0} - {-1}, tokens <= 64)
             assert [None if each < 0 else divmod(each, 6) for each in state.owner.tolist()] == model.slots
-            held = {place: slot for place, slot in enumerate(state.slot_of.flatten().tolist()) if slot >= 0}
+            held = {place: slot for place, slot in enumerate(state.entry_of.flatten().tolist()) if slot >= 0}
             assert held == {place: slot for slot, place in enumerate(state.owner.tolist()) if place >= 0}
             assert pool.counts()[:2] == (model.hits, model.misses)
     assert addresses == [each.data_ptr() for each in state]
@@ -153,11 +152,11 @@ def test_prefill_copies_ahead_and_takes_what_the_pool_has(launched):
     runs = runs_of(pool, "triton")
     runs[1](x[:1], weights[:1], ids[:1])
     second.down[ids[0].long()] = torch.nan  # now only the pool has these two
-    owners, before = pool.shelves[0].state.owner.clone(), pool.counts().bytes_copied
+    owners, before = pool.partitions[0].state.owner.clone(), pool.counts().bytes_copied
     launched.clear()
     runs[0](x, weights, ids)
     assert torch.equal(runs[1](x, weights, ids), expected) and torch.equal(
-        pool.shelves[0].state.owner, owners
+        pool.partitions[0].state.owner, owners
     )
     grouped = ["schedule", "grouped_up", "grouped_down", "sum_slots"]
     assert launched == ["plan", "stage", "stage", *grouped, "plan", *grouped]
@@ -169,7 +168,7 @@ def test_layers_of_different_formats_share_the_staging(backend):
     x, dense, *choice = sample(70, 4, 64, 32, dtype="fp32")
     layers = [dense, replace(dense, down=sample(1, 4, 64, 32, format="Q8_0")[1].down), dense]
     pool = poisoned(Pool(layers, 6, torch.device("cpu")))
-    assert [shelf.slots for shelf in pool.shelves] == [4, 2]
+    assert [partition.entries for partition in pool.partitions] == [4, 2]
     for tokens in (1, 70):
         for run, experts in zip(runs_of(pool, backend), layers, strict=True):
             rows, weights, ids = (each[:tokens] for each in (x, *choice))
@@ -251,6 +250,6 @@ def test_a_pool_takes_its_share_and_goes_at_once():
         "cpu",
     )
     assert cached.pool.nbytes == (dense.gate_up.nbytes + dense.down.nbytes) // 2
-    memory = weakref.ref(cached.pool.shelves[0].memory)
+    memory = weakref.ref(cached.pool.partitions[0].memory)
     del cached
     assert memory() is None

@@ -18,26 +18,24 @@ from vllm_moe_plugin.ops.backends.triton.tiles import offered_tiles
 from vllm_moe_plugin.ops.measure.audit import compiling_pool
 from vllm_moe_plugin.ops.measure.offline import _Driver, compile_for
 from vllm_moe_plugin.ops.measure.samples import MODELS, Sampler, in_format
-from vllm_moe_plugin.ops.spec import Shape, make_activation
+from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan.plan import plan
 from vllm_moe_plugin.plan.record import LayerRecord
-from vllm_moe_plugin.runners import runner_named
+from vllm_moe_plugin.runners import platform_named
 
 MOST_TOKENS = 8192
 
 
 def variants(arch, model, format):
     """Those that the guard tries, and those that serving launches, told apart as Triton's own cache does."""
-    runner, (shape, routing) = runner_named(arch), MODELS[model]
-    record = LayerRecord(
-        in_format(shape, format, runner.device.fp8), make_activation("silu", True, False), routing
-    )
+    runner, (shape, routing) = platform_named(arch), MODELS[model]
+    record = LayerRecord.plain(in_format(shape, format, runner.profile.fp8), routing)
     decision, experts = (
-        plan(record, runner.device, "triton").up_to(MOST_TOKENS),
+        plan(record, runner.profile, "triton").up_to(MOST_TOKENS),
         Sampler("meta").experts(record.shape),
     )
     bound = {
-        span.last: BoundExperts(experts, record.shape, runner.device, span.kernels[0].tiles)
+        span.last: BoundExperts(experts, record.shape, runner.profile, span.kernels[0].tiles)
         for span in decision.spans
     }
     backend, router, binders = (
@@ -94,14 +92,12 @@ def test_no_token_count_launches_an_untried_variant(layer):
 @pytest.mark.parametrize("arch", AMD_TARGETS)
 def test_the_first_start_compiles_a_bounded_number_of_gemms(arch):
     """docs/performance.md gives this bound."""
-    runner, counts = runner_named(arch), []
+    runner, counts = platform_named(arch), []
     for (shape, routing), format in itertools.product(
         MODELS.values(), ("bf16", "fp8", "fp8_block128", "mxfp4", "Q4_K")
     ):
-        record = LayerRecord(
-            in_format(shape, format, runner.device.fp8), make_activation("silu", True, False), routing
-        )
-        spans = plan(record, runner.device, "triton").spans
+        record = LayerRecord.plain(in_format(shape, format, runner.profile.fp8), routing)
+        spans = plan(record, runner.profile, "triton").spans
         tiles = [kernel.tiles for span in spans for kernel in span.kernels]
         assert max(len(span.kernels) for span in spans) <= 5
         counts.append(

@@ -2,18 +2,18 @@ import inspect
 from pathlib import Path
 
 import pytest
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from tests.real_vllm import Block, config_for, step
-from tests.samples import assert_close
 from vllm_moe_plugin import patches
+from vllm_moe_plugin.patches import scoped
 
 pytestmark = pytest.mark.seam
-RECORDS = [patch for group in patches.GROUPS.values() for patch in group]
+RECORDS = [patch for group in patches.GROUPS.values() if not group.scoped for patch in group]
 
 
 def targets():
-    places = [patch.place() for patch in RECORDS]
+    places = [holder for patch in RECORDS for holder in patch.holders()]
     return [
         owner.get(name) if type(owner) is dict else inspect.getattr_static(owner, name, 0)
         for owner, name in places
@@ -30,21 +30,35 @@ def test_applying_twice_does_nothing_and_undoing_restores(unpatched):
     assert targets() == original
 
 
-def test_an_adopted_layer_is_upstreams_again_after_undoing(unpatched):
-    patches.apply(patches.GROUPS)
-    block = Block(config := config_for()).adopted()
-    patches.undo(["runner"])
-    x = block.tokens(3)
-    with pytest.raises(AssertionError, match="Forward context is not set"):
-        block(x)
-    with step(config):
-        assert_close(block(x), block.expected(x))
+@pytest.mark.parametrize("group", [scoped.NO_KERNEL, scoped.NOT_MARLIN, scoped.NO_LINEAR_KERNEL])
+def test_a_scoped_group_is_undone_even_by_a_failure(group):
+    def found():
+        return [getattr(*holder) for patch in group for holder in patch.holders()]
+
+    before = found()
+    with pytest.raises(ZeroDivisionError), group.applied():
+        assert all(new != old for new, old in zip(found(), before, strict=True))
+        raise ZeroDivisionError
+    assert found() == before
+
+
+def test_serving_imports_no_mock():
+    package = Path(patches.__file__).parents[1]
+    sources = [path for part in package.iterdir() if part.name != "tools" for path in part.rglob("*.py")]
+    assert len(sources) > 100 and not [path for path in sources if "unittest" in path.read_text()]
+
+
+def rename_a_selector(patch):
+    for owner, name in scoped.NO_KERNEL[0].holders():
+        patch.delattr(owner, name)
 
 
 @pytest.mark.parametrize(
     ("move", "said"),
     [
-        (lambda patch: patch.delattr(MoERunner, "_forward_impl"), "_forward_impl has moved"),
+        (lambda patch: patch.delattr(MoERunner, "_forward_impl"), "no attribute '_forward_impl'"),
+        (rename_a_selector, "select_wna16_moe_backend has moved"),
+        (lambda patch: patch.setitem(op_registry_oot, "MoERunner", object), "another plugin has registered"),
         (lambda patch: patch.setattr(MoERunner, "_forward_impl", lambda self, x: x), "takes (self, x), not"),
         (
             lambda patch: patch.setattr(MoERunner, "forward", lambda self, hidden_states, router_logits: 0),

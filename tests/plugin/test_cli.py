@@ -1,6 +1,5 @@
 import contextlib
 import json
-from pathlib import Path
 
 import matplotlib.image
 import pytest
@@ -15,61 +14,24 @@ from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tuning import tuning_path
 from vllm_moe_plugin.ops.measure import bench
 from vllm_moe_plugin.tools import audit, tune
-from vllm_moe_plugin.tools.config import EXPERT_COUNTS, read_config
 from vllm_moe_plugin.tools.explain import record_json
-
-# DeepSeek R1's sizes, routing and quantisation.
-R1 = Path(__file__).parents[1] / "stored/deepseek-r1.json"
-
-
-def test_explain_r1_on_an_mi300x(cli):
-    (layer,) = cli("explain", R1, "--device", "gfx942", "--tp", 8, "--json")["layers"]
-    assert (layer["count"], layer["path"], layer["backend"]) == (58, "fast path", "triton")
-    assert layer["router"] == "sigmoid top-8, from 4 of 8 groups, selection bias, renormalised"
-    assert layer["experts"] == "256 on this rank, hidden size 7168, width 256, silu"
-    assert layer["format"] == "fp8_block128 (e4m3fnuz) weights, bf16 activations"
-    assert layer["by vLLM"] == "shared experts, output scale 2.5"
-    first, *_, last = layer["kernels"]
-    assert (first["kernel"], first["source"]) == ("triton vector", "default")
-    assert last["kernel"] == "triton grouped, FP8 activations"
-
-
-def test_explain_r1_on_a_gaudi_3(cli):
-    (layer,) = cli("explain", R1, "--device", "gaudi3", "--ep", 8, "--tokens", 1, 512, "--json")["layers"]
-    assert (layer["backend"], layer["experts"]) == (
-        "hpu",
-        "32 on this rank, hidden size 7168, width 2048, silu",
-    )
-    assert [each["kernel"] for each in layer["kernels"]] == [
-        "hpu gathered experts",
-        "hpu fp8_fused_weights_dynamic",
-    ]
 
 
 def test_explain_says_why_a_layer_is_left(cli):
-    assert "dp_size is 2" in cli("explain", "olmoe", "--device", "gfx1100", "--dp", 2)
     assert "no bf16; pass --dtype float16" in cli("explain", "olmoe", "--device", "sm_75")
     assert "--plugins moe" in cli("explain", "olmoe", "--device", "sm_90")
 
 
-def test_an_untidy_config_gives_the_record_that_serving_has(cli, tmp_path):
+def test_a_config_gives_the_record_that_serving_has(cli, tmp_path):
     build("qwen3_moe").save_pretrained(tmp_path)
     served = runners_of(load(tmp_path)[0])[0]._moe_plugin.kernels.record
     config = json.loads((tmp_path / "config.json").read_text())
-    config = {key: value for key, value in config.items() if key not in (*EXPERT_COUNTS, "architectures")}
-    config |= {"n_routed_experts": 6, "auto_map": {"AutoConfig": "remote.Config"}}
+    config["auto_map"] = {"AutoConfig": "remote.Config"}
     (tmp_path / "remote.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    text = json.dumps({"model_type": "wrapper", "text_config": config}, indent=1).replace("\n", "\r\n")
-    (tmp_path / "config.json").write_text(text, encoding="utf-8-sig")
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), newline="\r\n")
     report = cli("check", tmp_path, "--dtype", "fp32", "--json")
     assert report["layers"][0]["record"] == json.loads(json.dumps(record_json(served)))
     assert report["passed"] and not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize("name", EXPERT_COUNTS)
-def test_any_usual_name_for_the_expert_count(tmp_path, name):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", name: 5}))
-    assert read_config(str(tmp_path))["num_local_experts"] == 5
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -145,11 +107,11 @@ def test_bad_arguments(cli, arguments, said):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (b'{"model_type": "olm', "is not JSON"),
-        (b"\x80\x81", "is not JSON"),
-        (b"[1]", "has no model_type"),
-        (b'{"model_type": "llama", "num_hidden_layers": 1}', "is dense"),
-        (b'{"model_type": "mixtral", "hidden_size": "large"}', "vLLM refuses the config of"),
+        (b'{"model_type": "olm', "Unterminated string"),
+        (b"\x80\x81", "'utf-8' codec can't decode"),
+        ('{"model_type": "olmoe"}'.encode("utf-8-sig"), "Unexpected UTF-8 BOM"),
+        (b"[1]", "JSON object"),
+        (b"{}", "no config with a model_type"),
     ],
 )
 def test_bad_configs(cli, tmp_path, content, said):

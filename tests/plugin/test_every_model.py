@@ -6,17 +6,17 @@ python -m tests.plugin.test_every_model prints the table in docs/models.md.
 import contextlib
 import io
 import json
-import multiprocessing
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import tests.conftest  # noqa: F401  (chooses the host platform before vLLM is imported)
-from vllm_moe_plugin.tools import layers, main
+from tests import explaining
+from vllm_moe_plugin.tools import child, main
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 
@@ -36,7 +36,13 @@ ADDED = {
     "glm4_moe_lite": dict(first_k_dense_replace=1),
     "hunyuan_v1_moe": dict(num_experts=64, moe_topk=8, head_dim=128),
     "hy_v3": dict(first_k_dense_replace=1, expert_hidden_dim=1536, route_norm=True, qk_norm=True),
-    "glm5_next_text": dict(mhc=False, mla_use_nope=True, topk_method="noaux_tc", scoring_func="sigmoid"),
+    "glm5_next_text": dict(
+        mhc=False,
+        indexer_rope_interleave=True,
+        mla_use_nope=True,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
+    ),
     "glm4v_moe_text": dict(head_dim=128, use_qk_norm=False),
     "qwen3_vl_moe_text": dict(norm_topk_prob=True),
     "deepseek_v3": dict(scoring_func="sigmoid", topk_method="noaux_tc"),
@@ -44,6 +50,8 @@ ADDED = {
     "glm_moe_dsa": dict(scoring_func="sigmoid", topk_method="noaux_tc"),
     "longcat_flash": dict(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity"),
     "inkling_text": dict(
+        q_bias=False,
+        o_bias=False,
         use_embed_norm=True,
         local_layer_ids=[],
         gate_activation="sigmoid",
@@ -52,9 +60,11 @@ ADDED = {
         use_gate_bias=True,
         final_logit_softcapping=None,
     ),
-    "kimi_linear": dict(mla_use_nope=True),
+    "kimi_linear": dict(mla_use_nope=True, first_k_dense_replace=1),
     "lfm2_moe": dict(layer_types=["full_attention"] * 32),
-    "mimo_v2_flash": dict(hybrid_layer_pattern=[0] * 48, moe_layer_freq=[1] * 48, layernorm_epsilon=1e-5),
+    "mimo_v2_flash": dict(
+        hybrid_layer_pattern=[0] * 48, moe_layer_freq=[0] + [1] * 47, layernorm_epsilon=1e-5
+    ),
     "minimax_m2": dict(rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True),
     "muse_spark_text": dict(num_shared_experts=0),
     "qwen4_exp_text": dict(output_gate_type="sigmoid"),
@@ -86,38 +96,47 @@ def default_configs():
                 yield architecture, config | {"architectures": [architecture]}
 
 
-def forked(command, **_):
-    """In place of a new interpreter, which would spend 15 seconds importing vLLM."""
-    child = multiprocessing.get_context("forkserver").Process(target=quietly, args=command[3:])
-    child.start()
-    child.join()
-    return subprocess.CompletedProcess(command, child.exitcode, "", "")
-
-
-def quietly(*arguments):
-    from vllm_moe_plugin.tools import inspect_model
-
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        inspect_model.main(*arguments)
+def explained(config, *flags):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(out := io.StringIO()):
+        Path(folder, "config.json").write_text(json.dumps(config))
+        with mock.patch.object(child, "started", explaining.reused):
+            main(["explain", folder, "--device", "MI300X", "--memory", "8192", "--json", *flags])
+    return json.loads(out.getvalue().replace(folder, "MODEL"))
 
 
 def outcome(config):
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(out := io.StringIO()):
-        Path(folder, "config.json").write_text(json.dumps(config))
-        with mock.patch.object(layers, "subprocess", mock.Mock(run=forked)):
-            status = main(["explain", folder, "--device", "MI300X", "--json"])
-    report = json.loads(out.getvalue().replace(folder, "MODEL"))
-    if status:
-        return "Not explained", re.sub(r" \(/[^)]*\)|\. If it serves.*|; (use|mend).*", "", report["error"])
+    if "error" in (report := explained(config)):
+        cause = re.sub(r" \(/[^)]*\)|\. If it serves.*|; use the .*|\. To load.*", "", report["error"])
+        return "Not explained", cause.replace("vLLM would not start MODEL on gfx942", "vLLM refuses it")
     planned = [each for each in report["layers"] if each["kernels"]]
     return ("Planned", planned[0]["router"]) if planned else ("Left to vLLM", report["layers"][0]["reason"])
 
 
 def table():
-    multiprocessing.set_forkserver_preload(["vllm_moe_plugin.tools.inspect_model", __spec__.name])
     for architecture, config in default_configs():
         verdict, detail = outcome(config)
         yield f"| `{architecture}` | {verdict} | {detail.replace('|', '/')} |"
+
+
+def true_bytes(architecture, config, text_only):
+    """Of the routed experts and of everything else, in transformers' own model."""
+    import transformers
+
+    plain = json.loads(
+        json.dumps(config), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
+    )
+    kind = getattr(transformers, architecture)
+    with torch.device("meta"):
+        model = kind(kind.config_class.from_dict(plain))
+    sizes = {
+        name: (each.dim(), 2 * each.numel())
+        for name, each in model.named_parameters()
+        if not (text_only and re.search("vis|audio|projector", name))
+    }
+    experts = sum(
+        size for name, (dims, size) in sizes.items() if dims == 3 and not re.search("conv|shared|vis", name)
+    )
+    return experts, sum(size for _, size in sizes.values()) - experts
 
 
 @pytest.mark.slow
@@ -126,6 +145,27 @@ def test_each_gives_the_plan_or_the_reason_that_the_docs_list():
     assert list(table()) == [line for line in PAGE.read_text().splitlines() if line.startswith("| `")]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("flags", ["", "--tp 2", "--ep 2", "--dp 2", "--dp 2 --ep 2"])
+def test_the_weights_are_within_3_percent_of_transformers_count(flags, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_MOE_PADDING", "0")  # a checkpoint has no padding between rows
+    errors = {}
+    for architecture, config in default_configs():
+        if "error" not in (report := explained(config, *flags.split())):
+            experts, others = true_bytes(architecture, config, "--language-model-only" in report["command"])
+            if "--ep" in flags:
+                count = report["layers"][0].get("record", {}).get("shape", {})
+                experts *= 2 * count["experts"] / count["total"] if count.get("total") else 1
+            true = experts / (2 if flags else 1) + others / (2 if flags and "--dp" not in flags else 1)
+            errors[architecture] = (
+                report["memory"]["expert_bytes"] + report["memory"]["other_weight_bytes"]
+            ) / true - 1
+    assert len(errors) > 45
+    assert {name: error for name, error in errors.items() if abs(error) > 0.03} == {}
+
+
 if __name__ == "__main__":
     for row in table():
         print(row, flush=True)
+    explaining.close()

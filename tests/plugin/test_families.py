@@ -28,7 +28,10 @@ def test_blocks_match_transformers(family, backend, tmp_path, monkeypatch, log):
     theirs.save_pretrained(tmp_path)
     ours, config = load(tmp_path)
     assert on_plugin(ours) == [True, True], log
-    assert log == [f"moe plugin: 2/2 layers on {backend} (cpu)"]
+    assert log == [
+        "moe plugin: 2/2 layers equal the checkpoint",
+        f"moe plugin: 2/2 layers on {backend} (cpu)",
+    ]
     for block, twin in zip(blocks_of(ours), blocks_of(theirs), strict=True):
         x = torch.randn(1, 9, 64)
         with step(config):

@@ -11,8 +11,8 @@ from tests.samples import assert_close
 from vllm_moe_plugin import patches
 from vllm_moe_plugin.integrations.vllm import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.ops.backends.plan import Plan
 from vllm_moe_plugin.ops.measure.compare import row_error
-from vllm_moe_plugin.plan.plan import Plan
 
 pytestmark = [pytest.mark.seam, pytest.mark.fault(row=1)]
 

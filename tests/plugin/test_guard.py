@@ -16,7 +16,7 @@ from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.plan import race, trial, verdicts
 from vllm_moe_plugin.plan.layer import PreparedLayer
 from vllm_moe_plugin.plan.plan import strictest
-from vllm_moe_plugin.runners.host import HostRunner
+from vllm_moe_plugin.runners.host import Host
 from vllm_moe_plugin.settings import PluginError
 
 
@@ -35,7 +35,7 @@ BREAKAGES = {
 @pytest.fixture
 def break_kernel(monkeypatch):
     """As on a GPU, `auto` means Triton."""
-    monkeypatch.setattr(HostRunner, "backends", ("triton", "torch"))
+    monkeypatch.setattr(Host, "backends", ("triton", "torch"))
     right = launches.BoundExperts.__call__
 
     def install(name, when=lambda tokens: True):
@@ -100,7 +100,7 @@ def timed(monkeypatch):
             ratio = decode if len(calls[0][0].args[0].x) <= 64 else prefill
             return [Timing(ratio, 0, 0), Timing(1, 0, 0)]
 
-        monkeypatch.setattr(HostRunner, "can_time", lambda *_: True)
+        monkeypatch.setattr(Host, "can_time", lambda *_: True)
         monkeypatch.setattr(race, "time_side_by_side", side_by_side)
 
     return install
@@ -189,7 +189,7 @@ def test_a_damaged_cache_is_rebuilt(cache, damage, log):
     ("old", "new"), [('"triton"', '"tritom"'), ('"BLOCK_K": ', '"BLOCK_K": 3'), ('"last": 1,', '"last": 2,')]
 )
 def test_a_verdict_that_no_race_could_give_is_made_again(config, trials, monkeypatch, old, new):
-    monkeypatch.setattr(HostRunner, "backends", ("triton", "torch"))
+    monkeypatch.setattr(Host, "backends", ("triton", "torch"))
     Block(config).adopted()
     whole = verdicts.verdict_path().read_text()
     verdicts.verdict_path().write_text(whole.replace(old, new))

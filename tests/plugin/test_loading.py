@@ -19,7 +19,7 @@ from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
 from vllm_moe_plugin.ops.measure import timing
 from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.plan import guard, race
-from vllm_moe_plugin.runners import HostRunner
+from vllm_moe_plugin.runners import Host
 from vllm_moe_plugin.settings import PluginError
 
 pytestmark = pytest.mark.seam
@@ -88,7 +88,7 @@ def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_wo
         Loader(config.load_config).load_model(config, config.model_config)
 
     setattr(config.model_config, option, True)
-    monkeypatch.setattr(HostRunner, "can_time", lambda _: True)
+    monkeypatch.setattr(Host, "can_time", lambda _: True)
     monkeypatch.setattr(race, "time_side_by_side", timed)
     if in_a_worker:
         worker = HostWorker(config, 0, 0, "")
@@ -97,7 +97,7 @@ def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_wo
         Worker.load_model(worker)
     else:
         load()
-    assert "1/1 layers on torch" in log[0]
+    assert "1/1 layers on torch" in log[1]
     assert list(dict.fromkeys(events)) == (["open", "closed", "timed"] if in_a_worker else [])
 
 

@@ -18,7 +18,7 @@ from tests.real_vllm import config_for, load, runners_of
 from vllm_moe_plugin import patches, settings
 from vllm_moe_plugin.integrations.vllm import offload
 from vllm_moe_plugin.ops.backends.torch import cpu
-from vllm_moe_plugin.runners import HostRunner
+from vllm_moe_plugin.runners import Host
 from vllm_moe_plugin.settings import RESIDENT, PluginError
 
 pytestmark = pytest.mark.seam
@@ -48,7 +48,7 @@ def test_quantised_checkpoints(kind, tmp_path):
     model, config = load(path, dtype="float16")
     torch.manual_seed(1)  # tokens with no tie between two experts in fp16
     assert_blocks_match(model, config, twin)
-    assert offload.pool_of(model).slots == 6 and offload.pool_of(model).counts().misses > 0
+    assert offload.pool_of(model).entries == 6 and offload.pool_of(model).counts().misses > 0
 
 
 def test_the_card_holds_one_layer_at_a_time_and_the_host_each_byte_once(saved, tmp_path):
@@ -159,7 +159,7 @@ def test_auto_leaves_room_for_the_context(saved, tmp_path, monkeypatch):
             {},
             "need 1.1 MiB of host memory, and 0.5 MiB is free",
         ),
-        (lambda patch: patch.setattr(HostRunner, "offloads", False), {}, "cannot read host memory"),
+        (lambda patch: patch.setattr(Host, "offloads", False), {}, "cannot read host memory"),
         (lambda patch: patch.setenv(settings.BACKEND, "off"), {}, "is off; drop one"),
         (None, dict(data_parallel_size=2), "--data-parallel-size is 2"),
         (None, dict(cpu_offload_gb=4), "--cpu-offload-gb is 4"),
@@ -206,8 +206,8 @@ def test_a_deep_sleep_and_new_weights(tmp_path, unpatched, monkeypatch):
     patches.apply(["startup", "runner", "weights", "host"])
 
     def lose_everything(self, level):
-        for shelf in offload.pool_of(self.get_model()).shelves:
-            for tensor in (shelf.memory, *shelf.state):
+        for partition in offload.pool_of(self.get_model()).partitions:
+            for tensor in (partition.memory, *partition.state):
                 tensor.fill_(1)
 
     monkeypatch.setattr(Worker, "sleep", lose_everything)
@@ -219,7 +219,7 @@ def test_a_deep_sleep_and_new_weights(tmp_path, unpatched, monkeypatch):
     counts = pool.counts()
     Worker.sleep(worker, 2)
     Worker.wake_up(worker, ["kv_cache"])
-    assert pool.counts() == counts and (pool.shelves[0].state.owner == 1).all()
+    assert pool.counts() == counts and (pool.partitions[0].state.owner == 1).all()
     Worker.wake_up(worker, ["weights"])
     assert pool.counts() == counts
     assert_blocks_match(model, config, twin)

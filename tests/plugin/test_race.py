@@ -17,15 +17,15 @@ from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches, routing
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.measure import timing
 from vllm_moe_plugin.ops.offload import CachedLayer, Pool
-from vllm_moe_plugin.ops.spec import Shape, make_activation
+from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan import guard, race
 from vllm_moe_plugin.plan.plan import plan
 from vllm_moe_plugin.plan.record import LayerRecord
-from vllm_moe_plugin.runners import RocmRunner
+from vllm_moe_plugin.runners import Rocm
 from vllm_moe_plugin.tools.random_layer import RandomLayer
 
-RECORD = LayerRecord(Shape(64, 64, 32, 2), make_activation("silu", True, False), Routing(2))
-CARD = RocmRunner(PROFILES["gfx942"], torch.device("cpu"))
+RECORD = LayerRecord.plain(Shape(64, 64, 32, 2), Routing(2))
+CARD = Rocm(PROFILES["gfx942"], torch.device("cpu"))
 
 
 def by_form(tiles, tokens):
@@ -44,7 +44,7 @@ class Track(race.Rival):
         def kernel(bound, x, weights, ids, router=None):
             if router:
                 weights[:], ids[:] = route(router.arguments["logits"].data, RECORD.routing)
-            ids = ids if bound.slots.places is None else bound.slots.places[ids]
+            ids = ids if bound.slots.entries is None else bound.slots.entries[ids]
             self.now += 1e-6 * ours(bound.tiles, len(x))
             return run_experts(x, bound.experts, weights, ids) * (2 if wrong(bound.tiles) else 1)
 

@@ -23,15 +23,15 @@ from vllm_moe_plugin.integrations.vllm.checkpoint import compare, watch
 from vllm_moe_plugin.ops.backends.triton.cards import profile_from
 from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.plan import race
-from vllm_moe_plugin.runners import HostRunner, RocmRunner
+from vllm_moe_plugin.runners import Host, Rocm
 
 PLAIN = {"bf16": "bfloat16", "fp16": "float16"}
 
 
-class Card(RocmRunner):
+class Card(Rocm):
     """The card's formats and rounding, with the interpreter's few large tiles."""
 
-    trial_sizes = HostRunner.trial_sizes
+    trial_sizes = Host.trial_sizes
 
     def __init__(self, timed):
         profile = profile_from(torch.cuda.get_device_properties())
@@ -139,7 +139,7 @@ class Layer(torch.nn.Module):
         with (
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
-            mock.patch.object(adopt, "runner_on", lambda *_: Card(timed=ratio is not None)),
+            mock.patch.object(adopt, "platform_on", lambda *_: Card(timed=ratio is not None)),
             mock.patch.object(race, "time_side_by_side", side_by_side),
             mock.patch.object(upstream.Upstream, "run", their_kernel),
             self.stepping(),

@@ -14,7 +14,7 @@ from tests.producers import INT8, PRODUCERS, gptq, grouped, modelopt_nvfp4, mxfp
 from tests.quantised import FP8_LAYOUTS
 from tests.rocm.layers import Checkpoint, Layer, on_rank
 from tests.samples import assert_close
-from vllm_moe_plugin.integrations.vllm.checkpoint import stored
+from vllm_moe_plugin.integrations.vllm import stored
 from vllm_moe_plugin.integrations.vllm.checkpoint.compare import Mismatch
 from vllm_moe_plugin.integrations.vllm.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts

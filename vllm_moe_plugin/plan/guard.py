@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 
 from ..ops.backends.base import DECODE_TOKENS
+from ..ops.backends.plan import Plan, Span
 from ..ops.backends.prepared import BACKENDS
 from ..ops.checks import DTYPES
 from ..ops.spec import Work
 from . import verdicts
 from .layer import Source, Tables
-from .plan import Plan, Span, strictest
+from .plan import strictest
 from .platform import Platform
 from .race import Race, Rival
 from .record import LayerRecord
@@ -30,10 +31,10 @@ class Guard:
                 self.platform, record, source, plan.up_to(self.most_tokens), rival, self.most_tokens
             )
             entrants = [(race.span, race.sizes) for race in races]
-            key = verdicts.key_of(self.platform.device, record, entrants, timed and rival.name)
+            key = verdicts.key_of(self.platform.profile, record, entrants, timed and rival.name)
             verdict = verdicts.recall(key)
-            if not timed and (favourite := self.platform.favourite(record)):
-                verdict = Plan.left(f"{favourite} keeps what the guard cannot time", True)
+            if not timed and (default_winner := self.platform.default_winner(record)):
+                verdict = Plan.left(f"{default_winner} keeps what the guard cannot time", True)
             elif verdict is None or not _is_possible(verdict, races):
                 verdict, self._unstored[record] = strictest([Plan(tuple(run_races(races, timed)))]), key
                 self.trials += 1
@@ -58,7 +59,7 @@ def _is_possible(verdict: Plan, races: list[Race]) -> bool:
         entrants = race.span.kernels
         if (
             span.wrong
-            or span.hopeless
+            or span.no_fallback
             or (span.upstream_us is not None and not (span.our_us and span.upstream_us > 0))
         ):
             return False
@@ -91,7 +92,7 @@ def races_of(
             BACKENDS[span.kernels[0].backend],
         )
         if tiles := rival.tuned_tiles(record, sizes[-1]):
-            theirs = backend.suggested(record.work, platform.device, sizes[-1], tiles)
+            theirs = backend.suggested(record.work, platform.profile, sizes[-1], tiles)
             if theirs and all(theirs.tiles != kernel.tiles for kernel in span.kernels):
                 span = replace(span, kernels=(*span.kernels, theirs))
         races.append(Race(platform, record, source, span, sizes, rival))
@@ -122,7 +123,7 @@ def _run(races: list[Race], timed: bool) -> list[Span]:
     work = Work.of(experts, shape.top_k, DTYPES[shape.dtype])
     if not first.record.offloaded:
         backend.compile(
-            (backend.prepare(experts, work, first.platform.device, kernel), race.sizes[0])
+            (backend.prepare(experts, work, first.platform.profile, kernel), race.sizes[0])
             for race in races
             for kernel in race.span.kernels[: None if timed else 1]
         )

@@ -4,8 +4,9 @@ from typing import Any, Protocol
 
 import torch
 
-from ..ops.backends.base import Choice, Routed, Run
-from ..ops.backends.prepared import Prepared, Recipe, fingerprint, run_traced
+from ..ops.backends.base import Choice, Routed, filled
+from ..ops.backends.plan import Plan
+from ..ops.backends.prepared import Binding, Prepared, backend_of, fitted, run_traced
 from ..ops.backends.routers import BoundRouter
 from ..ops.checks import DTYPES
 from ..ops.front import check_tokens
@@ -40,36 +41,45 @@ class Tables:
 class PreparedLayer:
     skips_padding = True
 
-    def __init__(self, record: LayerRecord, source: Source, recipe: Recipe) -> None:
-        self.record, self.source, self.recipe = record, source, recipe
+    def __init__(self, record: LayerRecord, source: Source, plan: Plan) -> None:
+        self.record, self.source, self.plan, self._backend = record, source, plan, backend_of(plan)
         if record.routing is not None:
-            self._router = BoundRouter(recipe.backend, record.routing, record.shared, self.skips_padding)
-        self._bound_to: object = None
+            self._router = BoundRouter(self._backend, record.routing, record.shared, self.skips_padding)
+        self._binding = Binding[Any]()
 
     def route(self, logits: torch.Tensor) -> Choice:
         return self._router(logits, self.source.selection_bias())
 
     def forward(self, x: torch.Tensor, logits: torch.Tensor) -> Routed:
         """The pool needs the ids before any expert runs, so its layers route in a launch of their own."""
-        if not self.recipe.backend.has_opaque_router or self.record.offloaded or x.shape[0] == 0:
+        if not self._backend.has_opaque_router or self.record.offloaded or x.shape[0] == 0:
             weights, ids = self.route(logits)
             return self.run_experts(x, weights, ids), weights, ids
         bias = self.source.selection_bias()
         if torch.compiler.is_compiling():
-            return self._router.traced_with(self._checked(x), self.recipe, x, logits, bias)
+            return self._router.traced_with(self._checked(x), self.plan, x, logits, bias)
         return self._router.joined_with(self._current(x, self._router.slots), x, logits, bias)
 
-    def run_experts(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    def run_experts(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if x.shape[0] == 0:
-            return torch.empty_like(x)
+            return torch.empty_like(x) if out is None else out
+        return self._run(x, weights, ids, out)
+
+    def _run(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None
+    ) -> torch.Tensor:
         if torch.compiler.is_compiling():
-            return run_traced(x, self._checked(x), weights, ids, self.recipe)
-        return self._current(x, ids.shape[1])(x, weights, ids)
+            return filled(out, run_traced(x, self._checked(x), weights, ids, self.plan))
+        return self._current(x, ids.shape[1])(x, weights, ids, out)
 
     def _current(self, x: torch.Tensor, top_k: int) -> Any:
-        if self._bound_to != (fingerprint(self.source.tensors()), x.dtype, x.shape[1], top_k):
-            self._bind(self._checked(x), x.dtype, top_k)
-        return self._run
+        stored = self.source.tensors()
+        run, in_place = self._binding.get(stored, (x.dtype, x.shape[1], top_k), lambda: self._bind(x, top_k))
+        if not in_place:  # a copy would miss a reload in place, so it is made again for every call
+            self._binding.forget()
+        return run
 
     def _checked(self, x: torch.Tensor) -> Experts:
         experts = self.source.experts()
@@ -77,18 +87,16 @@ class PreparedLayer:
         return experts
 
     def bind(self) -> None:
-        shape = self.record.shape
-        self._bind(self.source.experts(), DTYPES[shape.dtype], shape.top_k)
+        shape, table = self.record.shape, self.source.experts().matrices[0].data
+        self._current(table.new_empty((0, shape.hidden), dtype=DTYPES[shape.dtype]), shape.top_k)
 
-    def _bind(self, experts: Experts, dtype: torch.dtype, top_k: int) -> None:
-        recipe = self.recipe.fitted(experts, top_k, dtype)
+    def _bind(self, x: torch.Tensor, top_k: int) -> tuple[Any, bool]:
+        experts = self._checked(x)
+        plan = fitted(self.plan, experts, top_k, x)
         if (cached := getattr(self.source, "cached_layer", None)) is not None:
             cached.follow(experts)
-        self._run: Run = cached.prepare(recipe) if cached else Prepared(experts, recipe).ready()
-        stored = self.source.tensors()
-        # A copy would miss a reload in place, so a layer that needs one is read again on every call.
-        in_place = _storages(experts.tensors) <= _storages(stored)
-        self._bound_to = (fingerprint(stored), dtype, self.record.shape.hidden, top_k) if in_place else None
+        run = cached.prepare(plan) if cached else Prepared(experts, plan).ready()
+        return run, _storages(experts.tensors) <= _storages(self.source.tensors())
 
 
 def _storages(tensors: list[torch.Tensor]) -> set[int]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from ..ops.offload.pool import STAGED_LAYERS
 
 GIB = 1 << 30
-USABLE = 0.92  # vLLM's default --gpu-memory-utilization
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from ..ops.backends.base import DECODE_TOKENS, KernelConfig, Tiles
+from ..ops.backends.plan import Span
 from ..ops.measure.compare import FP8_ACTIVATION_TOLERANCE
 from ..ops.measure.timing import time_side_by_side
 from ..settings import logger
 from .layer import Source
-from .plan import Span
 from .platform import Platform
 from .record import LayerRecord
 from .trial import Batch, NoReference, Trial
@@ -63,7 +63,7 @@ class Race:
             if right and not timed:
                 break
         if not right:
-            return max(faults, key=lambda span: span.gravity)
+            return max(faults, key=lambda span: span.severity)
         for fault in faults:
             logger.warning("moe plugin: one candidate is dropped: %s", fault.reason)
         won = self._race(right) if timed else replace(self.span, kernels=(right[0].kernel,))
@@ -79,7 +79,7 @@ class Race:
         try:
             for tokens in self.sizes:
                 if reason := trial.check(trial.batch(tokens)).fault:
-                    return self._left(reason, wrong=True, hopeless=self._is_hopeless(trial, tokens))
+                    return self._left(reason, wrong=True, no_fallback=self._has_no_fallback(trial, tokens))
         except NoReference as error:
             return self._left(str(error))
         except Exception as error:
@@ -88,12 +88,12 @@ class Race:
             reason = f"the plugin's kernels fail at {tokens} tokens ({type(error).__name__}: {said[-1]})"
             # The device's errors, such as a full card, may pass. Triton's own will not.
             passing = isinstance(error, RuntimeError | OSError | MemoryError)
-            return self._left(reason, hopeless=self._is_hopeless(trial, tokens), unsettled=passing)
+            return self._left(reason, no_fallback=self._has_no_fallback(trial, tokens), unsettled=passing)
         return None
 
-    def _is_hopeless(self, trial: Trial, tokens: int) -> bool:
+    def _has_no_fallback(self, trial: Trial, tokens: int) -> bool:
         # Upstream would call the same converted op.
-        return bool(self.record.converted) or not self.rival.can_run(trial.batch(tokens))
+        return bool(self.record.work.converted) or not self.rival.can_run(trial.batch(tokens))
 
     def _race(self, trials: list[Trial]) -> Span:
         rounds = [
@@ -106,8 +106,8 @@ class Race:
             times = self._times([*(trial.run for trial in trials), *theirs], rounds)
         except Exception as error:
             said = f"{type(error).__name__}: {error}"
-            if favourite := self.platform.favourite(self.record):
-                return self._left(f"{favourite} keeps what the guard cannot time ({said})")
+            if default_winner := self.platform.default_winner(self.record):
+                return self._left(f"{default_winner} keeps what the guard cannot time ({said})")
             logger.info("moe plugin: not timed beside vLLM (%s)", said)
             return replace(self.span, kernels=(trials[0].kernel,), unsettled=True)
         ranked = sorted(zip(times, trials, strict=False), key=lambda each: each[0])
@@ -171,7 +171,7 @@ class Race:
                     [functools.partial(self.rival.whole_layer(run), batch) for batch in batches]
                     for run in runs
                 ],
-                self.platform.place,
+                self.platform.device,
                 samples=5,
             )
             for batches in rounds

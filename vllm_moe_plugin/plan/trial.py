@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..ops.backends.base import ANY_COUNT, JOINED_TOKENS, Choice, KernelConfig
+from ..ops.backends.base import JOINED_TOKENS, Choice, KernelConfig
 from ..ops.backends.hpu.op import weighing_inputs
-from ..ops.backends.prepared import BACKENDS, Recipe
+from ..ops.backends.plan import Plan
+from ..ops.backends.prepared import BACKENDS
 from ..ops.backends.reference import run_reference
 from ..ops.backends.routers import BoundRouter
 from ..ops.backends.torch.router import shared_choice
@@ -65,15 +66,15 @@ class Trial:
         # Where `check` stores fewer experts than the record has, several ids share each.
         distinct = record.work.distinct and experts.matrices[1].shape[0] == shape.experts
         work = Work.of(experts, shape.top_k, DTYPES[shape.dtype], distinct)
-        recipe = Recipe(work, platform.device, ((ANY_COUNT, kernel),)).registered()
-        self.layer, self.sampler = platform.prepare(record, source, recipe), Sampler(platform.place, SEED)
+        plan = Plan.only(kernel, work, platform.profile)
+        self.layer, self.sampler = platform.prepare(record, source, plan), Sampler(platform.device, SEED)
         self.run = platform.as_served(self._run)
 
     def batch(self, tokens: int) -> Batch:
         record, shape, experts = self.record, self.record.shape, self.source.experts()
         x = self.sampler.normal(tokens, shape.hidden, dtype=DTYPES[shape.dtype])
-        if record.converted == "static" and (scale := experts.matrices[0].static_scale) is not None:
-            x = x * min(1.0, float(scale) * self.platform.device.fp8_max / 5)  # as large as were measured
+        if record.work.converted == "static" and (scale := experts.matrices[0].static_scale) is not None:
+            x = x * min(1.0, float(scale) * self.platform.profile.fp8_max / 5)  # as large as were measured
         logits = self.sampler.logits(tokens, record.logit_count)
         if shape.id_count > shape.experts:
             routed = shape.id_count - (record.shared.experts if record.shared else 0)
@@ -138,19 +139,19 @@ class Trial:
         # Under EP, most rows may have no expert here, and zeros would agree.
         reached = (self.source.experts().local(ids) >= 0).any(1).cpu()
         expected = [
-            self._reference(batch.x[rows], weights, ids, each) for each in {False, record.static_scales}
+            self._reference(batch.x[rows], weights, ids, each) for each in {False, record.work.static_scales}
         ]
         return min(float(row_errors(out[rows], each)[reached].median()) for each in expected)
 
     def _reference(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, static: bool
     ) -> torch.Tensor:
-        fp8_max = self.platform.device.fp8_max if static else None
-        place, experts = self.platform.reference_place, self.source.experts()
+        fp8_max = self.platform.profile.fp8_max if static else None
+        device, experts = self.platform.reference_device, self.source.experts()
 
         def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             return run_reference(x, experts, weights, ids, fp8_max)
 
         if static and experts.weight_on_input and BACKENDS[self.kernel.backend].weighs_before_rounding:
-            return weighing_inputs(run, x.to(place), weights.to(place), ids.to(place))
-        return run(x.to(place), weights, ids)
+            return weighing_inputs(run, x.to(device), weights.to(device), ids.to(device))
+        return run(x.to(device), weights, ids)

@@ -9,11 +9,11 @@ from typing import Any
 from filelock import FileLock
 
 from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig
+from ..ops.backends.plan import Plan, Span
 from ..ops.backends.triton.tuning import tiles_from_version_2
 from ..ops.files import NewerFile, UnusableFile, cache_folder, decoded, read_file, write_file
 from ..settings import logger
 from ..versions import versions
-from .plan import Plan, Span
 
 KIND, VERSION = "vllm-moe-plugin verdicts", 3
 MOST = 256  # the oldest go, since each upgrade leaves its own behind
@@ -72,7 +72,11 @@ def _from_version_1(
         Span(last, (KernelConfig(backend),)) if backend and kept else Span(last, (), reason, by_choice)
         for last, kept in ((DECODE_TOKENS, decode), (ANY_COUNT, prefill))
     )
-    return dataclasses.asdict(Plan(spans))
+    return _stored(Plan(spans))
+
+
+def _stored(verdict: Plan) -> dict[str, Any]:
+    return {"spans": list(map(dataclasses.asdict, verdict.spans))}
 
 
 def recall(key: str) -> Plan | None:
@@ -95,7 +99,7 @@ def remember(key: str, verdict: Plan) -> None:
                 logger.warning("moe plugin: %s; rebuilding it", error)
                 stored = {}
             stored.pop(key, None)
-            stored[key] = dataclasses.asdict(verdict)
+            stored[key] = _stored(verdict)
             write_file(path, KIND, VERSION, verdicts=dict(list(stored.items())[-MOST:]))
     except (OSError, NewerFile) as error:
         logger.warning(

@@ -6,40 +6,44 @@ from typing import Any
 import torch
 
 from .. import settings
-from ..ops.backends.base import Device
-from ..ops.backends.triton.cards import CARDS
+from ..ops.backends.base import AnyProfile
+from ..ops.backends.triton.cards import CARDS, Card
 from ..ops.checks import check_choice
-from .base import Runner
-from .gaudi import GaudiRunner
-from .host import HostRunner
-from .rocm import RocmRunner
+from ..plan.platform import Platform
+from .gaudi import Gaudi
+from .host import Host
+from .rocm import Rocm
 
-RUNNERS: tuple[type[Runner], ...] = (RocmRunner, GaudiRunner, HostRunner)
-DEVICES = {name: device for runner in RUNNERS for name, device in runner.devices.items()}
-
-
-def at_home(platform: Any) -> type[Runner] | None:
-    """The runner of vLLM's current platform, if the plugin acts there unasked."""
-    return next((runner for runner in RUNNERS if runner.is_home(platform)), None)
+PLATFORMS: tuple[type[Platform], ...] = (Rocm, Gaudi, Host)
 
 
-def acts_unasked(platform: Any) -> bool:
-    wanted = at_home(platform) is not None or settings.offloads()
+def at_home(vllm_platform: Any) -> type[Platform] | None:
+    """Our class for vLLM's current platform, if the plugin acts there unasked."""
+    return next((kind for kind in PLATFORMS if kind.is_home(vllm_platform)), None)
+
+
+def acts_unasked(vllm_platform: Any) -> bool:
+    wanted = at_home(vllm_platform) is not None or settings.offloads()
     return settings.is_forced() or (settings.backend() == "auto" and wanted)
 
 
-def runner_on(place: torch.device, backend: str = "auto", eager: bool = False) -> Runner:
-    """Naming the `hpu` back end asks for Gaudi's runner, wherever the tensors are."""
-    kind = GaudiRunner if "hpu" in (place.type, backend) else RocmRunner
-    return _runner(kind.describe(place, eager), place)
+def platform_on(device: torch.device, backend: str = "auto", eager: bool = False) -> Platform:
+    """Naming the `hpu` back end asks for Gaudi, wherever the tensors are."""
+    kind = Gaudi if "hpu" in (device.type, backend) else Rocm
+    return _platform(kind.describe(device, eager), device)
 
 
-def runner_named(name: str) -> Runner:
+def platform_named(name: str) -> Platform:
     """For planning alone: the device need not be here."""
-    devices = {**DEVICES, **{each: card.profile for each, card in CARDS.items()}}
-    name = {_plain_name(each): each for each in devices}.get(_plain_name(name), name)
-    check_choice("--device", name, devices)
-    return _runner(devices[name], torch.device("meta"))
+    profiles = {each: profile for kind in PLATFORMS for each, profile in kind.profiles.items()}
+    profiles |= {each: card.profile for each, card in CARDS.items()}
+    name = {_plain_name(each): each for each in profiles}.get(_plain_name(name), name)
+    if name not in profiles and re.fullmatch(
+        r"gfx(9|1\d)\d[\da-f]", name
+    ):  # its memory is for --memory to give
+        profiles[name] = Card(name, memory_gib=0, compute_units=32).profile
+    check_choice("--device", name, profiles)
+    return _platform(profiles[name], torch.device("meta"))
 
 
 def _plain_name(name: str) -> str:
@@ -48,5 +52,5 @@ def _plain_name(name: str) -> str:
     return re.sub(brands, "", re.sub(r"[\W_]", "", name.lower()))
 
 
-def _runner(device: Device, place: torch.device) -> Runner:
-    return next(runner for runner in RUNNERS if runner.drives(device))(device, place)
+def _platform(profile: AnyProfile, device: torch.device) -> Platform:
+    return next(kind for kind in PLATFORMS if kind.drives(profile))(profile, device)

@@ -5,27 +5,35 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..ops.backends.base import ANY_COUNT, Device
+from ..ops.backends.base import ANY_COUNT, AnyProfile, filled
 from ..ops.backends.hpu.chip import CHIPS, Chip, is_lazy, this_chip
 from ..ops.backends.hpu.op import OP_ACTIVATIONS, weighing_inputs
 from ..ops.backends.hpu.table import routing_table
-from ..ops.backends.prepared import Recipe, run_traced
-from ..ops.checks import Unsupported
-from ..ops.spec import Shape, local_rows
+from ..ops.backends.plan import Plan
+from ..ops.backends.prepared import run_traced
+from ..ops.checks import Unservable, Unsupported
+from ..ops.spec import local_rows
 from ..plan.layer import PreparedLayer
-from ..plan.record import LayerRecord, Scheme
-from .base import Runner
+from ..plan.platform import Platform
+from ..plan.record import LayerRecord
 from .inc import IncWeights, is_measuring, is_patched, op_computes
 
+# By the method that vLLM gives them elsewhere.
+NOT_LOADED = {
+    "MoeWNA16Method": "AWQ or GPTQ",
+    "GGUFMoEMethod": "GGUF",
+    **dict.fromkeys(("QuarkW8A8Fp8MoEMethod", "QuarkW8A8Int8MoEMethod"), "Quark"),
+    **dict.fromkeys(("QuarkW4A16Int4MoEMethod", "QuarkOCP_MX_MoEMethod"), "Quark"),
+}
 
-class GaudiRunner(Runner):
+
+class Gaudi(Platform):
     backends = ("hpu", "torch")
-    devices = CHIPS
+    profiles = CHIPS
     surveyed = (
         (("qwen3-30b-a3b", "bf16"), ("deepseek-v3-tp8", "fp8"), ("olmoe", "bf16")),
         (1, 16, 64, 512, 4096),
@@ -36,43 +44,45 @@ class GaudiRunner(Runner):
     _on_trial = False
 
     @classmethod
-    def is_home(cls, platform: Any) -> bool:
-        return platform.device_name == "hpu"
+    def is_home(cls, vllm_platform: Any) -> bool:
+        return vllm_platform.device_name == "hpu"
 
     @classmethod
-    def drives(cls, device: Device) -> bool:
-        return isinstance(device, Chip)
+    def drives(cls, profile: AnyProfile) -> bool:
+        return isinstance(profile, Chip)
 
     @classmethod
-    def describe(cls, place: torch.device, eager: bool) -> Chip:
+    def describe(cls, device: torch.device, eager: bool) -> Chip:
         return this_chip(graph=is_lazy() or not eager)
 
     @classmethod
     def before_patching(cls) -> None:
-        # vllm-gaudi overwrites MoERunner.forward on import. Importing it now puts our wrapper on top.
+        # vllm-gaudi overwrites MoERunner.forward on import. Importing it now lets us find vLLM's own.
         __import__("vllm_gaudi").register_ops()
 
-    def reach(self, weights: Any) -> IncWeights:
+    def source_of(self, weights: Any) -> IncWeights:
         return IncWeights(weights)
 
-    def prepare(self, record: LayerRecord, source: Any, recipe: Recipe) -> PreparedLayer:
+    def prepare(self, record: LayerRecord, source: Any, plan: Plan) -> PreparedLayer:
         op = _op_of(source)
         # What the user has set through vllm-gaudi's VLLM_MOE_CHUNK, if anything.
         if sizes := getattr(op, "chunk_size_list", None):
             chunks = tuple(zip([*op.token_boundary_list[:-1], ANY_COUNT], sizes, strict=True))  # type: ignore[union-attr]
-            recipe = replace(recipe, device=recipe.device._replace(chunks=chunks)).registered()
-        layer = GaudiLayer(record, source, recipe)
+            plan = plan.for_serving(record.work, plan.profile._replace(chunks=chunks))
+        layer = GaudiLayer(record, source, plan)
         layer.on_trial = self._on_trial
         return layer
 
     def has_rival(self, record: LayerRecord, source: Any) -> bool:
         """vllm-gaudi drops the options that its op lacks, and a measuring op must see only real tokens."""
-        exact = op_computes(record.activation, record.expert_bias) and not record.weight_on_input
+        exact = (
+            op_computes(record.work.activation, record.work.expert_bias) and not record.work.weight_on_input
+        )
         return exact and not is_measuring(_op_of(source))
 
     def as_served(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
         """The compiled op is another implementation, and it is the one that will serve."""
-        if is_lazy() or not self.device.graph:
+        if is_lazy() or not self.profile.graph:
             return function
         options: dict[str, Any] = dict(backend="hpu_backend", dynamic=False)
         if utilities := sys.modules.get("vllm_gaudi.utils"):
@@ -91,31 +101,31 @@ class GaudiRunner(Runner):
             self._on_trial = False
 
     def trial_sizes(self, first: int, last: int, most_tokens: int = ANY_COUNT) -> list[int]:
-        return super().trial_sizes(first, last, most_tokens if self.place.type == "hpu" else first + 7)
+        return super().trial_sizes(first, last, most_tokens if self.device.type == "hpu" else first + 7)
 
     @property
-    def reference_place(self) -> torch.device:
+    def reference_device(self) -> torch.device:
         return torch.device("cpu")  # Gaudi would compile a graph for each of the reference's shapes
 
     def can_time(self) -> bool:
         return super().can_time() and not is_lazy()  # lazy mode skips unused results
 
-    def as_loaded(self, shape: Shape, scheme: Scheme, tp: int) -> Shape:
-        if scheme.producer in ("awq", "gptq", "quark"):
-            raise Unsupported(f"vllm-gaudi does not load {scheme.producer} experts")
-        if scheme.format.startswith("int") and not scheme.activations:
+    def as_loaded(self, record: LayerRecord, method: str) -> LayerRecord:
+        if reason := NOT_LOADED.get(method):
+            raise Unservable(f"vllm-gaudi does not load {reason} experts")
+        if record.shape.up.format.family == "int":
             raise Unsupported("vllm-gaudi repacks integer experts for a kernel of its own")
         by_channel = os.environ.get("VLLM_HPU_FORCE_CHANNEL_FP8", "1").lower() in ("1", "true")
-        return (
-            replace(shape, up_format="fp8", down_format="fp8") if shape.fp8_encoding and by_channel else shape
-        )
+        if record.shape.fp8_encoding and by_channel:
+            return record.with_shape(up_format="fp8", down_format="fp8")
+        return record
 
     @property
     def card_bytes(self) -> int:
-        return {"gaudi2": 96 << 30, "gaudi3": 128 << 30}.get(self.device.name, 0)
+        return {"gaudi2": 96 << 30, "gaudi3": 128 << 30}.get(self.profile.name, 0)
 
     def spare_bytes(self) -> int | None:
-        return 8 << 30 if self.place.type == "hpu" else None
+        return 8 << 30 if self.device.type == "hpu" else None
 
 
 def _op_of(source: Any) -> Any:
@@ -132,14 +142,17 @@ class GaudiLayer(PreparedLayer):
     def bind(self) -> None:
         pass
 
-    def run_experts(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        if x.shape[0] == 0:
-            return torch.empty_like(x)
-        op, record = _op_of(self.source), self.record
+    def _run(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        return filled(out, self._result(x, weights, ids))
+
+    def _result(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        op, work = _op_of(self.source), self.record.work
         call = functools.partial(self._run_incs_op, op)
-        if record.weight_on_input:
+        if work.weight_on_input:
             call = functools.partial(weighing_inputs, call)
-        exact = op_computes(record.activation, record.expert_bias)
+        exact = op_computes(work.activation, work.expert_bias)
         if is_measuring(op):
             if not self.on_trial:  # random tokens would spoil the measurements
                 measured = call(x, weights, ids)
@@ -147,7 +160,7 @@ class GaudiLayer(PreparedLayer):
                     return measured
         elif is_patched(op) and exact and not self.source.bypasses_op:
             return call(x, weights, ids)
-        return run_traced(x, self._checked(x), weights, ids, self.recipe)
+        return run_traced(x, self._checked(x), weights, ids, self.plan)
 
     def _run_incs_op(
         self, op: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
@@ -155,5 +168,5 @@ class GaudiLayer(PreparedLayer):
         count, expert_map = op.experts_max - op.experts_min + 1, self.source.module._expert_map
         local, distinct = local_rows(ids, expert_map, count), self.record.routing is not None
         table, shares = routing_table(local, weights, count, expert_map is not None, distinct, op.experts_min)
-        name = OP_ACTIVATIONS.get(self.record.activation.name, "silu")  # the biased overloads take none
+        name = OP_ACTIVATIONS.get(self.record.work.activation.name, "silu")  # the biased overloads take none
         return op(x, table, shares.to(x.dtype), permuted_weights=True, activation=name)

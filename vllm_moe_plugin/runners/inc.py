@@ -106,8 +106,8 @@ class IncWeights:
         )
 
 
-def _as_row(scale: torch.Tensor | float, place: torch.device) -> torch.Tensor:
-    return torch.as_tensor(scale).detach().flatten().to(place, torch.float32)
+def _as_row(scale: torch.Tensor | float, device: torch.device) -> torch.Tensor:
+    return torch.as_tensor(scale).detach().flatten().to(device, torch.float32)
 
 
 def _scales(matrices: Any) -> torch.Tensor:

@@ -92,6 +92,12 @@ def parser() -> argparse.ArgumentParser:
     aiter = os.environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true")
     explain.add_argument("--aiter", action="store_true", default=aiter, help="as with VLLM_ROCM_USE_AITER=1")
     explain.add_argument("--lora", action="store_true", help="as with --enable-lora")
+    explain.add_argument(
+        "--max-model-len", type=_count, metavar="TOKENS", help="the context to leave room for"
+    )
+    explain.add_argument(
+        "--memory", type=_count, metavar="GIB", help="the card's, where its name does not tell"
+    )
     explain.add_argument("--dp", type=_count, default=1, help="data-parallel size")
 
     check = verb("check", "run a model's MoE layer with random weights on this device, against the reference")

@@ -7,7 +7,7 @@ from ..ops.checks import check_choice
 from ..ops.formats import usual_formats
 from ..ops.measure.audit import Case, Finding, audit
 from ..ops.measure.samples import MODELS
-from ..runners import runner_named
+from ..runners import platform_named
 from ..versions import versions
 from . import floors
 from .layers import Model
@@ -69,9 +69,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
-    runners = [runner_named(name) for name in options.device or AMD_TARGETS]
-    for runner in runners:
-        check_choice("--device", runner.device.name, PROFILES)
+    runners = [platform_named(name) for name in options.device or AMD_TARGETS]
+    for platform in runners:
+        check_choice("--device", platform.profile.name, PROFILES)
     formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
     wanted = [
@@ -85,7 +85,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
         wanted.append((sample, "mxfp4", options.tokens or SAMPLE_TOKENS[:2], options.resident or 0.375))
     return [
         Case(
-            runner.device,
+            platform.profile,
             model.name,
             record.shape,
             record.routing or Routing(record.shape.top_k),
@@ -93,9 +93,9 @@ def _cases(options: argparse.Namespace) -> list[Case]:
             resident=share,
             candidates=options.all_tiles,
         )
-        for runner in runners
+        for platform in runners
         for model, format, token_counts, share in wanted
-        for record in model.records(runner, format)
+        for record in model.records(platform, format)
         for tokens in token_counts
     ]
 

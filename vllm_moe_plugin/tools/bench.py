@@ -13,7 +13,7 @@ from ..ops.measure.bench import PLUGIN, TOKENS, Ceilings, Contender, Result, mea
 from ..ops.measure.offload import time_offload
 from ..ops.measure.samples import MODELS
 from ..plan.record import LayerRecord
-from ..runners import Runner, runner_on
+from ..runners import Platform, platform_on
 from ..versions import versions
 from .layers import Model
 from .machine import device_name, this_device
@@ -25,8 +25,8 @@ HEADER = ("model", "format", "tokens", "routing", "", "µs", "range", "x plugin"
 
 
 def run(options: argparse.Namespace) -> int:
-    place = this_device()
-    if place.type == "cpu" and options.backend != "torch":
+    device = this_device()
+    if device.type == "cpu" and options.backend != "torch":
         raise ValueError(
             "there is no accelerator here, and a time in Triton's interpreter is not a speed; "
             "pass --backend torch to time this CPU, or run `vllm-moe audit`"
@@ -35,31 +35,34 @@ def run(options: argparse.Namespace) -> int:
         from .plot import check_writable
 
         check_writable(options.plot)
-    runner, tokens = runner_on(place), options.tokens or TOKENS
-    backend = runner.choose_backend(options.backend or settings.backend().replace("off", "auto"))
+    platform, tokens = platform_on(device), options.tokens or TOKENS
+    backend = platform.choose_backend(options.backend or settings.backend().replace("off", "auto"))
     if options.launches and backend != "triton":
         raise ValueError(f"--launches times Triton kernels, and the back end is {backend}; drop it")
-    _chosen(installed_rivals(place, torch.bfloat16), options.rivals)  # before any model is read
+    _chosen(installed_rivals(device, torch.bfloat16), options.rivals)  # before any model is read
     formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
     layers = [
-        (model.name, record) for model in models for each in formats for record in model.records(runner, each)
+        (model.name, record)
+        for model in models
+        for each in formats
+        for record in model.records(platform, each)
     ]
-    about = {"device": device_name(place), "backend": backend, "versions": versions()}
-    title = f"{backend} backend on {device_name(place)}"
+    about = {"device": device_name(device), "backend": backend, "versions": versions()}
+    title = f"{backend} backend on {device_name(device)}"
     if options.resident:
-        return _offloaded(layers, options, runner, about, title)
+        return _offloaded(layers, options, platform, about, title)
 
-    ceilings = measure_ceilings(place, DTYPES[layers[0][1].shape.dtype])
+    ceilings = measure_ceilings(device, DTYPES[layers[0][1].shape.dtype])
     points = (
         point
         for name, record in layers
         for point in timed_points(
             name,
             record,
-            runner,
+            platform,
             backend,
-            _chosen(installed_rivals(place, DTYPES[record.shape.dtype]), options.rivals),
+            _chosen(installed_rivals(device, DTYPES[record.shape.dtype]), options.rivals),
             tokens,
             candidates=options.candidates,
             launches=options.launches,
@@ -101,7 +104,7 @@ def _chosen(rivals: dict[str, Contender], names: list[str] | None) -> dict[str, 
 def _offloaded(
     layers: list[tuple[str, LayerRecord]],
     options: argparse.Namespace,
-    runner: Runner,
+    platform: Platform,
     about: dict[str, Any],
     title: str,
 ) -> int:
@@ -116,12 +119,12 @@ def _offloaded(
             "--resident times one token beside reading in place; drop --plot, --rivals, --candidates, "
             "--launches and --tokens"
         )
-    if not runner.offloads or (runner.place.type != "cpu" and about["backend"] != "triton"):
+    if not platform.offloads or (platform.device.type != "cpu" and about["backend"] != "triton"):
         raise ValueError(f"--resident cannot time the {about['backend']} back end here; use triton on a GPU")
     rows = []
     for name, record in layers:
         times = time_offload(
-            record.shape, routing_of(record), options.resident, about["backend"], runner.place
+            record.shape, routing_of(record), options.resident, about["backend"], platform.device
         )
         rows.append({"model": name, "format": record.shape.formats, **times._asdict(), **times.summary})
         print(f"{len(rows)}/{len(layers)}  {name}  {record.shape.formats}", file=sys.stderr, flush=True)

@@ -1,6 +1,6 @@
 import argparse
 import os
-import platform
+import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -13,26 +13,32 @@ from .output import print_json, print_table, progress
 
 if TYPE_CHECKING:
     from ..plan.record import LayerRecord
-    from ..runners import Runner
+    from ..runners import Platform
 
 
 def run(options: argparse.Namespace) -> int:
-    place = this_device()
+    device = this_device()
     setting = options.backend or settings.backend().replace("off", "auto")
-    if place.type == "cpu" and setting == "triton":
+    if device.type == "cpu" and setting == "triton":
         os.environ["TRITON_INTERPRET"] = "1"  # before the imports below bring Triton in
-    from ..runners import runner_on
+    from ..runners import platform_on
     from .layers import Model
 
-    runner = runner_on(place, setting, eager=place.type == "cpu")
-    records = Model(options.model, options).records(runner, options.format)
-    layers = [_check(record, runner, runner.choose_backend(setting), options.tokens) for record in records]
+    platform = platform_on(device, setting, eager=device.type == "cpu")
+    records = Model(options.model, options).records(platform, options.format)
+    layers = [
+        _check(record, platform, platform.choose_backend(setting), options.tokens) for record in records
+    ]
     passed = not any(trial["fault"] for layer in layers for trial in layer["trials"])
     report = {
         "model": options.model,
         "passed": passed,
-        "device": {"name": device_name(place), "kind": runner.device.name, "profile": repr(runner.device)},
-        "versions": {"python": platform.python_version(), **versions()},
+        "device": {
+            "name": device_name(device),
+            "kind": platform.profile.name,
+            "profile": repr(platform.profile),
+        },
+        "versions": {"python": sys.version.split()[0], **versions()},
         "layers": layers,
     }
     if options.json:
@@ -40,35 +46,37 @@ def run(options: argparse.Namespace) -> int:
     else:
         for layer in layers:
             header = ("tokens", "kernel", "router error", "experts error", "limit", "")
-            title = f"{options.model} on {device_name(place)}: {layer['router']}; {layer['experts']}"
+            title = f"{options.model} on {device_name(device)}: {layer['router']}; {layer['experts']}"
             print_table(title, header, map(_row, layer["trials"]))
         print("passed" if passed else "FAILED: add --json for a complete bug report")
     return 0 if passed else 1
 
 
-def _check(record: "LayerRecord", runner: "Runner", backend: str, sizes: list[int] | None) -> dict[str, Any]:
+def _check(
+    record: "LayerRecord", platform: "Platform", backend: str, sizes: list[int] | None
+) -> dict[str, Any]:
     from ..plan.plan import plan
     from ..plan.trial import Trial
     from .explain import kernel_json, record_json, router_text
     from .random_layer import RandomLayer
 
-    decision = plan(record, runner.device, backend)
+    decision = plan(record, platform.profile, backend)
     if decision.objection:
         raise ValueError(f"the layer is left to vLLM: {decision.objection.reason}")
     sizes = sizes or [
-        size for first, span in decision.ranges() for size in runner.trial_sizes(first, span.last)
+        size for first, span in decision.ranges() for size in platform.trial_sizes(first, span.last)
     ]
     trials = []
-    with progress() as bar, torch.no_grad(), runner.trying():
+    with progress() as bar, torch.no_grad(), platform.trying():
         try:
-            layer = RandomLayer(record, runner)
+            layer = RandomLayer(record, platform)
         except RuntimeError as error:  # torch's, for memory that it cannot get
             raise MemoryError(
                 f"the layer cannot be built ({error}); check one rank's share with --tp"
             ) from error
         for tokens in bar.track(sizes, description="Checking"):
             found = kernel_json(decision, tokens)
-            trial = Trial(runner, record, layer, decision.at(tokens).kernels[0])
+            trial = Trial(platform, record, layer, decision.at(tokens).kernels[0])
             try:
                 outcome = trial.check(trial.batch(tokens))
                 found |= outcome._asdict() | {"fault": outcome.fault}

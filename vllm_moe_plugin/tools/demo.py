@@ -9,9 +9,9 @@ from .output import print_json, progress
 
 
 def run(options: argparse.Namespace) -> int:
-    place = this_device()
-    where = device_name(place)
-    if place.type == "cpu":
+    device = this_device()
+    where = device_name(device)
+    if device.type == "cpu":
         os.environ[settings.HOST] = "1"
         settings.prepare_host_environment()
         where += ", through the host platform: no accelerator was found"

@@ -6,43 +6,37 @@ from typing import Any
 
 from .. import settings
 from ..ops.backends.base import KernelConfig, Tile
+from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import BACKENDS
-from ..ops.measure.samples import MODELS
-from ..plan.plan import Plan, plan, plan_dispatch
-from ..plan.record import LayerRecord, Parallelism
-from ..runners import Runner, runner_named, runner_on
-from .config import check_heads, read_config
-from .layers import Layer, Model
+from ..plan.plan import plan
+from ..plan.record import LayerRecord
+from ..runners import Platform, platform_named, platform_on
+from ..settings import printable
+from .layers import Model
 from .machine import this_device
-from .memory import memory_lines, memory_of, path_for
+from .memory import memory_lines, memory_of, path_for, serve_command
 from .output import print_json, print_table
+from .question import Layer
 
 TOKENS = (1, 16, 64, 512, 4096)
 
 
 def run(options: argparse.Namespace) -> int:
-    runner = runner_named(options.device) if options.device else runner_on(this_device())
-    dispatch = plan_dispatch(Parallelism(data=options.dp))
-    if settings.backend() == "off":
-        dispatch = Plan.left(f"{settings.BACKEND} is off")
-    if options.lora:
-        dispatch = dispatch or Plan.left("LoRA is on")
-    ranks = max(options.tp, options.ep)
-    if options.model not in MODELS:
-        check_heads(read_config(options.model), ranks if options.dp == 1 else options.tp)
-    model = Model(options.model, options)
-    found = model.layers(runner, options.format)
-    memory = memory_of(found, model.other_weight_bytes, runner, ranks)
+    platform = platform_named(options.device) if options.device else platform_on(this_device())
+    card_bytes, model = (options.memory or 0) << 30 or platform.card_bytes, Model(options.model, options)
+    built = model.built(platform, options.format, card_bytes)
+    memory = memory_of(built, card_bytes, model.tp * model.dp)
     layers = [
-        {"count": count, **_explain(layer, runner, dispatch, options.tokens or TOKENS, path_for(memory))}
-        for layer, count in found.items()
+        {"count": count, **_explain(layer, platform, options.tokens or TOKENS, path_for(memory))}
+        for layer, count in Counter(built.layers).items()
     ]
-    report = {
+    report: dict[str, Any] = {
         "model": options.model,
-        "device": runner.device.name,
-        "needs": runner.needs,
+        "device": platform.profile.name,
+        "needs": platform.needs,
         "layers": layers,
         "memory": memory,
+        "command": serve_command(model, built, platform),
     }
     if options.json:
         print_json(report)
@@ -50,7 +44,8 @@ def run(options: argparse.Namespace) -> int:
     for layer in layers:
         facts = [(key, value) for key, value in layer.items() if isinstance(value, str) and value]
         facts += [("needs", report["needs"])] if report["needs"] else []
-        print_table(f"{options.model} on {report['device']}: {layer['count']} MoE layers", ("", ""), facts)
+        what = f"{layer['count']} MoE layers" if model.source else "one layer of this shape"
+        print_table(f"{options.model} on {report['device']}: {what}", ("", ""), facts)
         if layer["kernels"]:
             header = ("tokens", "kernel", "first GEMM", "second GEMM", "tiles from", "also raced")
             print_table(
@@ -59,36 +54,42 @@ def run(options: argparse.Namespace) -> int:
                 map(_kernel_row, layer["kernels"]),
             )
     if memory:
-        print_table("Memory", ("", ""), memory_lines(memory, runner))
+        print_table("Memory", ("", ""), memory_lines(memory, built))
+    elif model.source:
+        way_out = "drop --format" if options.format else "pass --memory"
+        print(f"Memory is not worked out, since a size is unknown; {way_out}.")
+    if report["command"]:
+        print(printable(report["command"]))
     return 0
 
 
-def _explain(
-    layer: Layer, runner: Runner, dispatch: Plan | None, token_counts: Sequence[int], path: str
-) -> dict[str, Any]:
-    record = layer.record
-    decision = dispatch or (
-        plan(record, runner.device, runner.choose_backend(settings.backend()))
-        if record
-        else Plan.left(layer.reason)
+def _explain(layer: Layer, platform: Platform, token_counts: Sequence[int], path: str) -> dict[str, Any]:
+    if settings.backend() == "off":
+        layer = Layer(None, f"{settings.BACKEND} is off")
+    if (record := layer.record) is None:
+        return {"path": "refused" if layer.refused else "left to vLLM", "reason": layer.reason, "kernels": []}
+    decision, shape = (
+        plan(record, platform.profile, platform.choose_backend(settings.backend())),
+        record.shape,
     )
-    if record is None or decision.backend is None:
+    if decision.backend is None:
         return {"path": "left to vLLM", "reason": decision.spans[0].reason, "kernels": []}
-    shape = record.shape
-    extras = ["shared experts"] * layer.shared_experts
-    extras += [f"output scale {layer.output_scale:g}"] * (layer.output_scale != 1)
+    extras = {
+        "shared experts": layer.shared_experts,
+        f"output scale {layer.output_scale:g}": layer.output_scale != 1,
+    }
+    rival = platform.default_winner(record)
     encoding = f" ({shape.fp8_encoding.removeprefix('torch.float8_')})" if shape.fp8_encoding else ""
     return {
         "path": path,
         "backend": decision.backend,
         "router": router_text(record),
         "experts": f"{shape.experts} on this rank, hidden size {shape.hidden}, width {shape.width}, "
-        f"{record.activation.name}",
+        f"{record.work.activation.name}",
         "format": f"{shape.formats}{encoding} weights, {shape.dtype} activations",
         "activations": _activations_text(layer, decision),
-        "by vLLM": ", ".join(extras),
-        "rival": f"{runner.favourite(record)}, which keeps any range that the plugin does not win"
-        * bool(runner.favourite(record)),
+        "by vLLM": _listed(extras),
+        "rival": f"{rival}, which keeps any range that the plugin does not win" if rival else "",
         "cost": BACKENDS[decision.backend].cost(decision.spans[-1].kernels[0], record.work),
         "record": record_json(record),
         "kernels": [kernel_json(decision, tokens) for tokens in token_counts],
@@ -121,17 +122,31 @@ def router_text(record: LayerRecord) -> str:
     routing = record.routing
     if routing is None:
         return f"{record.foreign_router}, top-{record.shape.top_k}"
-    parts = [f"{routing.scoring} top-{routing.top_k}"]
-    parts += [f"from {routing.top_groups} of {routing.num_groups} groups"] * (routing.num_groups > 1)
-    parts += ["selection bias"] * record.selection_bias + ["renormalised"] * routing.renormalize
-    return ", ".join(parts + [f"scale {routing.scale:g}"] * (routing.scale != 1))
+    return _listed(
+        {
+            f"{routing.scoring} top-{routing.top_k}": True,
+            f"from {routing.top_groups} of {routing.num_groups} groups": routing.num_groups > 1,
+            "selection bias": record.selection_bias,
+            "renormalised": routing.renormalize,
+            f"scale {routing.scale:g}": routing.scale != 1,
+        }
+    )
+
+
+def _listed(parts: dict[str, bool]) -> str:
+    return ", ".join(part for part, present in parts.items() if present)
 
 
 def record_json(record: LayerRecord) -> dict[str, Any]:
-    return dataclasses.asdict(record) | {
-        "activation": record.activation._asdict(),
-        "shared": record.shared and record.shared._asdict(),
-    }
+    fields = dataclasses.asdict(record)
+    return (
+        fields.pop("work")
+        | fields
+        | {
+            "activation": record.work.activation._asdict(),
+            "shared": record.shared and record.shared._asdict(),
+        }
+    )
 
 
 def _kernel_row(kernel: dict[str, Any]) -> list[object]:

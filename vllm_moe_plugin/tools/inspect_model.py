@@ -1,17 +1,10 @@
-"""A child process that builds a model as vLLM does, with no weights, and describes its MoE layers.
+"""In a child process: build a model as serving would, with no weights, and describe what comes out."""
 
-Reading a config is vLLM's job, for every family. This runs on the host platform, which leaves the parent's
-accelerator alone. Arguments: the model, the dtype, whether to trust its code, and where to put the answer.
-"""
-
-import functools
+import bisect
+import contextlib
 import json
-import pickle
-import re
-import sys
-import tempfile
 import traceback
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,152 +14,181 @@ from pydantic import ValidationError
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.model_executor.models import registry
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backends import fa_utils
 
-from ..integrations.vllm.describe import describe
-from ..ops.checks import Unsupported
-from .config import read_config
-from .layers import Built, Layer
+from .. import settings
+from ..integrations.vllm import offload, owning
+from ..integrations.vllm.adopt import planned
+from ..integrations.vllm.budget import budget_of, runners_of, table_bytes
+from ..integrations.vllm.methods import activation_rounding
+from ..ops.checks import Unservable, Unsupported
+from ..plan.memory import Budget
+from ..plan.platform import Platform
+from ..runners import platform_named
+from . import weightless
+from .config import is_gguf
+from .question import DTYPES, Built, Layer, Question
 
-DTYPES = {"": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-BESIDE_THE_POINT = re.compile(r"(Attention|(Audio|Vision|Perception)(Encoder|Transformer))$")
-
-
-class _Absent(torch.nn.Module):
-    """Its layer may go on to configure its parts."""
-
-    def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name.startswith("_") else mock.MagicMock(weight=torch.empty(0))
-
-
-def _forgive(kind: type) -> None:
-    """The MoE layers are all that matters, and a model's attention or its towers may want a GPU."""
-    if (
-        "__init__" not in vars(kind)
-        or not BESIDE_THE_POINT.search(kind.__name__)
-        or ".models." not in kind.__module__
-    ):
-        return
-    build = kind.__init__  # type: ignore[misc]
-
-    @functools.wraps(build)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            build(self, *args, **kwargs)
-        except Exception:
-            if type(self).__init__ is not __init__ and BESIDE_THE_POINT.search(type(self).__name__):
-                raise  # for the subclass to be forgiven, whole
-            self.__class__ = _Absent
-            torch.nn.Module.__init__(self)
-
-    kind.__init__ = __init__  # type: ignore[misc]
+INHERITED = ("quantization_config", "expert_dtype")  # by a text model from its wrapper
+SHORT_CONTEXT = 8192  # with less room than this, offloading is the better way
 
 
-class _ImportFailed(BaseException):
-    """vLLM would swallow an Exception, and say only that it failed to inspect the model."""
-
-
-def _here(inspect_class: Callable[[], Any]) -> Any:
-    """In place of a subprocess: this one is disposable already."""
+def inspect(question: Question) -> Built:
+    """Raises ValueError."""
+    platform = platform_named(question.device)
     try:
-        return inspect_class()
+        with torch.no_grad(), weightless.OnMeta():
+            try:
+                return _inspect(question, platform)
+            except Exception as error:
+                # A tower may need the model's processor, or its tokenizer.
+                with contextlib.suppress(Exception):
+                    return _inspect(question._replace(text_only=True), platform)._replace(text_only=True)
+                raise error
+    except weightless.ImportFailed as failure:
+        raise _why_not(failure.args[0], question) from None
     except Exception as error:
-        raise _ImportFailed(error) from error
+        raise _why_not(error, question) from None
 
 
-def inspect(model: str, dtype: str, trusted: bool, scratch: Path) -> Built | ValueError:
-    config, options = read_config(model), dict[str, Any](model=str(scratch))
-    if not config.get("architectures") and config["model_type"] not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        # The text model exists only inside its wrapper.
-        config, options["language_model_only"] = read_config(model, text_only=False), True
-    # Its kernels are not here. The parent reads the format from the config.
-    config.pop("quantization_config", None)
-    if trusted and "auto_map" in config:
-        source = Path(model).parent if Path(model).is_file() else model
-        options = dict(model=str(source), trust_remote_code=True, hf_overrides={"quantization_config": None})
-    untrusted = bool(config.pop("auto_map", None)) and not trusted
-    if not config.get("architectures") and config["model_type"] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
-    (scratch / "config.json").write_text(json.dumps(config))
-
-    torch.nn.Module.__init_subclass__ = classmethod(_forgive)  # type: ignore[assignment, method-assign]
-    vars(torch.cuda).update(Stream=mock.Mock, Event=mock.Mock)
-    flash = "vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"
-    sys.modules.update(dict.fromkeys(flash, mock.MagicMock()))
-    vars(fa_utils).setdefault("compile_flash_attn_varlen_func_from_specs", None)
-    registry._run_in_subprocess = _here
-    arguments = EngineArgs(dtype=DTYPES[dtype], skip_tokenizer_init=True, enforce_eager=True, **options)
+def _inspect(question: Question, platform: Platform) -> Built:
+    share = settings.resident()
+    resident = Build(question, platform, offloaded=isinstance(share, float) and share < 1)
+    if not (question.card_bytes and resident.layers):
+        return Built(resident.layers)
+    longest = 0 if resident.offloaded else resident.longest_context()
+    wanted = question.max_model_len or min(resident.config.model_config.max_model_len, SHORT_CONTEXT)
+    context = question.max_model_len or max(longest, wanted)
+    built = Built(resident.layers, resident.budget(context), context, longest)
+    if longest >= wanted:
+        return built
     try:
-        vllm_config = arguments.create_engine_config()
-    except Exception as error:
-        way_out = "pass --trust-remote-code to run its own code" if untrusted else "mend it, or upgrade vLLM"
-        return ValueError(f"vLLM refuses the config of {model} ({_cause(error, model, scratch)}); {way_out}")
-    with set_current_vllm_config(vllm_config), set_default_torch_dtype(vllm_config.model_config.dtype):
-        init_distributed_environment(1, 0, f"file://{scratch}/ranks", 0, "gloo")
-        initialize_model_parallel()
-        vllm_config.device_config.device = torch.device("meta")
+        pooled = resident if resident.offloaded else Build(question, platform, offloaded=True)
+        budget = pooled.budget(context)
+        offload.share_of(budget, runners_of(pooled.model), "auto")
+    except settings.PluginError as error:
+        return built._replace(not_offloaded=str(error).partition(", but ")[2])
+    return built._replace(layers=built.layers if share == 1 else pooled.layers, offloaded=budget)
+
+
+class Build:
+    def __init__(self, question: Question, platform: Platform, offloaded: bool) -> None:
+        self.question, self.platform, self.offloaded, self.unbuilt = question, platform, offloaded, 0
+        self.config = config = _engine_config(question)
+        if offloaded:
+            offload.check_options(config, type(platform))
+        config.device_config.device = torch.device("meta")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(set_current_vllm_config(config))
+            stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
+            if offloaded:
+                stack.enter_context(offload.Loading(config))
+            elif not question.on_rocm:
+                stack.enter_context(mock.patch.object(owning, "method_for", owning.plain_method_for))
+            weightless.be_first_rank(question.tp, question.dp)
+            self.model = self._from_gguf() if is_gguf(Path(question.model)) else self._from_config()
+            self.layers = list(map(self._layer, runners_of(self.model)))
+
+    def _from_config(self) -> Any:
         with torch.device("meta"):
-            built = initialize_model(vllm_config)
-    runners = [module for module in built.modules() if isinstance(module, MoERunner)]
-    for top_k, experts in {
-        (each.moe_config.experts_per_token, each.moe_config.num_experts) for each in runners
-    }:
-        if not 1 <= top_k <= experts:
-            return ValueError(
-                f"{model} chooses {top_k} experts for a token, of {experts}; use 1 to {experts}"
+            return initialize_model(self.config)
+
+    def _from_gguf(self) -> Any:
+        adapter = get_model_loader(self.config.load_config)._prepare_adapter(self.config.model_config)
+        self.config.quant_config.unquantized_modules.extend(adapter.load_spec.unquantized_modules)
+        weights = adapter.weights._replace(file=weightless.HeaderOnly(adapter.weights.file.path))
+        model, self.unbuilt = self._from_config(), weights.packed_bytes
+        weights.load_experts(weights.checked_layers(model))
+        return model
+
+    def _layer(self, runner: Any) -> Layer:
+        experts, config = runner.routed_experts, runner.moe_config
+        if not 1 <= config.experts_per_token <= config.num_experts:
+            raise ValueError(
+                f"it chooses {config.experts_per_token} experts for a token, of {config.num_experts}"
             )
-    others = sum(each.numel() for name, each in built.named_parameters() if ".routed_experts." not in name)
-    return Built(list(map(_layer, runners)), others)
+        with torch.device("meta"):
+            experts.quant_method.process_weights_after_loading(experts)
+        decision, record, _ = planned(runner, self.platform, self.platform.choose_backend("auto"))
+        if record is None:
+            return Layer(None, decision.spans[0].reason, refused=decision.spans[0].no_fallback)
+        try:
+            record = self.platform.as_loaded(record, type(experts.quant_method).__name__)
+        except Unsupported as error:
+            return Layer(None, str(error), refused=isinstance(error, Unservable))
+        return Layer(
+            replace(record, offloaded=self.offloaded),
+            shared_experts=runner._shared_experts is not None,
+            output_scale=runner.routed_scaling_factor,
+            rounds_to=activation_rounding(experts.quant_method),
+        )
+
+    def budget(self, context: int) -> Budget:
+        sizes = [table_bytes(runner.routed_experts) for runner in runners_of(self.model)]
+        whole, self.config.model_config.max_model_len = self.config.model_config.max_model_len, context
+        budget = budget_of(self.model, self.config, self.question.card_bytes, sizes, self.unbuilt)
+        self.config.model_config.max_model_len = whole
+        return budget
+
+    def longest_context(self) -> int:
+        """With every expert on the card, in steps of 1,024 tokens."""
+        whole = self.config.model_config.max_model_len
+        contexts = [*range(1024, whole, 1024), whole]
+        fitting = bisect.bisect(contexts, False, key=lambda tokens: not self.budget(tokens).fits)
+        return contexts[fitting - 1] if fitting else 0
 
 
-def _cause(error: Exception, model: str, scratch: Path) -> str:
-    said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    said = " ".join(said.replace(str(scratch), model).split())[:400]
-    return f"{type(error).__name__}: {said or traceback.extract_tb(error.__traceback__)[-1].line}"
+def _source_of(question: Question) -> str:
+    """What vLLM is to read. It takes a folder, and this process has one of its own."""
+    source = Path(question.model)
+    if is_gguf(source):
+        return question.model
+    config = PretrainedConfig.get_config_dict(question.model)[0]
+    text = config.get("text_config") or {}
+    if question.text_only and (name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type", ""))):
+        config = {key: config[key] for key in INHERITED if key in config} | text | {"architectures": [name]}
+    elif source.name == "config.json" or not source.is_file():
+        return question.model.removesuffix("/config.json")
+    Path("config.json").write_text(json.dumps(config))
+    return str(Path.cwd())
 
 
-def _why_not_built(error: Exception, model: str, scratch: Path) -> ValueError:
+def _engine_config(question: Question) -> Any:
+    arguments = EngineArgs(
+        model=_source_of(question),
+        dtype=DTYPES.get(question.dtype, "auto"),
+        trust_remote_code=question.trust_remote_code,
+        tensor_parallel_size=question.tp,
+        data_parallel_size=question.dp,
+        enable_expert_parallel=question.ep,
+        enable_lora=question.lora,
+        max_model_len=question.max_model_len or None,
+        hf_overrides={"quantization_config": None} if question.unquantised else {},
+        language_model_only=question.text_only,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+    )
+    return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def _why_not(error: Exception, question: Question) -> ValueError:
     if isinstance(error, AttributeError) and isinstance(error.obj, PretrainedConfig):
         return ValueError(
-            f"the config of {model} has no {error.name}, which vLLM needs; use the published config"
+            f"the config of {question.name} has no {error.name}, which vLLM needs; use the published config"
         )
-    where = Path(traceback.extract_tb(error.__traceback__)[-1].filename).name
+    if isinstance(error, ModuleNotFoundError):
+        return ValueError(f"building {question.name} needs the Python package {error.name}; install it")
+    raised = traceback.extract_tb(error.__traceback__)[-1]
+    said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    said = " ".join(said.replace(str(Path.cwd()), question.name).split())[:400] or str(raised.line)
+    refusals = ValueError, NotImplementedError, AssertionError, Unsupported, settings.PluginError
+    if isinstance(error, refusals):
+        return ValueError(f"vLLM would not start {question.name} on {question.device}: {said}")
     return ValueError(
-        f"vLLM cannot build {model} on a CPU: {_cause(error, model, scratch)}, in {where}. "
-        "If it serves on your device, the log will say what the plugin did"
+        f"{question.name} cannot be built without a card ({type(error).__name__}: {said}, in "
+        f"{Path(raised.filename).name}). If it serves on your device, the log will say what the plugin did"
     )
-
-
-def _layer(runner: Any) -> Layer:
-    try:
-        record, reason = describe(runner)[0], ""
-    except Unsupported as error:
-        record, reason = None, str(error)
-    return Layer(
-        record,
-        reason,
-        runner._shared_experts is not None,
-        runner.routed_scaling_factor,
-        name=runner.layer_name,
-    )
-
-
-def main(model: str, dtype: str, trusted: str, answer: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            found = inspect(model, dtype, bool(trusted), Path(folder))
-        except _ImportFailed as failure:
-            found = _why_not_built(failure.args[0], model, Path(folder))
-        except Exception as error:
-            found = _why_not_built(error, model, Path(folder))
-    Path(answer).write_bytes(pickle.dumps(found))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -15,7 +15,7 @@ def this_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def device_name(place: torch.device) -> str:
-    if place.type == "cpu":
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
         return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
-    return getattr(torch, place.type).get_device_name()
+    return getattr(torch, device.type).get_device_name()

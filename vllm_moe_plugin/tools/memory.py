@@ -1,81 +1,93 @@
-"""Whether a model fits a card, as far as its config tells."""
+"""Whether a model fits a card, and the command that serves it."""
 
-from collections import Counter
+import shlex
 from typing import Any
 
 from .. import settings
-from ..plan.memory import GIB, USABLE, Budget, gib
-from ..runners import Runner
-from .layers import Layer
+from ..plan.memory import gib
+from ..plan.platform import Platform
+from .layers import Model
+from .question import DTYPES, Built
 
-WORKING_BYTES = 4 * GIB  # a short context's KV cache, activations and graphs
 
-
-def memory_of(
-    layers: Counter[Layer], other_weights: int, runner: Runner, ranks: int
-) -> dict[str, Any] | None:
-    """For each rank. None if the card's size or some layer's is unknown."""
-    if not (runner.card_bytes and other_weights and all(layer.record for layer in layers)):
+def memory_of(built: Built, card_bytes: int, ranks: int) -> dict[str, Any] | None:
+    """For each rank."""
+    if (budget := built.budget) is None:
         return None
-    sizes = [
-        int(layer.record.shape.expert_bytes * layer.record.shape.experts)
-        for layer in layers.elements()
-        if layer.record
-    ]
-    budget = Budget(
-        int(USABLE * runner.card_bytes), other_weights // ranks, WORKING_BYTES, sum(sizes), max(sizes)
-    )
+    share = min(1.0, built.offloaded.share) if built.offloaded else 0.0
     return {
         "needed_bytes": budget.experts + budget.other_weights + budget.working,
-        "card_bytes": runner.card_bytes,
+        "card_bytes": card_bytes,
         "usable_bytes": budget.card,
         "expert_bytes": budget.experts,
         "other_weight_bytes": budget.other_weights,
         "working_bytes": budget.working,
+        "context_tokens": built.context,
+        "longest_context": built.longest_context,
         "fits": budget.fits,
-        "resident_share": 1.0 if budget.fits else budget.share * runner.offloads,
-        "host_bytes": budget.experts * ranks,
+        "resident_share": 1.0 if budget.fits else share,
+        "host_bytes": (built.offloaded or budget).experts * ranks,
     }
 
 
 def path_for(memory: dict[str, Any] | None) -> str:
     asked = settings.resident()
-    if memory and (asked == 1 or asked == "auto") and memory["fits"]:
+    if asked in (1, "auto") and (memory is None or memory["fits"]):
         return "fast path"
     if memory and not 0 < memory["resident_share"] >= (0 if isinstance(asked, str) else asked):
         return "does not fit"
-    return "fast path" if asked == 1 or (asked == "auto" and not memory) else "fast path, offloaded"
+    return "fast path, offloaded"
 
 
-def memory_lines(memory: dict[str, Any], runner: Runner) -> list[tuple[str, str]]:
+def memory_lines(memory: dict[str, Any], built: Built) -> list[tuple[str, str]]:
     size = {
         name.removesuffix("_bytes"): gib(value) for name, value in memory.items() if name.endswith("_bytes")
     }
     lines = [
         (
             "each rank needs",
-            f"about {size['needed']}: {size['expert']} of experts, "
-            f"{size['other_weight']} of other weights, and {size['working']} for a short context",
+            f"about {size['needed']}: {size['expert']} of experts, {size['other_weight']} of other weights, "
+            f"and {size['working']} to run a context of {built.context:,} tokens",
         ),
         ("the card has", f"{size['card']}, of which vLLM uses {size['usable']}"),
     ]
-    if memory["fits"]:
-        return lines
-    if memory["resident_share"]:
-        return [
-            *lines,
-            (
-                "to serve it",
-                f"set {settings.RESIDENT}=auto: about {memory['resident_share']:.1%} of the experts fit, "
-                f"and all take {size['host']} of host memory",
-            ),
-        ]
-    why = (
-        f"no share of the experts fits beside the rest, and they would take {size['host']} of host memory"
-        if runner.offloads
-        else "this device cannot offload"
-    )
-    return [
-        *lines,
-        ("to serve it", f"use more ranks or a smaller format; {settings.RESIDENT} cannot help: {why}"),
-    ]
+    if built.text_only:
+        lines.append(
+            ("not counted", "its vision or audio towers, which cannot be built from the config alone")
+        )
+    if built.longest_context:
+        lines.append(("it fits whole", f"with up to {built.longest_context:,} tokens of context"))
+    if built.offloaded:
+        pool = f"about {min(1, built.offloaded.share):.1%} of the experts fit, and all take {size['host']}"
+        lines.append(("offloaded", f"{pool} of host memory"))
+    elif not memory["fits"]:
+        way_out = f"use more ranks or a smaller format; {settings.RESIDENT} cannot help"
+        lines.append(("to serve it", f"{way_out}: {built.not_offloaded}"))
+    return lines
+
+
+def serve_command(model: Model, built: Built, platform: Platform) -> str | None:
+    """None if nothing would serve it."""
+    options, fits = model.options, built.budget is None or built.budget.fits
+    if not model.source or not (fits or built.offloaded) or any(layer.refused for layer in built.layers):
+        return None
+    share = settings.resident()
+    if built.offloaded and not (isinstance(share, float) and share < 1 and share <= built.offloaded.share):
+        share = "auto"
+    words = {
+        platform.needs: "=" in platform.needs,
+        f"{settings.BACKEND}={settings.backend()}": settings.backend() != "auto",
+        f"{settings.RESIDENT}={share}": share != 1,
+        "VLLM_ROCM_USE_AITER=1": options.aiter,
+        f"vllm serve {shlex.quote(model.name.removesuffix('/config.json'))}": True,
+        "--plugins moe": "--plugins" in platform.needs,
+        f"--tensor-parallel-size {model.tp}": model.tp > 1,
+        f"--data-parallel-size {model.dp}": model.dp > 1,
+        "--enable-expert-parallel": options.ep > 1,
+        f"--max-model-len {built.context or options.max_model_len}": built.context or options.max_model_len,
+        f"--dtype {DTYPES.get(options.dtype)}": options.dtype,
+        "--language-model-only": built.text_only,
+        "--enable-lora": options.lora,
+        "--trust-remote-code": options.trust_remote_code,
+    }
+    return " ".join(word for word, wanted in words.items() if wanted)

@@ -12,16 +12,17 @@ from tqdm import tqdm
 
 from ..ops import Experts, Routing
 from ..ops.backends.base import ANY_COUNT, KernelConfig, Tiles
-from ..ops.backends.prepared import BACKENDS, Recipe
+from ..ops.backends.plan import Plan
+from ..ops.backends.prepared import BACKENDS
 from ..ops.measure.bench import PLUGIN, ROUTINGS, Contender, Forward, Result, Workload, bench
 from ..ops.measure.timing import time_side_by_side
 from ..ops.spec import Work
 from ..plan.guard import races_of, run_races
 from ..plan.layer import Tables
-from ..plan.plan import Plan, plan
+from ..plan.plan import plan
 from ..plan.race import Rival
 from ..plan.record import LayerRecord
-from ..runners import Runner
+from ..runners import Platform
 
 
 class _TunedFiles(Rival):
@@ -38,25 +39,23 @@ def routing_of(record: LayerRecord) -> Routing:
 
 
 class Served:
-    def __init__(self, work: Workload, runner: Runner, backend: str, token_counts: Sequence[int]) -> None:
-        self.work, self.runner, first = work, runner, work.copies[0]
-        self.record = LayerRecord(
-            work.shape, first.nonlinearity, work.routing, selection_bias=work.bias is not None
-        )
-        planned = plan(self.record, runner.device, backend)
+    def __init__(self, work: Workload, platform: Platform, backend: str, token_counts: Sequence[int]) -> None:
+        self.work, self.platform, first = work, platform, work.copies[0]
+        self.record = LayerRecord.plain(work.shape, work.routing, selection_bias=work.bias is not None)
+        planned = plan(self.record, platform.profile, backend)
         if planned.objection:
             raise ValueError(f"the layer is left to vLLM: {planned.objection.reason}")
         rival = _TunedFiles() if work.device.type == "cuda" and importlib.util.find_spec("vllm") else Rival()
-        races = races_of(runner, self.record, Tables(first, work.bias), planned, rival, ANY_COUNT)
+        races = races_of(platform, self.record, Tables(first, work.bias), planned, rival, ANY_COUNT)
         wanted = {planned.at(tokens).last for tokens in token_counts}
         self.plan = Plan(tuple(run_races([race for race in races if race.span.last in wanted], timed=True)))
 
     def contender(self, kernel: KernelConfig) -> Contender:
-        recipe = Recipe(self.record.work, self.runner.device, ((ANY_COUNT, kernel),)).registered()
+        alone = Plan.only(kernel, self.record.work, self.platform.profile)
 
         def prepare(experts: Experts, routing: Routing, bias: torch.Tensor | None) -> Forward:
-            layer = self.runner.prepare(self.record, Tables(experts, bias), recipe)
-            return self.runner.as_served(lambda x, logits: layer.forward(x, logits)[0])
+            layer = self.platform.prepare(self.record, Tables(experts, bias), alone)
+            return self.platform.as_served(lambda x, logits: layer.forward(x, logits)[0])
 
         return prepare
 
@@ -71,7 +70,7 @@ class Served:
             work.copies, work.batches(blank.tokens, blank.routing == "skewed"), strict=False
         ):
             bound: Any = backend.prepare(
-                experts, Work.of(experts, work.shape.top_k, x.dtype), self.runner.device, kernel
+                experts, Work.of(experts, work.shape.top_k, x.dtype), self.platform.profile, kernel
             )
             routed = router.launch(work.logits(x), work.bias)
             choice = routed.arguments["weights"], routed.arguments["ids"]
@@ -92,7 +91,7 @@ class Served:
 def timed_points(
     model: str,
     record: LayerRecord,
-    runner: Runner,
+    platform: Platform,
     backend: str,
     rivals: Mapping[str, Contender],
     token_counts: Sequence[int],
@@ -100,8 +99,8 @@ def timed_points(
     candidates: bool = False,
     launches: bool = False,
 ) -> Iterator[list[Result]]:
-    work = Workload(record.shape, routing_of(record), runner.place)
-    served = Served(work, runner, backend, token_counts)
+    work = Workload(record.shape, routing_of(record), platform.device)
+    served = Served(work, platform, backend, token_counts)
     prepared = {name: functools.cache(each) for name, each in rivals.items()}  # a rival copies the weights
     for tokens in token_counts:
         span = served.plan.at(tokens)
@@ -111,7 +110,7 @@ def timed_points(
             )
             continue
         ranked = span.kernels if candidates else span.kernels[:1]
-        ours = {f"{PLUGIN} {place + 1}" if place else PLUGIN: kernel for place, kernel in enumerate(ranked)}
+        ours = {f"{PLUGIN} {index + 1}" if index else PLUGIN: kernel for index, kernel in enumerate(ranked)}
         contenders = {name: served.contender(kernel) for name, kernel in ours.items()}
         for point in bench(model, work, contenders | prepared, [tokens], routings):
             point = [replace(each, kernel=_described(ours.get(each.contender))) for each in point]

@@ -11,9 +11,8 @@ from ..ops.backends.base import DECODE_TOKENS
 from ..ops.checks import DTYPES
 from ..ops.measure.bench import PLUGIN, Ceilings, Result, measure_ceilings
 from ..ops.measure.samples import MODELS, in_format
-from ..ops.spec import make_activation
 from ..plan.record import LayerRecord
-from ..runners import Runner, runner_on
+from ..runners import Platform, platform_on
 from ..versions import versions
 from .bench import as_json
 from .machine import device_name, this_device
@@ -30,22 +29,22 @@ def run(options: argparse.Namespace) -> int:
         from .plot import check_writable
 
         check_writable(options.plot)
-    place = this_device()
-    runner = runner_on(place)
-    return survey(runner, runner.choose_backend("auto"), options)
+    device = this_device()
+    platform = platform_on(device)
+    return survey(platform, platform.choose_backend("auto"), options)
 
 
-def survey(runner: Runner, backend: str, options: argparse.Namespace) -> int:
-    deadline, (layers, tokens) = time.monotonic() + options.budget, runner.surveyed
-    ceilings = measure_ceilings(runner.place, DTYPES["bf16"])
+def survey(platform: Platform, backend: str, options: argparse.Namespace) -> int:
+    deadline, (layers, tokens) = time.monotonic() + options.budget, platform.surveyed
+    ceilings = measure_ceilings(platform.device, DTYPES["bf16"])
 
     def points() -> Iterator[list[Result]]:
         for model, format in layers:
             shape, routing = MODELS[model]
-            shape = in_format(shape, format, runner.device.fp8)
-            record = LayerRecord(shape, make_activation("silu", True, False), routing)
-            rivals = installed_rivals(runner.place, DTYPES[shape.dtype])
-            for point in timed_points(model, record, runner, backend, rivals, tokens, routings=["skewed"]):
+            shape = in_format(shape, format, platform.profile.fp8)
+            record = LayerRecord.plain(shape, routing)
+            rivals = installed_rivals(platform.device, DTYPES[shape.dtype])
+            for point in timed_points(model, record, platform, backend, rivals, tokens, routings=["skewed"]):
                 yield point
                 if time.monotonic() > deadline:
                     return
@@ -53,9 +52,9 @@ def survey(runner: Runner, backend: str, options: argparse.Namespace) -> int:
     total = len(layers) * len(tokens)
     results, stopped = collected(points(), total)
     ours = [each for each in results if each.contender == PLUGIN]
-    title, figures = f"{backend} on {device_name(runner.place)}", summary(results, ceilings)
+    title, figures = f"{backend} on {device_name(platform.device)}", summary(results, ceilings)
     if options.json:
-        about = {"device": device_name(runner.place), "backend": backend, "versions": versions()}
+        about = {"device": device_name(platform.device), "backend": backend, "versions": versions()}
         found = {"ceilings": ceilings._asdict(), "results": list(map(as_json, results)), "summary": figures}
         print_json({**about, **found, "stopped": stopped and repr(stopped)})
     else:

@@ -7,26 +7,26 @@ from ..ops.backends.triton.tuning import Entry, read_entries, tuning_path
 from ..ops.files import UnusableFile
 from ..ops.measure.bench import Workload
 from ..ops.measure.tune import TOKENS, racing, screening, tune
-from ..runners import runner_on
+from ..runners import platform_on
 from .layers import Model
 from .machine import device_name, this_device
 from .output import print_json, print_table, progress
 
 
 def run(options: argparse.Namespace) -> int:
-    place = this_device()
-    if place.type != "cuda":
+    device = this_device()
+    if device.type != "cuda":
         raise ValueError(
-            f"tiles are tuned on a GPU, and this is a {device_name(place)}; run it on the serving card"
+            f"tiles are tuned on a GPU, and this is a {device_name(device)}; run it on the serving card"
         )
-    runner = runner_on(place)
-    profile = runner.device
+    platform = platform_on(device)
+    profile = platform.profile
     try:
         read_entries(profile)
     except UnusableFile as error:
         raise ValueError(f"{error}; it is left as it is, so move it away and tune again") from error
     records = {
-        record.shape: record for record in Model(options.model, options).records(runner, options.format)
+        record.shape: record for record in Model(options.model, options).records(platform, options.format)
     }
 
     entries: dict[object, Entry] = {}
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
         with progress() as bar:
             task = bar.add_task("Tuning", total=options.budget)
             for shape, record in records.items():
-                race = racing(Workload(shape, record.routing or Routing(shape.top_k), place), profile)
+                race = racing(Workload(shape, record.routing or Routing(shape.top_k), device), profile)
                 with screening(shape, profile) as screen:
                     for entry in tune(
                         shape, profile, options.tokens or TOKENS, options.budget / len(records), screen, race

@@ -20,33 +20,33 @@ class HpuBackend(Backend):
     name = "hpu"
     weighs_before_rounding = True
 
-    def describe(self, place: torch.device) -> Chip:
+    def describe(self, device: torch.device) -> Chip:
         return this_chip(in_graph())
 
-    def edges(self, work: Work, device: Chip) -> list[int]:
-        gathered = device.most_gathered(work.shape.experts) // work.shape.top_k
+    def edges(self, work: Work, profile: Chip) -> list[int]:
+        gathered = profile.most_gathered(work.shape.experts) // work.shape.top_k
         return sorted({gathered or DECODE_TOKENS, DECODE_TOKENS, ANY_COUNT})
 
-    def candidates(self, work: Work, device: Chip, tokens: int) -> list[KernelConfig]:
+    def candidates(self, work: Work, profile: Chip, tokens: int) -> list[KernelConfig]:
         if work.converted:
             return [KernelConfig(self.name, CONVERTED, activation_quant=work.converted)]
-        if device.gathers(tokens * work.shape.top_k, work.shape.experts):
+        if profile.gathers(tokens * work.shape.top_k, work.shape.experts):
             return [KernelConfig(self.name, GATHERED)]
-        form = overload_for(work, device) or DENSE
+        form = overload_for(work, profile) or DENSE
         return [
             KernelConfig(
                 self.name, form, activation_quant="static" if form in STATIC else "dynamic" * ("fp8" in form)
             )
         ]
 
-    def prepare(self, experts: Experts, work: Work, device: Chip, kernel: KernelConfig) -> Run:
+    def prepare(self, experts: Experts, work: Work, profile: Chip, kernel: KernelConfig) -> Run:
         form: str | None = kernel.form
-        if (kernel.activation_quant == "static" or form in device.low_bit) and not in_graph():
-            form = overload_for(work, device._replace(graph=False))  # a draft model may never be compiled
+        if (kernel.activation_quant == "static" or form in profile.low_bit) and not in_graph():
+            form = overload_for(work, profile._replace(graph=False))  # a draft model may never be compiled
         for scales, dtype in [(weight.fp8_scales, weight.data.dtype) for weight in experts.matrices]:
-            if scales is not None and dtype != device.fp8:
+            if scales is not None and dtype != profile.fp8:
                 raise Unsupported(
-                    f"an Fp8Weight is {dtype}; Gaudi takes {device.fp8}, so convert it with .to()"
+                    f"an Fp8Weight is {dtype}; Gaudi takes {profile.fp8}, so convert it with .to()"
                 )
             if (
                 scales is not None
@@ -57,11 +57,11 @@ class HpuBackend(Backend):
                 form = DENSE
         if form == GATHERED:
             return functools.partial(
-                run_gathered, experts, project=functools.partial(project_gathered, device)
+                run_gathered, experts, project=functools.partial(project_gathered, profile)
             )
         if form is None or form == DENSE:
             return functools.partial(run_dense, experts)
-        run = functools.partial(run_op, experts, work, device, form)
+        run = functools.partial(run_op, experts, work, profile, form)
         return functools.partial(weighing_inputs, run) if work.weight_on_input else run
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:

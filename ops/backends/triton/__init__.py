@@ -27,20 +27,20 @@ def config_with(tiles: Tiles, work: Work, source: str) -> KernelConfig:
 
 class TritonBackend(Backend):
     name = "triton"
-    has_opaque_router = True
+    has_opaque_router = fills_output = True
 
-    def describe(self, place: torch.device) -> Profile:
-        return cards.profile_of(place)
+    def describe(self, device: torch.device) -> Profile:
+        return cards.profile_of(device)
 
-    def edges(self, work: Work, device: Profile) -> list[int]:
-        return [1, DECODE_TOKENS, ANY_COUNT] if device.interpreted else list(EDGES)
+    def edges(self, work: Work, profile: Profile) -> list[int]:
+        return [1, DECODE_TOKENS, ANY_COUNT] if profile.interpreted else list(EDGES)
 
-    def candidates(self, work: Work, device: Profile, tokens: int) -> list[KernelConfig]:
-        if device.arch == "sm_75" and work.shape.dtype == "bf16":
+    def candidates(self, work: Work, profile: Profile, tokens: int) -> list[KernelConfig]:
+        if profile.arch == "sm_75" and work.shape.dtype == "bf16":
             raise Unsupported("sm_75 has no bf16; pass --dtype float16")
-        shape, tokens = work.shape, typical_tokens(tokens, device)
-        sources = dict.fromkeys(offered_tiles(shape, tokens, device), "default")
-        if (entry := tuning.tuned_for(shape, tokens, device)) and entry.tiles:
+        shape, tokens = work.shape, typical_tokens(tokens, profile)
+        sources = dict.fromkeys(offered_tiles(shape, tokens, profile), "default")
+        if (entry := tuning.tuned_for(shape, tokens, profile)) and entry.tiles:
             if entry.revision == tuning.revision():
                 source = "tuned" if entry.shape == shape else "tuned for a nearby shape"
                 sources = {entry.tiles: source} | sources | {entry.tiles: source}
@@ -48,21 +48,26 @@ class TritonBackend(Backend):
                 sources.setdefault(entry.tiles, "tuned for other kernels")
         return [config_with(tiles, work, source) for tiles, source in sources.items()]
 
-    def suggested(self, work: Work, device: Profile, tokens: int, tiles: Tiles) -> KernelConfig | None:
-        problem = work.shape, typical_tokens(tokens, device), device
+    def suggested(self, work: Work, profile: Profile, tokens: int, tiles: Tiles) -> KernelConfig | None:
+        problem = work.shape, typical_tokens(tokens, profile), profile
         tiles = fitted(tiles, *problem)
         return None if why_unsound(tiles, *problem) else config_with(tiles, work, "vLLM's tuned file")
 
-    def prepare(self, experts: Experts, work: Work, device: Profile, kernel: KernelConfig) -> Run:
-        return self.prepare_scattered(experts, None, work, device, kernel)
+    def prepare(self, experts: Experts, work: Work, profile: Profile, kernel: KernelConfig) -> Run:
+        return self.prepare_scattered(experts, None, work, profile, kernel)
 
     def prepare_scattered(
-        self, experts: Experts, places: torch.Tensor | None, work: Work, device: Profile, kernel: KernelConfig
+        self,
+        experts: Experts,
+        entries: torch.Tensor | None,
+        work: Work,
+        profile: Profile,
+        kernel: KernelConfig,
     ) -> Run:
         from .launches import BoundExperts
 
         assert kernel.tiles is not None
-        return BoundExperts(experts, work.shape, device, kernel.tiles, places)
+        return BoundExperts(experts, work.shape, profile, kernel.tiles, entries)
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         from .routing import FusedRouter
@@ -87,5 +92,5 @@ class TritonBackend(Backend):
 
         compile_all(each for run, tokens in runs for each in run.gemm_launches(tokens))
 
-    def is_opaque(self, place: torch.device) -> bool:
+    def is_opaque(self, device: torch.device) -> bool:
         return True

@@ -27,7 +27,7 @@ MAX_GRID_ROWS = 65535
 const = tl.constexpr
 
 
-def empty_slots(top_k: int, count: int, expert_map: torch.Tensor | None, places: Any = None) -> Slots:
+def empty_slots(top_k: int, count: int, expert_map: torch.Tensor | None, entries: Any = None) -> Slots:
     """With no ids or weights yet."""
     return Slots(
         ids=None,
@@ -40,7 +40,7 @@ def empty_slots(top_k: int, count: int, expert_map: torch.Tensor | None, places:
         CHOICES=const(next_power_of_2(top_k)),
         ID_COUNT=const(count if expert_map is None else len(expert_map)),
         EXPERTS=const(count),
-        places=places,
+        entries=entries,
     )
 
 
@@ -53,10 +53,10 @@ class BoundExperts:
         shape: Shape,
         profile: Profile,
         tiles: Tiles,
-        places: torch.Tensor | None = None,
+        entries: torch.Tensor | None = None,
     ) -> None:
         self.experts, self.shape, self.tiles = experts, shape, tiles
-        self.slots = empty_slots(shape.top_k, shape.experts, experts.expert_map, places)
+        self.slots = empty_slots(shape.top_k, shape.experts, experts.expert_map, entries)
         up, down = problems(shape, 0, profile, tiles.fp8_activations)
         self.up, self.down = _bound(experts, tiles.up, up), _bound(experts, tiles.down, down)
         forms = FORMS[tiles.up.form], FORMS[tiles.down.form]

@@ -112,7 +112,7 @@ def _usable_entries(profile: Profile) -> list[Entry]:
             "moe plugin: %s; using default tiles. Move it away and run `vllm-moe tune` again.", error
         )
         return []
-    faults = {place: why for place, entry in enumerate(entries) if (why := _why_impossible(entry, profile))}
+    faults = {index: why for index, entry in enumerate(entries) if (why := _why_impossible(entry, profile))}
     if faults:
         logger.warning(
             "moe plugin: %s has %d impossible entries (%s); using default tiles for them. Move it away "
@@ -121,7 +121,7 @@ def _usable_entries(profile: Profile) -> list[Entry]:
             len(faults),
             next(iter(faults.values())),
         )
-    return [entry for place, entry in enumerate(entries) if place not in faults]
+    return [entry for index, entry in enumerate(entries) if index not in faults]
 
 
 def _why_impossible(entry: Entry, profile: Profile) -> str | None:

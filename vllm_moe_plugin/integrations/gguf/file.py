@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy
 import torch
 
 from ...ops.formats.gguf import GGML_TYPES
@@ -48,6 +49,10 @@ class GgufFile:
         if name not in self.tensors:
             raise self.fault(f"has no tensor {name}; convert the model again")
         return self.tensors[name]
+
+    def stored(self, name: str, index: Any = ...) -> torch.Tensor:
+        """A copy of the bytes, or of those that `index` takes."""
+        return torch.from_numpy(numpy.require(self.tensor(name).data[index], requirements=["C", "W"]))
 
     def decoded(self, name: str, index: Any = ...) -> torch.Tensor:
         """`index` may take some of its rows."""

@@ -19,7 +19,7 @@ STOPS = (
 
 def special_ids(file: GgufFile, tokens: list[tuple[str, int]]) -> Config:
     stated = [file.values.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-    known = [place for place, (text, kind) in enumerate(tokens) if kind != TokenType.NORMAL and text in STOPS]
+    known = [index for index, (text, kind) in enumerate(tokens) if kind != TokenType.NORMAL and text in STOPS]
     stops = list(dict.fromkeys(each for each in stated + known if type(each) is int))
     return dict(bos_token_id=file.values.get("tokenizer.ggml.bos_token_id"), eos_token_id=stops or None)
 

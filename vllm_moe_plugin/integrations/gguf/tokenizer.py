@@ -86,7 +86,7 @@ def tokenizer_files(file: GgufFile, tokens: list[tuple[str, int]]) -> dict[str, 
     def option(name: str, default: Any = None) -> Any:
         return file.values.get(f"tokenizer.ggml.{name}", default)
 
-    vocabulary, kind = {text: place for place, (text, _) in enumerate(tokens)}, option("model")
+    vocabulary, kind = {text: index for index, (text, _) in enumerate(tokens)}, option("model")
     merges = [(each[: each.find(" ", 1)], each[each.find(" ", 1) + 1 :]) for each in _strings(file, "merges")]
     # llama.cpp passes over a merge that makes no token.
     merges = [pair for pair in merges if all(each in vocabulary for each in (*pair, "".join(pair)))]
@@ -119,9 +119,9 @@ def tokenizer_files(file: GgufFile, tokens: list[tuple[str, int]]) -> dict[str, 
     )
     ids = dict(bos="bos", eos="eos", unk="unknown", pad="padding")
     named = {
-        f"{name}_token": tokens[place][0]
+        f"{name}_token": tokens[index][0]
         for name, key in ids.items()
-        if (place := option(f"{key}_token_id")) in range(len(tokens))
+        if (index := option(f"{key}_token_id")) in range(len(tokens))
     }
     first, last = (
         [named[name]] if wanted and name in named else []

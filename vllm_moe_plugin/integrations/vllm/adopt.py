@@ -13,15 +13,17 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ... import settings
+from ...ops.backends.plan import Plan, Span
 from ...ops.checks import Unservable, Unsupported
 from ...plan.guard import Guard
 from ...plan.layer import Source
-from ...plan.plan import Plan, Span, plan, plan_dispatch, strictest
+from ...plan.plan import plan, strictest
 from ...plan.record import LayerRecord
-from ...runners import Runner, runner_on
+from ...runners import Platform, platform_on
 from ...settings import PluginError, logger
-from .describe import OFFLOADED, RUNNERS, describe, parallelism_of
+from .describe import describe
 from .fast_path import AdoptedLayer
+from .features import ON_THE_CPU, RUNNERS, Way, obstacle
 from .gate import GateSite
 from .offload import pool_of
 from .report import REPORT, Report
@@ -57,50 +59,51 @@ def _adopt(
         return
     for runner in sites:
         runner._moe_plugin = None
-    place = torch.device(vllm_config.device_config.device_type)
-    platform = runner_on(place, settings.backend(), getattr(vllm_config.model_config, "enforce_eager", False))
+    device = torch.device(vllm_config.device_config.device_type)
+    platform = platform_on(
+        device, settings.backend(), getattr(vllm_config.model_config, "enforce_eager", False)
+    )
     backend, start = platform.choose_backend(settings.backend()), time.monotonic()
 
-    # Every rank has the same parallelism, so either all of them return here or none does.
-    dispatched = [plan_dispatch(parallelism_of(runner)) for runner in sites]
-    candidates = [runner for runner, left in zip(sites, dispatched, strict=True) if left is None]
     most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
     guard = Guard(platform, most_tokens, may_capture and platform.can_time())
-    judged = [_judge(runner, vllm_config, platform, guard, backend) for runner in candidates]
-    plans = _agree(judged, candidates)
+    judged = [_judge(runner, vllm_config, platform, guard, backend) for runner in sites]
+    plans = _agree(judged, list(sites))
     for decision, (_, record, _) in zip(plans, judged, strict=True):
         if record:
             guard.store(record, decision)
-    everything = [*plans, *filter(None, dispatched)]
-    _stop_if_need_be(dict(zip(candidates, plans, strict=True)), everything, required)
+    _stop_if_need_be(dict(zip(sites, plans, strict=True)), required)
 
-    for runner, decision, (_, record, source) in zip(candidates, plans, judged, strict=True):
+    for runner, decision, (_, record, source) in zip(sites, plans, judged, strict=True):
         if type(runner).__name__ not in RUNNERS:
             continue
         layer = AdoptedLayer(runner, sites[runner], decision, None, platform.inlines_everything)
         if decision.backend and record and source:
-            layer.kernels = platform.prepare(record, source, decision.recipe(record, platform.device))
+            layer.kernels = platform.prepare(
+                record, source, decision.for_serving(record.work, platform.profile)
+            )
             layer.kernels.bind()
             left = [min(span.last, most_tokens) for span in decision.spans if not span.kernels]
             if left and decision.at(most_tokens).kernels and not platform.inlines_everything:
-                layer.reserve = functools.partial(Upstream(runner, vllm_config, place).reserve, record, left)
+                layer.reserve = functools.partial(Upstream(runner, vllm_config, device).reserve, record, left)
         runner._moe_plugin = layer
-    _mark_compile_cache(model, vllm_config, everything)
+    _mark_compile_cache(model, vllm_config, plans)
     seconds = time.monotonic() - start if guard.trials else None
-    vars(model)[REPORT] = Report(everything, backend, platform.device.name, seconds)
+    vars(model)[REPORT] = Report(plans, backend, platform.profile.name, seconds)
     if pool := pool_of(model):  # the guard's random tokens say nothing of real ones
         pool.clear()
         pool.forget_counts()
 
 
-def _stop_if_need_be(plans: dict[Any, Plan], everything: list[Plan], required: bool) -> None:
+def _stop_if_need_be(plans: dict[Any, Plan], required: bool) -> None:
     for runner, decision in plans.items():
         objection = decision.objection
-        if objection and (objection.hopeless or (objection.wrong and (required or settings.is_forced()))):
+        if objection and (objection.no_fallback or (objection.wrong and (required or settings.is_forced()))):
             raise PluginError(f"moe plugin: {runner.layer_name}: {objection.reason}. {_way_out(objection)}")
-    if required and not any(span.kernels or span.by_choice for each in everything for span in each.spans):
+    spans = [span for each in plans.values() for span in each.spans]
+    if required and not any(span.kernels or span.by_choice for span in spans):
         raise PluginError(
-            f"moe plugin: --plugins moe was given, but no layer can use it: {everything[0].spans[0].reason}. "
+            f"moe plugin: --plugins moe was given, but no layer can use it: {spans[0].reason}. "
             "Drop the flag to serve with vLLM's own kernels."
         )
 
@@ -115,28 +118,42 @@ def _refuse_model_without_runners(vllm_config: Any) -> None:
         )
 
 
-def _judge(runner: Any, vllm_config: Any, platform: Runner, guard: Guard, backend: str) -> Judged:
-    """Never raises: a rank that did would leave the others waiting in `_agree`."""
-    owned = getattr(runner.routed_experts.quant_method, "owned", False)
+def planned(runner: Any, platform: Platform, backend: str) -> Judged:
+    """What can be decided with no weights. `explain` stops here."""
+    owned, found = _is_owned(runner), obstacle(Way.FAST_PATH, runner=runner)
+    if found and found.by_choice:
+        return Judged(Plan.left(found.reason, by_choice=True))
     try:
-        record, source = describe(runner, platform.reach)
-        decision = plan(record, platform.device, backend)
-        if decision.backend is None and not owned:
+        if found:
+            raise Unsupported(found.reason)
+        record, source = describe(runner, platform.source_of)
+    except Unsupported as error:
+        no_fallback = owned or isinstance(error, Unservable) or not _upstream_has_kernel(runner)
+        return Judged(Plan.left(str(error), no_fallback=no_fallback))
+    return Judged(plan(record, platform.profile, backend), record, source)
+
+
+def _is_owned(runner: Any) -> bool:
+    return getattr(runner.routed_experts.quant_method, "owned", False)
+
+
+def _judge(runner: Any, vllm_config: Any, platform: Platform, guard: Guard, backend: str) -> Judged:
+    """Never raises: a rank that did would leave the others waiting in `_agree`."""
+    owned = _is_owned(runner)
+    try:
+        decision, record, source = planned(runner, platform, backend)
+        if not (record and source and (decision.backend or owned)):
             return Judged(decision)
-        if source.experts().matrices[0].data.device.type != platform.place.type:
-            raise Unsupported(OFFLOADED)
-        rival = Upstream(runner, vllm_config, platform.place)
+        if source.experts().matrices[0].data.device.type != platform.device.type:
+            return Judged(Plan.left(ON_THE_CPU, no_fallback=owned))
+        rival = Upstream(runner, vllm_config, platform.device)
         if owned:
             return Judged(_judge_owned(record, source, decision, guard, rival), record, source)
         return Judged(guard.judge(record, source, decision, rival), record, source)
-    except Unsupported as error:
-        hopeless = owned or isinstance(error, Unservable) or not _upstream_has_kernel(runner)
-        return Judged(Plan.left(str(error), hopeless=hopeless))
     except Exception as error:
         logger.debug("moe plugin: cannot read %s", runner.layer_name, exc_info=True)
-        return Judged(
-            Plan.left(f"the plugin cannot read the layer ({type(error).__name__}: {error})", hopeless=owned)
-        )
+        reason = f"the plugin cannot read the layer ({type(error).__name__}: {error})"
+        return Judged(Plan.left(reason, no_fallback=owned))
 
 
 def _judge_owned(record: LayerRecord, source: Source, decision: Plan, guard: Guard, rival: Upstream) -> Plan:
@@ -144,8 +161,8 @@ def _judge_owned(record: LayerRecord, source: Source, decision: Plan, guard: Gua
     verdict = guard.judge(record, source, decision, rival) if decision.backend else decision
     if (fault := verdict.objection) and not (settings.is_forced() or record.offloaded):
         logger.warning("moe plugin: trying the slower torch back end, because %s", fault.reason)
-        verdict = guard.judge(record, source, plan(record, guard.platform.device, "torch"), rival)
-    return Plan.left(fault.reason, hopeless=True) if (fault := verdict.objection) else verdict
+        verdict = guard.judge(record, source, plan(record, guard.platform.profile, "torch"), rival)
+    return Plan.left(fault.reason, no_fallback=True) if (fault := verdict.objection) else verdict
 
 
 def _upstream_has_kernel(runner: Any) -> bool:
@@ -173,7 +190,7 @@ def _agree(judged: list[Judged], runners: list[Any]) -> list[Plan]:
 
 
 def _way_out(objection: Span) -> str:
-    if objection.hopeless:
+    if objection.no_fallback:
         return "vLLM cannot run this layer here either; use another checkpoint or device."
     return (
         f"Drop --plugins moe and {settings.BACKEND} to leave the layer to vLLM, "

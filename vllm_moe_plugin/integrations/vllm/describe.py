@@ -1,45 +1,33 @@
 """Read a vLLM runner into a record. Each list names what is known to work; the rest is upstream's."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
-
-from vllm import envs
 
 from ...ops.checks import MAX_TOP_K, Unsupported
 from ...ops.spec import Activation, Experts, Routing, SharedSlots, Work, check_expert_count, make_activation
-from ...plan.record import LayerRecord, Parallelism
+from ...plan.record import LayerRecord
 from .weights import LayerWeights
 
-RUNNERS = ("MoERunner", "TransformersMoERunner")
-# These subclasses change only how checkpoints load.
-EXPERT_CLASSES = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
-OFFLOADED = "its weights are offloaded to the CPU"
 CUSTOM_FUNCTION = "the model's own function"
 
 
-def parallelism_of(runner: Any) -> Parallelism:
-    config = runner.moe_config
-    return Parallelism(config.dp_size, config.pcp_size, config.is_sequence_parallel)
-
-
 def describe(
-    runner: Any, reach: Callable[[LayerWeights], Any] = lambda weights: weights
+    runner: Any, source_of: Callable[[LayerWeights], Any] = lambda weights: weights
 ) -> tuple[LayerRecord, Any]:
     """The layer's record, and the source of its weights. Raises Unsupported."""
-    check_features(runner)
     config = runner.moe_config
-    source = reach(weights_of(runner.routed_experts, runner.router))
+    source = source_of(weights_of(runner.routed_experts, runner.router))
     experts = _checked(source)
     routing, foreign_router = _routing_of(runner.router, config.num_experts)
     shared = _shared_slots(runner, routing, experts)
     top_k = config.experts_per_token + (shared.experts if shared else 0)
     if top_k > MAX_TOP_K:
         raise Unsupported(f"top_k is {top_k}, and the limit is {MAX_TOP_K}")
-    work = Work.of(experts, top_k, config.in_dtype)
+    work = replace(Work.of(experts, top_k, config.in_dtype, routing is not None), converted=source.converted)
     biased = routing is not None and source.selection_bias() is not None
     offloaded = hasattr(runner.routed_experts, "cached_layer")
-    options = work.expert_bias, work.weight_on_input, work.static_scales, shared, source.converted, offloaded
-    return LayerRecord(work.shape, work.activation, routing, foreign_router, biased, *options), source
+    return LayerRecord(work, routing, foreign_router, biased, shared, offloaded), source
 
 
 def _shared_slots(runner: Any, routing: Routing | None, experts: Experts) -> SharedSlots | None:
@@ -83,24 +71,6 @@ def _checked(source: Any) -> Experts:
     if block and experts.gated and down.shape[2] % block[0]:
         raise Unsupported(f"gate and up each end in a partial FP8 block of {block[0]} rows")
     return experts
-
-
-def check_features(runner: Any) -> None:
-    layer, config = runner.routed_experts, runner.moe_config
-    obstacles = {
-        f"the model has its own runner, {type(runner).__name__}": type(runner).__name__ not in RUNNERS,
-        f"the model has its own experts, {type(layer).__name__}": type(layer).__name__ not in EXPERT_CLASSES,
-        "LoRA is on": config.is_lora_enabled,
-        "EPLB is on": config.moe_parallel_config.enable_eplb,
-        "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
-        OFFLOADED: any(getattr(each, "_vllm_is_uva_offloaded", False) for each in layer.parameters()),
-        "the model emulates quantised activations": getattr(config, "qat_activation_key", None) is not None,
-        "the model sums the experts itself": getattr(config, "use_deferred_moe_finalize", False),
-        "vLLM's kernel also reduces across ranks": runner._fused_output_is_reduced,
-    }
-    for reason, present in obstacles.items():
-        if present:
-            raise Unsupported(reason)
 
 
 def activation_of(layer: Any) -> Activation:

@@ -7,8 +7,8 @@ import torch
 from vllm import envs, forward_context
 
 from ...ops.backends import routers
+from ...ops.backends.plan import Plan
 from ...plan.layer import PreparedLayer
-from ...plan.plan import Plan
 from . import shared_experts
 from .gate import GateSite
 
@@ -33,7 +33,6 @@ class AdoptedLayer:
     ) -> None:
         self.runner, self.gate, self.plan, self.kernels = runner, gate, plan, kernels
         self.whole, self.always_inlined = plan.objection is None, always_inlined
-        self.upstream_entry = vars(runner)["_forward_entry"]
         self.overlaps = shared_experts.can_overlap(runner)
         # Called once, in vLLM's profile run. See `Upstream.reserve`.
         self.reserve: Callable[[], None] | None = None
@@ -63,7 +62,9 @@ class AdoptedLayer:
         inputs = hidden_states, router_logits, shared_experts_input, input_ids
         if self.inlines(hidden_states):
             return self.run(*inputs)
-        return self.upstream_entry(*inputs, self.runner._encode_layer_name(wanted=True), hidden_dim_unpadded)
+        return self.runner._vllm_entry(
+            *inputs, self.runner._encode_layer_name(wanted=True), hidden_dim_unpadded
+        )
 
     def run(
         self,

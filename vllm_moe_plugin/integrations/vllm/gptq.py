@@ -2,7 +2,6 @@
 
 import re
 from typing import Any, ClassVar
-from unittest import mock
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
@@ -10,7 +9,8 @@ from vllm.model_executor.layers.linear import register_weight_loader_v2_supporte
 from vllm.model_executor.layers.quantization import auto_gptq, moe_wna16
 
 from ...ops.checks import Unservable
-from .checkpoint import stored
+from ...patches.scoped import NO_LINEAR_KERNEL
+from . import stored
 from .methods import gptq_convention
 
 RULED = ("bits", "group_size", "sym")
@@ -80,11 +80,6 @@ class AsymmetricGptqConfig(auto_gptq.AutoGPTQConfig):
         return method
 
 
-class _NoKernel:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-
 @register_weight_loader_v2_supported_method
 class DecodedLinearMethod(auto_gptq.AutoGPTQLinearMethod):
     """The other matrices are few, so they are decoded once."""
@@ -94,7 +89,7 @@ class DecodedLinearMethod(auto_gptq.AutoGPTQLinearMethod):
         self.use_batch_invariant, self.input_dtype, self.kernel = False, None, None
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
-        with mock.patch.object(auto_gptq, "choose_mp_linear_kernel", lambda _: _NoKernel):
+        with NO_LINEAR_KERNEL.applied():
             super().create_weights(*args, **kwargs)
 
     def process_weights_after_loading(self, layer: Any) -> None:

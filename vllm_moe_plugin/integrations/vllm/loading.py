@@ -20,9 +20,7 @@ def method_for(layer: Any, vllms: Callable[[], Any]) -> Any:
     if offload.loading is not None:
         choose = offload.loading.method_for
     elif type(current_platform).__name__ == "HostPlatform":
-        from .host import moe
-
-        choose = moe.method_for
+        choose = owning.plain_method_for
     method = choose(layer, lambda: gptq.with_its_rule(layer, vllms()))
     with contextlib.suppress(Unsupported):
         if row_of(method).kind != "gguf":

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ...ops.checks import Unservable
-from .checkpoint import stored
+from . import stored
 from .methods import convention_of, has_zero_points, row_of
 
 Load = Callable[..., Any]

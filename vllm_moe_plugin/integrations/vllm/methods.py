@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from ...ops.checks import Unsupported
-from .checkpoint.stored import Convention
+from .stored import Convention
 
 
 class Method(NamedTuple):
@@ -67,18 +67,27 @@ def row_of(method: Any) -> Method:
         raise Unsupported(f"the weights have {bits_of(method)} bits, and the plugin reads 4 or 8")
     if getattr(getattr(method, "weight_quant", None), "actorder", None) in ("group", "dynamic"):
         raise Unsupported("the weights' columns are in act-order, which the plugin does not read")
-    if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) and _rounds_activations(method, row):
+    if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) and _rounding(method, row):
         raise Unsupported("VLLM_STRICT_QUANT_SCHEME is set, and the plugin may keep the activations wider")
     return GPT_OSS if row is MXFP4 and getattr(method, "model_type", None) == "gpt_oss" else row
 
 
-def _rounds_activations(method: Any, row: Method) -> bool:
+def activation_rounding(method: Any) -> str:
+    """What the checkpoint would have the activations rounded to, if anything."""
+    return _rounding(method, row_of(method))
+
+
+def _rounding(method: Any, row: Method) -> str:
     if row.kind == "nvfp4":
-        return not method.use_a16
-    keys = (getattr(method, name, None) for name in ("activation_key", "activation_quant_key", "input_dtype"))
-    return row.kind in ("fp8", "int8") or (
-        row.kind == "mxfp4" and (any(keys) or "W4A4" in type(method).__name__)
-    )
+        return "" if method.use_a16 else "FP4"
+    if row.kind == "mxfp4":
+        keys = [
+            getattr(method, name, None) for name in ("activation_key", "activation_quant_key", "input_dtype")
+        ]
+        if not (any(keys) or "W4A4" in type(method).__name__):
+            return ""
+        return "FP8" if "8" in str(getattr(method, "input_dtype", "")) else "FP4"
+    return {"fp8": "FP8", "int8": "int8"}.get(row.kind, "")
 
 
 def convention_of(layer: Any) -> Convention:

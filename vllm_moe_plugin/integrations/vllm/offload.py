@@ -8,15 +8,13 @@ import contextlib
 import functools
 import gc
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
 import torch
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.distributed import get_world_group
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 from vllm.utils import cpu_resource_utils, torch_utils
@@ -24,15 +22,17 @@ from vllm.utils import cpu_resource_utils, torch_utils
 from ... import settings
 from ...ops.checks import Unsupported
 from ...ops.offload import Pool
-from ...plan.memory import GIB, USABLE, Budget, gib
+from ...plan.memory import Budget, gib
+from ...plan.platform import Platform
 from ...runners import at_home
 from ...settings import RESIDENT, PluginError
-from .describe import check_features, experts_of
+from .budget import budget_of, runners_of, table_bytes, tables_of
+from .describe import experts_of
+from .features import Way, obstacle
 from .methods import row_of
-from .owning import built_plain, left_as_loaded, may_own
+from .owning import built_plain, left_as_loaded
 
 POOL = "_moe_plugin_pool"  # where a model keeps it
-FIXED_WORKING_BYTES = 3 * GIB // 2  # the runtime, libraries' workspaces and captured graphs
 loading: "Loading | None" = None
 
 
@@ -40,28 +40,17 @@ def refusal(reason: str) -> PluginError:
     return PluginError(f"moe plugin: {RESIDENT} is {settings.resident()}, but {reason}")
 
 
-def check_options(vllm_config: Any) -> None:
-    parallel, offload, runner = (
-        vllm_config.parallel_config,
-        vllm_config.offload_config,
-        at_home(current_platform),
-    )
-    ranks, size, group = (
-        parallel.data_parallel_size,
-        offload.uva.cpu_offload_gb,
-        offload.prefetch.offload_group_size,
-    )
-    obstacles = {
-        f"{settings.BACKEND} is off; drop one": settings.backend() == "off",
-        "this device cannot read host memory; use more ranks": runner and not runner.offloads,
-        f"--data-parallel-size is {ranks}; use tensor or expert parallelism": ranks > 1,
-        "LoRA is on; merge the adapter into the model": vllm_config.lora_config is not None,
-        f"--cpu-offload-gb is {size}; drop one": size > 0,
-        f"--offload-group-size is {group}; drop one": group > 0,
-    }
-    for reason, present in obstacles.items():
-        if present:
-            raise refusal(reason)
+def check_options(vllm_config: Any, platform: type[Platform] | None = None) -> None:
+    if settings.backend() == "off":
+        raise refusal(f"{settings.BACKEND} is off; drop one")
+    if (home := platform or at_home(current_platform)) and not home.offloads:
+        raise refusal("this device cannot read host memory; use more ranks")
+    _check_features(engine=vllm_config)
+
+
+def _check_features(**subject: Any) -> None:
+    if found := obstacle(Way.OFFLOADED, **subject):
+        raise refusal(f"{found.reason}; {found.way_out}")
 
 
 class _Fits(Exception):
@@ -69,7 +58,6 @@ class _Fits(Exception):
 
 
 def load(loader: Any, vllm_config: Any, load_model: Callable[[], Any]) -> Any:
-    global loading
     check_options(vllm_config)
     if (
         type(loader).load_model is not BaseModelLoader.load_model
@@ -80,12 +68,8 @@ def load(loader: Any, vllm_config: Any, load_model: Callable[[], Any]) -> Any:
         )
     compilation, own = vllm_config.compilation_config, Loading(vllm_config)
     known = dict(compilation.static_forward_context), list(compilation.static_all_moe_layers)
-    loading = own
-    try:
-        with contextlib.suppress(_Fits):
-            return own.finish(load_model())
-    finally:
-        loading = None
+    with own, contextlib.suppress(_Fits):
+        return own.finish(load_model())
     # vLLM refuses a layer's name that it has seen.
     compilation.static_forward_context.clear()
     compilation.static_forward_context.update(known[0])
@@ -112,12 +96,16 @@ class Loading:
         self.tables: dict[Any, list[torch.Tensor]] = {}
         self.budget: Budget | None = None
 
+    def __enter__(self) -> None:
+        global loading
+        loading = self
+
+    def __exit__(self, *_: object) -> None:
+        global loading
+        loading = None
+
     def method_for(self, layer: Any, build: Callable[[], Any]) -> Any:
-        if not may_own(layer):
-            raise refusal(
-                f"{layer.layer_name} must stay vLLM's; serve without sequence or context parallelism, EPLB, "
-                "VLLM_BATCH_INVARIANT and --moe-backend"
-            )
+        _check_features(experts=layer)
         method = built_plain(build)
         try:
             online = row_of(method).online
@@ -134,15 +122,7 @@ class Loading:
     def _create_and_give_back(self, create: Callable[..., None], layer: Any, **sizes: Any) -> None:
         create(layer=layer, **sizes)
         layer.home_of_tables = self.in_host_memory
-        self.tables[layer] = [
-            each
-            for name, each in layer._parameters.items()
-            if name.startswith(("w13_", "w2_"))
-            and each is not None
-            and not torch.nn.parameter.is_lazy(each)
-            and each.dim() > 1
-            and each.numel()
-        ]
+        self.tables[layer] = tables_of(layer)
         for table in self.tables[layer]:
             table.data = _first(table).clone().expand(table.shape)  # vLLM counts on zeros in any padding
 
@@ -158,16 +138,15 @@ class Loading:
         self, model: torch.nn.Module, unbuilt: Mapping[Any, int] | None = None, others: int = 0
     ) -> None:
         """`unbuilt` and `others` are bytes of layers and other weights that the loader has yet to make."""
-        runners = _runners(model)
+        runners = runners_of(model)
         for runner in runners:
-            with _refusing(runner):
-                check_features(runner)
-        sizes = unbuilt or {
-            layer: sum(each.nbytes for each in tables) for layer, tables in self.tables.items()
-        }
+            _check_features(runner=runner)
+        sizes = unbuilt or {layer: table_bytes(layer) for layer in self.tables}
         if not sizes and self.config.parallel_config.pipeline_parallel_size == 1:
             raise refusal(f"{self.config.model_config.model} has none of vLLM's MoE layers; unset it")
-        self.budget = budget = self._budget(model, runners, list(sizes.values()), others)
+        self.budget = budget = budget_of(
+            model, self.config, card_bytes(self.device), [*sizes.values()], others
+        )
         # One decision for all ranks, and none takes memory before all have seen what is free.
         free, group, host = _free_host_bytes(), get_world_group(), socket.gethostname()
         ranks = [(host, budget)] * group.world_size
@@ -178,7 +157,7 @@ class Loading:
                 if isinstance(module, TorchCompileWithNoGuardsWrapper):
                     module.cleanup()  # or its bytecode hook would hold this build
             raise _Fits
-        self.share = self._share(budget, runners)
+        self.share = share_of(budget, runners, settings.resident())
         integrated = self.device.type == "cuda" and bool(
             torch.cuda.get_device_properties(self.device).is_integrated
         )
@@ -193,51 +172,15 @@ class Loading:
             for table in tables:
                 table.data = self.in_host_memory(_first(table).cpu().expand(table.shape).contiguous())
 
-    def _budget(self, model: torch.nn.Module, runners: list[Any], layers: list[int], others: int) -> Budget:
-        config, tables = self.config, {id(each) for tables in self.tables.values() for each in tables}
-        tensors = (*model.parameters(), *model.buffers())
-        others += sum(
-            each.nbytes for each in tensors if id(each) not in tables and not torch.nn.parameter.is_lazy(each)
-        )
-        cache = config.cache_config.kv_cache_memory_bytes or _context_bytes(model, config)
-        row = max(
-            (
-                2 * each.moe_config.hidden_dim * (2 * each.moe_config.experts_per_token + 16)
-                for each in runners
-            ),
-            default=0,
-        )
-        logits = 16 * config.scheduler_config.max_num_seqs * config.model_config.get_vocab_size()
-        working = cache + FIXED_WORKING_BYTES + row * config.scheduler_config.max_num_batched_tokens + logits
-        card = int(card_bytes(self.device) * (config.cache_config.gpu_memory_utilization or USABLE))
-        return Budget(card, others, working, sum(layers), max(layers, default=0))
-
-    def _share(self, budget: Budget, runners: list[Any]) -> float:
-        asked, total = settings.resident(), sum(each.moe_config.num_local_experts for each in runners)
-        share, chosen = (
-            min(1.0, budget.share) if isinstance(asked, str) else asked,
-            runners[0].moe_config.experts_per_token,
-        )
-        if budget.share * total < chosen:
-            raise refusal(
-                f"the card has no room for a pool: {budget}. Lower --max-model-len, or use more ranks"
-            )
-        if share > budget.share:
-            raise refusal(f"at most {budget.share} fits: {budget}. Use auto, or lower --max-model-len")
-        if round(share * total) < chosen:
-            raise refusal(
-                f"that is {round(share * total)} of {total} experts, and a token needs {chosen} in a layer; "
-                f"use at least {chosen / total:.2g}"
-            )
-        return share
-
     def finish(self, model: Any) -> Any:
         if self.budget is None:
             raise refusal("this loader does not show the plugin its model; use the model's safetensors")
-        runners, layers = _runners(model), []
+        runners, layers = runners_of(model), []
         for runner in runners:
-            with _refusing(runner):
+            try:
                 layers.append(experts_of(runner.routed_experts))
+            except Unsupported as error:
+                raise refusal(f"the plugin cannot run {runner.layer_name}: {error}. Unset it") from error
         pool = Pool(
             layers, round(self.share * sum(each.matrices[1].shape[0] for each in layers)), self.device
         )
@@ -254,8 +197,8 @@ class Loading:
         settings.logger.info(
             "moe plugin: %.1f%% of the experts are resident: %d of %d, in %s; all take %s of host memory",
             *(
-                100 * pool.slots / pool.total,
-                pool.slots,
+                100 * pool.entries / pool.total,
+                pool.entries,
                 pool.total,
                 gib(pool.nbytes),
                 gib(self.budget.experts),
@@ -264,32 +207,27 @@ class Loading:
         return model
 
 
+def share_of(budget: Budget, runners: list[Any], asked: float | str) -> float:
+    total, chosen = (
+        sum(each.moe_config.num_local_experts for each in runners),
+        runners[0].moe_config.experts_per_token,
+    )
+    share = min(1.0, budget.share) if isinstance(asked, str) else asked
+    if budget.share * total < chosen:
+        raise refusal(f"the card has no room for a pool: {budget}. Lower --max-model-len, or use more ranks")
+    if share > budget.share:
+        raise refusal(f"at most {budget.share} fits: {budget}. Use auto, or lower --max-model-len")
+    if round(share * total) < chosen:
+        raise refusal(
+            f"that is {round(share * total)} of {total} experts, and a token needs {chosen} in a layer; "
+            f"use at least {chosen / total:.2g}"
+        )
+    return share
+
+
 def pool_of(model: torch.nn.Module) -> Pool | None:
     return vars(model).get(POOL)
 
 
-def _context_bytes(model: torch.nn.Module, vllm_config: Any) -> int:
-    """The KV cache of the longest request, and a tenth for padding to equal groups of layers."""
-    getter = (
-        "get_kv_cache_config" if hasattr(AttentionLayerBase, "get_kv_cache_config") else "get_kv_cache_spec"
-    )
-    needs = (
-        getattr(each, getter)(vllm_config) for each in model.modules() if isinstance(each, AttentionLayerBase)
-    )
-    return int(1.1 * sum(each.max_memory_usage_bytes(vllm_config) for each in needs if each))
-
-
-def _runners(model: torch.nn.Module) -> list[Any]:
-    return [each for each in model.modules() if isinstance(each, MoERunner)]
-
-
 def _first(table: torch.Tensor) -> torch.Tensor:
     return table.data[(0,) * table.dim()]
-
-
-@contextlib.contextmanager
-def _refusing(runner: Any) -> Iterator[None]:
-    try:
-        yield
-    except Unsupported as error:
-        raise refusal(f"the plugin cannot run {runner.layer_name}: {error}. Unset it") from error

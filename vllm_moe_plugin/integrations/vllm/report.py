@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from ...plan.plan import Plan, range_name, token_range
+from ...ops.backends.plan import Plan
+from ...plan.plan import objections, range_name, token_range
 from ...settings import logger
 from .offload import pool_of
 
@@ -18,7 +19,7 @@ class Report:
         self.taken.update(filter(None, (decision.backend for decision in plans)))
         for name, count in self.taken.items():
             self._log(count, f"on {name} ({device})")
-        left = Counter((part, span.reason, span.wrong) for each in plans for part, span in each.objections())
+        left = Counter((part, span.reason, span.wrong) for each in plans for part, span in objections(each))
         for (part, reason, wrong), count in left.items():
             self._log(count, f"left to vLLM{part and ' at '}{part}: {reason}", wrong)
         when = "cached" if seconds is None else f"the guard took {seconds:.0f} s"
@@ -65,7 +66,7 @@ def worker_report(worker: Any) -> dict[str, Any]:
         if REPORT in vars(module):
             found |= vars(module)[REPORT].figures()
         if pool := pool_of(module):
-            found["offload"] = {"resident": pool.slots / pool.total, **pool.counts()._asdict()}
+            found["offload"] = {"resident": pool.entries / pool.total, **pool.counts()._asdict()}
     return found
 
 

@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
 from ...ops.backends.base import Tiles
+from ...patches.scoped import OWN_WORKSPACE
 from ...plan.race import Forward, Rival
 from ...plan.record import LayerRecord
 from ...plan.trial import Batch
@@ -18,8 +19,8 @@ from . import shared_experts, tuned
 
 
 class Upstream(Rival):
-    def __init__(self, runner: Any, vllm_config: Any, place: torch.device) -> None:
-        self.runner, self.config, self.place = runner, vllm_config, place
+    def __init__(self, runner: Any, vllm_config: Any, device: torch.device) -> None:
+        self.runner, self.config, self.device = runner, vllm_config, device
         method = runner.routed_experts.quant_method
         self.name = "" if getattr(method, "owned", False) else type(method).__name__
 
@@ -67,20 +68,15 @@ class Upstream(Rival):
             return  # such a kernel takes nothing from the workspace
         layer._ensure_moe_quant_config_init()
         for tokens in token_counts:
-            x = torch.zeros(tokens, shape.hidden, dtype=self.runner.moe_config.in_dtype, device=self.place)
-            ids = torch.arange(shape.top_k, device=self.place).repeat(tokens, 1)
+            x = torch.zeros(tokens, shape.hidden, dtype=self.runner.moe_config.in_dtype, device=self.device)
+            ids = torch.arange(shape.top_k, device=self.device).repeat(tokens, 1)
             ids = ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
             layer.forward_modular(x=x, topk_weights=torch.ones_like(ids, dtype=torch.float32), topk_ids=ids)
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
-        """vLLM's kernels grow a workspace that is never freed, and would count as the model's weights."""
-        serving = workspace._manager
-        workspace._manager = workspace.WorkspaceManager(self.place)
-        try:
-            # A draft's layers load in another lane, and this manager has one.
-            lane = getattr(workspace, "use_workspace_lane", contextlib.nullcontext)
-            with set_forward_context(None, self.config), lane(0):
-                yield
-        finally:
-            workspace._manager = serving
+        # A draft's layers load in another lane, and this manager has one.
+        lane = getattr(workspace, "use_workspace_lane", contextlib.nullcontext)
+        with OWN_WORKSPACE.applied(), set_forward_context(None, self.config), lane(0):
+            workspace.init_workspace_manager(self.device)
+            yield

@@ -12,8 +12,8 @@ THROUGH_VLLM = {"vLLM": "vllm", "AITER": "aiter"}
 TRANSFORMERS_FORMS = ("eager", "grouped_mm", "batched_mm")
 
 
-def installed_rivals(place: torch.device, dtype: torch.dtype) -> dict[str, Contender]:
-    if place.type != "cuda":
+def installed_rivals(device: torch.device, dtype: torch.dtype) -> dict[str, Contender]:
+    if device.type != "cuda":
         forms = TRANSFORMERS_FORMS if importlib.util.find_spec("transformers") else ()
         return {f"transformers {form}": functools.partial(_transformers, form) for form in forms}
     if not importlib.util.find_spec("vllm"):

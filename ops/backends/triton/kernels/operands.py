@@ -22,7 +22,7 @@ class Slots(NamedTuple):
     CHOICES: tl.constexpr  # TOP_K, rounded up to a power of two
     ID_COUNT: tl.constexpr
     EXPERTS: tl.constexpr
-    places: torch.Tensor | None = None  # where each expert is, if the tables are a pool's
+    entries: torch.Tensor | None = None  # where each expert is, if the tables are a pool's
 
 
 class Rows(NamedTuple):
@@ -76,8 +76,8 @@ def to_local(slots: Slots, expert: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def place_of(slots: Slots, expert: tl.tensor) -> tl.tensor:
-    if slots.places is not None:
-        expert = tl.load(slots.places + expert, expert >= 0, -1)
+    if slots.entries is not None:
+        expert = tl.load(slots.entries + expert, expert >= 0, -1)
     return expert
 
 

@@ -1,7 +1,7 @@
 """A counting sort of the slots by expert. Its work is linear in the slots.
 
 `order` lists the live slots by expert, in token order, with no padding. A list of row tiles starts with its
-length, and then has a row of (expert, start, end) for each tile: places in `order`.
+length, and then has a row of (expert, start, end) for each tile: entries in `order`.
 
 A program sorts one block of slots. If there are several, two launches first count each block's slots by
 expert, and turn those into the counts of all earlier blocks, with the totals in a last row.

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from ....ops import Experts
 from ....ops.checks import Unsupported
 from ....settings import PluginError, logger
+from .. import stored
 from ..describe import experts_of
-from . import stored
 from .watch import Sample, Watch, experts_here, own_rows, span_of, watch_of
 
 # Of the sampled rows' length. vLLM may round values and scales to the model's dtype, or quantise them anew.

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ....ops.formats.base import ROW_TILE
+from .. import stored
 from ..methods import convention_of, has_zero_points, row_of
-from . import stored
 
 WATCH = "_moe_plugin_watch"  # where a layer keeps its own
 # By vLLM's shard ids. gpt-oss keeps gate and up in one tensor, in alternating rows.

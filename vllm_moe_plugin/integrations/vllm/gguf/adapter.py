@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_world_size
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
@@ -20,6 +19,7 @@ from ...gguf.families import MODEL_TYPES, config_of
 from ...gguf.file import GgufFile, opened
 from ...gguf.names import Contents, contents_of
 from .. import offload
+from ..budget import runners_of
 from .arguments import file_of
 from .experts import check_experts, expert_bytes, load_experts
 
@@ -44,24 +44,31 @@ class Weights(NamedTuple):
     contents: Contents
     packed: set[str]
 
+    @property
+    def packed_bytes(self) -> int:
+        return sum(
+            self.file.tensor(self.contents.origins[name].tensors[0]).data.nbytes for name in self.packed
+        )
+
+    def checked_layers(self, model: torch.nn.Module) -> dict[int, Any]:
+        layers = {extract_layer_index(each.layer_name): each.routed_experts for each in runners_of(model)}
+        for index, layer in layers.items():
+            check_experts(self.file, index, self.contents.experts.get(index, set()), layer)
+        return layers
+
+    def load_experts(self, layers: dict[int, Any]) -> None:
+        for index, layer in layers.items():
+            load_experts(self.file, index, layer)
+
     def load_into(self, model: torch.nn.Module, load: Any) -> set[str]:
-        layers = {
-            extract_layer_index(each.layer_name): each
-            for each in model.modules()
-            if isinstance(each, RoutedExperts)
-        }
-        for place, layer in layers.items():
-            check_experts(self.file, place, self.contents.experts.get(place, set()), layer)
+        layers = self.checked_layers(model)
         if offload.loading is not None:
-            sizes = {layer: expert_bytes(self.file, place, layer) for place, layer in layers.items()}
-            packed = sum(
-                self.file.tensor(self.contents.origins[name].tensors[0]).data.nbytes for name in self.packed
-            )
-            offload.loading.make_room(model, sizes, packed)
+            sizes = {layer: expert_bytes(self.file, index, layer) for index, layer in layers.items()}
+            offload.loading.make_room(model, sizes, self.packed_bytes)
         unused = [
             name
-            for place in self.contents.experts.keys() - layers.keys()
-            for name in self.contents.experts[place]
+            for index in self.contents.experts.keys() - layers.keys()
+            for name in self.contents.experts[index]
         ]
         plain = {
             name: each
@@ -69,9 +76,8 @@ class Weights(NamedTuple):
             if ".routed_experts.w" not in name and _holds_floats(each)
         }
         for parameter in plain.values():
-            parameter.data.fill_(
-                torch.nan
-            )  # vLLM skips a name that it does not know, and a shard that is absent
+            # vLLM skips a name that it does not know, and a shard that is absent.
+            parameter.data.fill_(torch.nan)
         for name, origin in self.contents.origins.items():
             try:
                 unused += () if load(self._tensors(name)) else origin.tensors
@@ -83,8 +89,7 @@ class Weights(NamedTuple):
             raise self._mismatch(f"the model has no place for {len(unused)} of its tensors", unused)
         if empty := [name for name, each in plain.items() if each.isnan().any()] + _unfilled_packed(model):
             raise self._mismatch(f"it leaves {len(empty)} parameters empty", empty)
-        for place, layer in layers.items():
-            load_experts(self.file, place, layer)
+        self.load_experts(layers)
         vars(model)[HEADER] = config_of(self.file)
         return {name for name, _ in model.named_parameters()}
 
@@ -93,7 +98,7 @@ class Weights(NamedTuple):
         if name not in self.packed:
             return [(name, origin.restore(*map(self.file.decoded, origin.tensors)))]
         stored = self.file.tensor(origin.tensors[0])
-        data = origin.restore(torch.tensor(stored.data))
+        data = origin.restore(self.file.stored(origin.tensors[0]))
         return [(f"{stem}qweight_type", torch.tensor(stored.kind)), (f"{stem}qweight", data)]
 
     def _mismatch(self, what: str, names: list[str]) -> ValueError:
@@ -167,7 +172,7 @@ class MoeAdapter(GGUFWeightsAdapter):
             for part, whole in PACKABLE.items()
             if name.endswith(whole)
         }
-        plain |= fused | {"fused_qkv_a_proj", "embed_tokens", *["lm_head"] * tied}
+        plain |= fused | {"fused_qkv_a_proj", "embed_tokens"} | ({"lm_head"} if tied else set())
         self.load_spec = GGUFLoadSpec(list(map(str, file.parts)), sorted(plain))
         return self.load_spec
 

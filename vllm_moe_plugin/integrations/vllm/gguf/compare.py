@@ -11,8 +11,8 @@ from ..checkpoint.compare import check_close
 from ..checkpoint.watch import experts_here, sampled_experts, span_of
 
 
-def compare_with_file(file: GgufFile, place: int, layer: Any, experts: Experts) -> None:
-    gate, up, down = file.expert_tensors(place)
+def compare_with_file(file: GgufFile, index: int, layer: Any, experts: Experts) -> None:
+    gate, up, down = file.expert_tensors(index)
     _, hidden, width = file.tensor(down).shape
     own, here = span_of(layer, width), experts_here(layer)
     for expert, end in zip(sampled_experts(layer), (slice(ROW_TILE), slice(-ROW_TILE, None)), strict=True):

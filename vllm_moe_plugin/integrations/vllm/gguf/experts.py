@@ -11,14 +11,15 @@ from ....ops.formats.gguf.codebooks import GRIDS, codebook
 from ...gguf.file import GgufFile
 from ..checkpoint.compare import GGUF
 from ..checkpoint.watch import experts_here
-from ..owning import left_as_loaded, may_own
+from ..features import Way, obstacle
+from ..owning import left_as_loaded
 from .compare import compare_with_file
 
 
-def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> None:
+def check_experts(file: GgufFile, index: int, names: set[str], layer: Any) -> None:
     """Also takes the layer from that plugin's kernels, if they cannot run it."""
-    config, (gate, up, down) = layer.moe_config, file.expert_types(place)
-    weights, width = file.expert_tensors(place), config.intermediate_size_per_partition
+    config, (gate, up, down) = layer.moe_config, file.expert_types(index)
+    weights, width = file.expert_tensors(index), config.intermediate_size_per_partition
     if layer.expert_map_manager.num_fused_shared_experts:
         raise ValueError(
             "GGUF's shared experts cannot be fused; unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
@@ -46,46 +47,48 @@ def check_experts(file: GgufFile, place: int, names: set[str], layer: Any) -> No
         "MXFP4": "MXFP4" in (gate, down),
     }
     if reason := next((name for name, present in lacking.items() if present), ""):
-        if not may_own(layer):
+        if found := obstacle(Way.OWNED, experts=layer):
             raise ValueError(
-                f"only the plugin's kernels run GGUF experts with {reason}; serve without data, sequence or "
-                "context parallelism, LoRA, EPLB and --moe-backend"
+                f"only the plugin's kernels run GGUF experts with {reason}, "
+                f"and {found.reason}; {found.way_out}"
             )
         left_as_loaded(layer.quant_method, owned=True)
 
 
-def expert_bytes(file: GgufFile, place: int, layer: Any) -> int:
+def expert_bytes(file: GgufFile, index: int, layer: Any) -> int:
     config, whole = (
         layer.moe_config,
-        sum(file.tensor(name).data.nbytes for name in set(file.expert_tensors(place))),
+        sum(file.tensor(name).data.nbytes for name in set(file.expert_tensors(index))),
     )
     return whole * config.num_local_experts // config.num_experts // config.tp_size
 
 
-def load_experts(file: GgufFile, place: int, layer: Any) -> None:
-    config, names, types = layer.moe_config, file.expert_tensors(place), file.expert_types(place)
+def load_experts(file: GgufFile, index: int, layer: Any) -> None:
+    config, names, types = layer.moe_config, file.expert_tensors(index), file.expert_types(index)
     rows = experts_here(layer)
     here = sorted(rows, key=rows.__getitem__)
     width, alternating = config.intermediate_size_per_partition, layer.activation.value == "swigluoai"
     first = config.tp_rank * width
-    starts = first, first + width * config.tp_size * (names[0] == names[1])
+    starts = first, first + width * config.tp_size if names[0] == names[1] else first
 
     def joined(halves: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack(halves, 2 if alternating else 1).flatten(1, 2)
 
     halves = [
-        torch.from_numpy(file.tensor(name).data[here, start : start + width]).contiguous().view(torch.uint8)
+        file.stored(name, (here, slice(start, start + width))).view(torch.uint8)
         for name, start in zip(names, starts, strict=False)
     ]
     layer.ggml_pair = None if types[0] == types[1] else (*types[:2], config.hidden_dim, alternating)
     gate, up = map(GgufWeight, halves, types)
     first_table = GgufPair.of(gate, up, alternating).data if layer.ggml_pair else joined(halves)
-    share = (stored := file.tensor(names[2]).data).shape[2] // config.tp_size
-    down = torch.from_numpy(stored[here, :, config.tp_rank * share : (config.tp_rank + 1) * share])
+    share = file.tensor(names[2]).data.shape[2] // config.tp_size
+    down = file.stored(
+        names[2], (here, slice(None), slice(config.tp_rank * share, (config.tp_rank + 1) * share))
+    )
     device = layer.w13_qweight_type.device
     for prefix, name, table in (
         ("w13", names[0], first_table),
-        ("w2", names[2], down.contiguous().view(torch.uint8)),
+        ("w2", names[2], down.view(torch.uint8)),
     ):
         kind = file.tensor(name).kind
         getattr(layer, f"{prefix}_qweight_type").weight_type = int(kind)
@@ -99,11 +102,13 @@ def load_experts(file: GgufFile, place: int, layer: Any) -> None:
             each[:, start : start + width] for each, start in zip((gate_bias, up_bias), starts, strict=True)
         ]
         _keep(layer, "w13_bias", joined(halves), device)
-        _keep(layer, "w2_bias", down_bias * (config.tp_rank == 0), device)  # the ranks' results are summed
+        _keep(
+            layer, "w2_bias", down_bias.zero_() if config.tp_rank else down_bias, device
+        )  # the ranks' results are summed
     for name in GRIDS.keys() & types:
         # As a buffer, it comes back after a deep sleep.
         layer.register_buffer(f"codebook_{name}", codebook(name, device), persistent=False)
-    vars(layer)[GGUF] = functools.partial(compare_with_file, file, place, layer)
+    vars(layer)[GGUF] = functools.partial(compare_with_file, file, index, layer)
 
 
 def _keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> None:

@@ -1,7 +1,6 @@
 """What vLLM's own MoE path needs on the host, for the layers that are left to it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +9,7 @@ from ....ops import Routing, route
 from ....ops.backends.torch.router import score
 from ....ops.checks import Unsupported
 from ..describe import experts_of
-from ..methods import METHODS
-from ..owning import built_plain, left_as_loaded
 from .platform import lacks
-
-
-def method_for(layer: Any, build: Callable[[], Any]) -> Any:
-    method = built_plain(build)
-    row = METHODS.get(type(method).__name__)
-    return left_as_loaded(method, owned=False) if row and not row.online else method
 
 
 def can_run(layer: Any) -> bool:

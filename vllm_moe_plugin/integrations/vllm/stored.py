@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ....ops.formats.base import cut_rows, values_per_element
-from ....ops.formats.fp4 import MAGNITUDES
+from ...ops.formats.base import cut_rows, values_per_element
+from ...ops.formats.fp4 import MAGNITUDES
 
 DATA = ("weight", "qweight", "weight_packed")
 SCALES = ("weight_scale", "weight_scale_inv", "scales")

@@ -1,0 +1,48 @@
+"""vLLM's runner, with a way into the fast path. It is vLLM's own until its layer is adopted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from .fast_path import AdoptedLayer
+
+
+class PluginRunner(MoERunner):
+    _moe_plugin: AdoptedLayer | None = None
+    _vllm_forward: Callable[..., torch.Tensor]  # never a platform's copy of it
+
+    def forward(self, hidden_states: Any, router_logits: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if (layer := self._moe_plugin) is None:
+            return super().forward(hidden_states, router_logits, *args, **kwargs)
+        if layer.inlines(hidden_states):
+            logits = None if layer.gate.must_run(hidden_states, router_logits) else router_logits
+            return self._vllm_forward(hidden_states, logits, *args, **kwargs)
+        logits = layer.gate.logits_for_upstream(hidden_states, router_logits)
+        return super().forward(hidden_states, logits, *args, **kwargs)
+
+    @property
+    def _forward_entry(self) -> Any:
+        """vLLM's entry finds the layer by its name."""
+        return self._vllm_entry if self._moe_plugin is None else self._moe_plugin.enter
+
+    @_forward_entry.setter
+    def _forward_entry(self, upstream: Any) -> None:
+        self._vllm_entry = upstream
+
+    def _encode_layer_name(self, wanted: bool = False) -> Any:
+        """A compiler that reads the name builds one graph for each layer."""
+        return super()._encode_layer_name() if wanted or self._moe_plugin is None else ""
+
+    def _forward_impl(self, hidden_states: Any, router_logits: Any, *args: Any, **kwargs: Any) -> Any:
+        """Inside vLLM's opaque op, for the layers that cannot be traced."""
+        if (layer := self._moe_plugin) is None or not layer.serves(hidden_states):
+            return super()._forward_impl(hidden_states, router_logits, *args, **kwargs)
+        return layer.run(hidden_states, router_logits if self.gate is None else None, *args, **kwargs)
+
+
+def subclass_of(base: type, vllm_forward: Callable[..., torch.Tensor]) -> type:
+    """Under the same name, which quantisers go by."""
+    bases = (PluginRunner,) if base is MoERunner else (base, PluginRunner)
+    return type(base.__name__, bases, {"_vllm_forward": vllm_forward})

@@ -1,0 +1,51 @@
+"""The process that builds a model. This module is imported there before Triton or vLLM may be."""
+
+import contextlib
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from .. import patches
+from . import described_card
+
+# Where a platform's loader cannot be imported, a card with the same FP8 encoding builds the model.
+STAND_IN = {"gaudi2": "gfx942"}
+LARGE_CARD = 192 << 30
+
+
+@contextlib.contextmanager
+def started(arch: str, card_bytes: int, aiter: bool) -> Iterator[ProcessPoolExecutor]:
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as process:
+        process.submit(start, folder, arch, card_bytes, aiter).result()
+        yield process
+
+
+def start(folder: str, arch: str, card_bytes: int, aiter: bool) -> None:
+    os.chdir(folder)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        VLLM_ROCM_USE_AITER=str(int(aiter)),
+    )
+    try:
+        described_card.install(arch, card_bytes or LARGE_CARD, multiprocessors=64)
+        from . import weightless
+
+        weightless.prepare()
+    except Exception as error:
+        raise ValueError(f"vLLM cannot start here ({error!r}); mend its installation") from None
+    if problem := patches.apply(patches.LOADING):
+        raise ValueError(f"the plugin cannot act: {problem}")
+
+
+def answer(question: Any) -> Any:
+    from .inspect_model import inspect
+
+    return inspect(question)
