@@ -29,7 +29,6 @@ CHECKS = [
     ("repeats", TINY, lambda it: gpu_checks.repeats_bit_for_bit(it, [3], runs=2)),
     pytest.param(
         ("replays", TINY, lambda it: gpu_checks.replays_with_new_routes(it, 2, 2)),
-        marks=pytest.mark.fault(row=21),
     ),
     ("candidates", TINY, lambda it: gpu_checks.every_candidate_is_right(it, (1, 3))),
     ("fence", TINY, lambda it: gpu_checks.stays_inside_its_output(it, (2, 66))),

@@ -56,6 +56,7 @@ def test_the_wheel_and_the_sdist(dist):
     assert [each for each in about.get_all("Requires-Dist") if "extra" not in each] == [
         "filelock",
         "packaging",
+        "platformdirs",
         "pydantic>=2",
         "rich",
         "tqdm",

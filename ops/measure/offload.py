@@ -28,15 +28,12 @@ class OffloadTimes(NamedTuple):
     resident_us: float
     all_hit_us: float
     pooled_us: float
-    in_place_us: (
-        float  # as under --cpu-offload-gb: the same share is on the card, and the rest is read in place
-    )
+    in_place_us: float  # as under --cpu-offload-gb, with the same share on the card
     copy_gb_s: float
     dma_gb_s: float
 
     @property
     def summary(self) -> dict[str, float]:
-        """The figures that docs/offload.md sets targets for."""
         return {
             "times as fast as reading in place": self.in_place_us / self.pooled_us,
             "copy over DMA": self.copy_gb_s / self.dma_gb_s,

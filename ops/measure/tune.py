@@ -138,10 +138,8 @@ def racing(work: Workload, profile: Profile) -> Race:
         ]
 
     def race(tokens: int, tiles: Tiles) -> tuple[float, float] | None:
-        candidate, default = (
-            calls(tokens, tiles),
-            calls(tokens, offered_tiles(work.shape, tokens, profile)[0]),
-        )
+        candidate = calls(tokens, tiles)
+        default = calls(tokens, offered_tiles(work.shape, tokens, profile)[0])
         error = math.inf
         with contextlib.suppress(OutOfResources):
             error = row_error(spread_rows(candidate[0]()), inputs(tokens)[1])

@@ -81,10 +81,8 @@ def plan(
         named = local_expert(slots, (first + lane) // slots.TOP_K, (first + lane) % slots.TOP_K, tokens)
         uses += tl.histogram(tl.where(named < 0, slots.EXPERTS, named), BINS)
     real, at, which = row < slots.EXPERTS, layer * slots.EXPERTS + row, tl.arange(0, 4)
-    needed, absent = (
-        ((uses > 0) & real).to(tl.int32),
-        (tl.load(state.entry_of + at, real, 0) < 0).to(tl.int32),
-    )
+    needed = ((uses > 0) & real).to(tl.int32)
+    absent = (tl.load(state.entry_of + at, real, 0) < 0).to(tl.int32)
     score, counts = tl.load(state.score + at, real, 0), tl.load(state.counts + which, which < 3, 0)
     misses = tl.sum(needed * absent)
     copied = tl.where(prefetched != 0, tl.sum(absent), misses)

@@ -37,7 +37,6 @@ def test_serve_with_the_flag_and_read_the_metrics(ranks, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.fault(row=7)
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize(
     ("family", "flags", "line"),
@@ -50,6 +49,7 @@ def test_serve_with_the_flag_and_read_the_metrics(ranks, tmp_path, monkeypatch):
     ids=["tp", "tp and ep", "dp and ep", "one rank's kernel is wrong"],
 )
 def test_two_ranks_give_the_single_rank_tokens(family, flags, line, tmp_path):
+    """It fails if the shared expert is counted once for each rank."""
     model = build(family)
     model.save_pretrained(tmp_path)
     tokens, log = served_tokens(tmp_path, tmp_path, *flags)

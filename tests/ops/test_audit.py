@@ -41,7 +41,6 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
     return Case(PROFILES[arch], model, in_format(shape, format, PROFILES[arch].fp8), routing, tokens, tiles)
 
 
-@pytest.mark.fault(row=17)
 @pytest.mark.parametrize("tokens", [1, 16, 4096])
 @pytest.mark.parametrize(
     ("arch", "format", "model", "instruction"),
@@ -60,6 +59,7 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
     ],
 )
 def test_the_chosen_tiles_compile_within_the_cards_limits(in_child, arch, format, model, instruction, tokens):
+    """It fails if a tile overflows shared memory."""
     findings = in_child(audit_case, case(arch, format, tokens, model))
     assert [finding.breaches for finding in findings if finding.breaches] == []
     found = [instruction in each.statistics.matrix_instruction for each in findings if each.tile]

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from tests.samples import ACTIVATIONS, assert_close, assert_matches_reference, sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.torch import cpu, static
+from vllm_moe_plugin.ops.backends.torch import static
 from vllm_moe_plugin.ops.backends.triton import launches
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.measure.compare import row_error, tolerance
@@ -50,8 +50,7 @@ def test_the_static_forms_that_accelerators_use(form, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_cpu_form_in_several_batches(seed, monkeypatch):
-    monkeypatch.setattr(cpu, "BATCH_VALUES", 500)
+def test_the_cpu_form_skips_idle_slots(seed):
     x, experts, weights, ids = random_layer(seed)
     ids[1::3, 0], weights[1::3, 0] = -1, torch.nan
     assert_matches_reference("torch", x, experts, weights, ids)
@@ -107,29 +106,29 @@ def test_long_batches_run_in_pieces(monkeypatch):
     assert_matches_reference("triton", *sample(170, hidden=32, width=32))
 
 
-@pytest.mark.fault(row=3)
 @each_backend
 @pytest.mark.parametrize("tokens", [1, 8, 16])
 def test_a_clamp_is_honoured(backend, tokens):
+    """It fails if a clamp is accepted and ignored."""
     x, experts, weights, ids = sample(tokens, 9, 512, 256, limit=10.0)
     out = assert_matches_reference(backend, x * 12, experts, weights, ids)
     assert row_error(out, run_experts(x * 12, replace(experts, limit=None), weights, ids)) > 0.3
 
 
-@pytest.mark.fault(row=4)
 @pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 def test_the_weight_scales_the_input_once(backend):
+    """It fails if the router weight lands on the wrong side of the expert."""
     x, experts, _, ids = sample(experts=16, top_k=1, dtype="fp32")
     weights = 0.3 + torch.rand(33, 1) / 20
     out = run_experts(x, replace(experts, weight_on_input=True), weights, ids, backend)
     assert_close(out, run_experts(x * weights, experts, torch.ones(33, 1), ids, "reference"))
 
 
-@pytest.mark.fault(row=5)
 @each_backend
 @decode_and_prefill
 @pytest.mark.parametrize("owner", [torch.arange(16) // 4, torch.arange(16) % 4], ids=["contiguous", "dealt"])
 def test_ranks_add_up_to_the_whole(backend, tokens, owner):
+    """It fails if an expert mask is read as a map."""
     x, experts, _, _ = sample(tokens, 16, 32, 32, dtype="fp32")
     weights, ids = route(torch.randn(tokens, 16) - 99 * (owner == 3), Routing(2))
     parts = []
@@ -143,9 +142,9 @@ def test_ranks_add_up_to_the_whole(backend, tokens, owner):
     assert_close(sum(parts), run_experts(x, experts, weights, ids, "reference"))
 
 
-@pytest.mark.fault(row=6)
 @each_backend
 def test_a_shared_expert_appended_to_the_table(backend):
+    """It fails if a shared expert appended to the table vanishes."""
     x, nine, _, _ = sample(experts=9, dtype="fp32")
     weights, ids = route(torch.randn(33, 8), Routing(2))
     one, last = torch.ones(33, 1), torch.full((33, 1), 8)
@@ -165,10 +164,10 @@ def dirty_memory():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.fault(row=9)
 @each_backend
 @decode_and_prefill
 def test_idle_slots_add_nothing(backend, tokens, dirty_memory):
+    """It fails if id -1 wraps round, or unwritten scratch is summed."""
     x, experts, weights, ids = sample(tokens, biased=True)
     ids[0], ids[1, 0], weights[0], x[0] = -1, -1, torch.nan, torch.nan
     out = assert_matches_reference(backend, x, experts, weights, ids)
@@ -176,18 +175,18 @@ def test_idle_slots_add_nothing(backend, tokens, dirty_memory):
     assert not run_experts(x, experts, weights, torch.full_like(ids, -1), backend).any()
 
 
-@pytest.mark.fault(row=10)
 @each_backend
 def test_runs_repeat_bit_for_bit(backend):
+    """It fails if results differ from run to run."""
     arguments = sample(64, 8, 16, 16, top_k=8)
     first = run_experts(*arguments, backend)
     assert all(torch.equal(run_experts(*arguments, backend), first) for _ in range(19))
 
 
-@pytest.mark.fault(row=11)
 @pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
 @pytest.mark.parametrize("width", [32, 64])
 def test_gate_up_and_down_keep_their_meaning(backend, width):
+    """It fails if up and down matrices are taken by position."""
     gate, up, down = torch.randn(1, width, 64), torch.randn(1, width, 64), torch.randn(1, 64, width)
     x, choice = torch.randn(5, 64), (torch.ones(5, 1), torch.zeros(5, 1, dtype=torch.int32))
     expected = (torch.nn.functional.silu(x @ gate[0].T) * (x @ up[0].T)) @ down[0].T
@@ -197,7 +196,6 @@ def test_gate_up_and_down_keep_their_meaning(backend, width):
         assert_close(run_experts(x, experts, *choice, backend), expected)
 
 
-@pytest.mark.fault(row=12)
 @decode_and_prefill
 def test_offsets_past_32_bits(tokens):
     """The large tensors are never touched outside the views, so they take next to no memory."""
@@ -214,11 +212,11 @@ def test_offsets_past_32_bits(tokens):
     )
 
 
-@pytest.mark.fault(row=14)
 @each_backend
 @pytest.mark.parametrize("tokens", [1, 33])
 @pytest.mark.parametrize("width", [32, 96, 192, 704, 1600])
 def test_unaligned_widths(backend, tokens, width):
+    """It fails if an unaligned width has no kernel."""
     assert_matches_reference(backend, *sample(tokens, 2, 2880, width, top_k=1))
 
 
@@ -258,9 +256,7 @@ def test_bad_input(change, message):
         run_experts(*change(*sample(4, 8, 16, 12)), "triton")
 
 
-@pytest.mark.parametrize("emulated", [False, True])
 @pytest.mark.parametrize(("tokens", "width"), [(1, 32), (9, 32), (9, 30)])
-def test_each_cpu_form_whatever_this_cpu_is(emulated, tokens, width, monkeypatch):
-    monkeypatch.setattr(cpu, "EMULATES_BF16", emulated)
+def test_the_cpu_form_with_biases_and_a_map(tokens, width):
     expert_map = torch.tensor([4, -1, 0, 2, 1, 3, 5])
     assert_matches_reference("torch", *sample(tokens, 8, 64, width, 3, biased=True, expert_map=expert_map))

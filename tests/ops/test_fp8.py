@@ -70,10 +70,10 @@ def test_static_activation_scales_saturate(arch):
     assert row_error(out, run_reference(x, experts, *choice)) > 0.2
 
 
-@pytest.mark.fault(row=15)
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(("width", "block"), [(1536, 64), (512, 64), (256, 32)])
 def test_eight_shards_with_finer_blocks_add_up(backend, width, block):
+    """It fails if FP8 blocks do not divide under TP."""
     x, whole, *choice = sample(3, 2, 128, width, dtype="fp32", format="fp8_block128")
     up_scale, down_scale = (
         each.scale.repeat_interleave(128 // block, 1).repeat_interleave(128 // block, 2)
@@ -97,9 +97,9 @@ def every_finite_byte():
     return Fp8Weight(raw.view(FN).reshape(1, 256, 1), torch.tensor([0.5]), input_scale=torch.tensor(3.0))
 
 
-@pytest.mark.fault(row=16)
 @pytest.mark.parametrize("arch", PROFILES)
 def test_every_finite_byte_survives_conversion_and_the_kernel(arch):
+    """It fails if e4m3fn and e4m3fnuz are confused."""
     stored, encoding = every_finite_byte(), PROFILES[arch].fp8 or FN
     converted, values = stored.to(encoding), dequantised(stored)
     assert values.abs().max() == 224 and converted.data.dtype == encoding

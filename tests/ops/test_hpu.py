@@ -82,7 +82,6 @@ def test_idle_and_repeated_ids(gaudi, compiled):
     check(gaudi, compiled, x, experts, weights, ids)
 
 
-@pytest.mark.fault(row=20)
 @both_modes
 @pytest.mark.parametrize("routing", [ROUTINGS[0], ROUTINGS[3], ROUTINGS[5]], ids=str)
 @pytest.mark.parametrize(
@@ -97,6 +96,7 @@ def test_idle_and_repeated_ids(gaudi, compiled):
     ],
 )
 def test_each_router_and_format_reaches_its_overload(gaudi, compiled, routing, format, options, overload):
+    """It fails if the HPU op gets the wrong dtypes."""
     x, experts, _, _ = sample(9, 8, 256, 128, format=format.replace("static", "fp8"), **options)
     experts = with_static_scales(experts) if format == "static" else experts
     check(gaudi, compiled, x, experts, *route(torch.randn(9, 8), routing), fp8_activations="fp8" in overload)
@@ -141,10 +141,10 @@ class WeightReads(TorchDispatchMode):
         return out
 
 
-@pytest.mark.fault(row=23)
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8])
 @pytest.mark.parametrize("format", ["bf16", "fp8_block32"])
 def test_decode_reads_only_the_chosen_experts(stand_in, tokens, format):
+    """It fails if decode reads every expert."""
     x, experts, weights, ids = sample(tokens, 256, 64, 32, 8, format=format)
     tables = experts.matrices[0].data, experts.matrices[1].data
     for expert in set(range(256)) - set(ids.flatten().tolist()):

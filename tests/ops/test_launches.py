@@ -127,11 +127,11 @@ def test_decode_reads_a_shared_expert_once(tokens, monkeypatch):
     assert sum(read) == 2 * table[0].numel()
 
 
-@pytest.mark.fault(row=13)
 @pytest.mark.parametrize("arch", PROFILES)
 @pytest.mark.parametrize("tokens", [64, 8192, launches.MAX_TOKENS])
 @pytest.mark.parametrize("shape", [in_format(Shape(8, 32, 32, 8), "Q4_0"), Shape(1024, 16384, 32768, 32)])
 def test_grids_stay_within_the_launch_limits(arch, tokens, shape):
+    """It fails if a launch grid passes its limit."""
     profile = PROFILES[arch]
     for launch in meta_launches(shape, tokens, default_tiles(shape, tokens, profile), profile):
         threads = launch.grid[0] * launch.arguments["num_warps"] * profile.wave

@@ -51,11 +51,11 @@ def test_a_worked_example_of_groups_and_bias(backend):
     torch.testing.assert_close(weights, torch.tensor([[1.0, 1.2]]))
 
 
-@pytest.mark.fault(row=8)
 @each_backend
 @pytest.mark.parametrize("routing", [Routing(8), *ROUTINGS[2:]])
 @pytest.mark.parametrize("biased", [False, True])
 def test_padding_rows_give_distinct_ids_and_spare_the_others(backend, routing, biased):
+    """It fails if NaN padding rows give repeated or impossible ids."""
     logits, bias = torch.randn(9, 128), torch.randn(128) if biased else None
     clean = route(logits[:4], routing, bias, backend)
     logits[4:8] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1.0])[:, None]

@@ -75,7 +75,6 @@ def test_serving_takes_the_nearest_entry_of_its_kind():
         assert tiles_for(shape, tokens, card) == (default_tiles(shape, tokens, card), "default")
 
 
-@pytest.mark.fault(row=17)
 @pytest.mark.parametrize(
     "tile",
     [
@@ -86,6 +85,7 @@ def test_serving_takes_the_nearest_entry_of_its_kind():
     ],
 )
 def test_an_unsound_stored_tile_is_never_launched(tile, log):
+    """It fails if a tile overflows shared memory."""
     save_entry(CARD, replace(ENTRY, tiles=replace(TUNED, up=tile)))
     assert {tiles_for(SHAPE, tokens, CARD)[1] for tokens in (8, 16)} == {"default"}
     (warning,) = log

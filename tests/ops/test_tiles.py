@@ -33,23 +33,23 @@ def test_any_shape_gets_a_sound_tile(profile):
             assert why_unsound(tiles, shape, tokens, profile) is None, shape
 
 
-@pytest.mark.fault(row=18)
 @pytest.mark.parametrize("arch", PROFILES)
 def test_every_untuned_token_count_has_a_sound_block_fp8_tile(arch):
+    """It fails if an untuned token count gets an unsafe tile."""
     profile = PROFILES[arch]
     shape = in_format(Shape(160, 5120, 384, 8), "fp8_block128", profile.fp8)
     assert not any(why_unsound(default_tiles(shape, n, profile), shape, n, profile) for n in range(1, 513))
 
 
-@pytest.mark.fault(row=17)
 def test_a_tile_that_overflows_is_refused_and_shrunk():
+    """It fails if a tile overflows shared memory."""
     shape, profile, large = MODELS["mixtral-8x7b"][0], PROFILES["gfx942"], grouped(128, 256, 128, 8, 4)
     assert "of 65536 shared bytes" in why_unsound(Tiles(large, large), shape, 4096, profile)
     assert why_unsound(fitted(Tiles(large, large), shape, 4096, profile), shape, 4096, profile) is None
 
 
-@pytest.mark.fault(row=24)
 def test_cards_are_known_by_their_properties():
+    """It fails if tuning is keyed by an unstable device name."""
     names = ("AMD_Radeon_8060S", 96), ("Radeon_8060S_Graphics", 64)
     assert {card("gfx1151", 20, gib, name, 32, True) for name, gib in names} == {PROFILES["gfx1151"]}
     mi300x, mi325x = (card("gfx942:sramecc+:xnack-", 304, gib) for gib in (191.98, 255.98))

@@ -2,7 +2,6 @@ import itertools
 import math
 from dataclasses import astuple, replace
 
-import pytest
 import torch
 
 from tests.ops.test_store import tiles_for
@@ -72,8 +71,8 @@ def test_the_budget_is_kept_and_shared():
     assert len(card.raced) == 20 and {tokens for tokens, _ in card.raced} == {16, 2048}
 
 
-@pytest.mark.fault(row=25)
 def test_an_interrupted_search_resumes_without_repeating_itself():
+    """It fails if tuning takes hours and cannot resume."""
     first, second = Card(), Card()
     *_, kept = itertools.islice(first.tune(), 24)
     assert read_entries(CARD) == [kept] and kept.tuned_us < kept.default_us

@@ -66,7 +66,7 @@ def test_a_check_always_reaches_an_expert(cli, monkeypatch, ranks):
     cli("check", "sparse", "--ep", ranks, "--tokens", 1, status=1)
 
 
-@pytest.mark.parametrize(("start", "message"), [(b"GGUF", "damaged GGUF header"), (b"{", "limit of 64 MiB")])
+@pytest.mark.parametrize(("start", "message"), [(b"GGUF", "has GGUF version 0"), (b"{", "limit of 64 MiB")])
 def test_a_huge_file_is_not_read_whole(cli, tmp_path, start, message):
     with (path := tmp_path / "model.bin").open("wb") as file:
         file.write(start)

@@ -30,9 +30,9 @@ def call(runner, x, logits):
     return runner(x, x if logits is None else logits)
 
 
-@pytest.mark.fault(row=22)
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
 def test_twelve_layers_share_one_graph_for_each_shape(family, backend, tmp_path):
+    """It fails if each layer compiles afresh."""
     build(family, num_hidden_layers=12).save_pretrained(tmp_path)
     model, _ = load(tmp_path)
     runners, counter = runners_of(model), CompileCounter()

@@ -31,12 +31,12 @@ def test_one_rank_needs_no_name_and_no_forward_context(config, lookups, size):
     assert not lookups.called
 
 
-@pytest.mark.fault(row=19)
 @pytest.mark.parametrize(
     ("change", "reason"),
     [(dict(dp_size=2), "dp_size is 2"), (dict(sp_size=2), "sequence"), (dict(pcp_size=2), "context")],
 )
 def test_dispatch_between_ranks_is_upstreams(config, lookups, log, change, reason):
+    """It fails if the fast path is taken under sequence parallelism."""
     block = Block(config)
     runner, one_rank = block.experts, block.experts.moe_config.moe_parallel_config
     runner.moe_config.moe_parallel_config = replace(one_rank, **change)
@@ -49,11 +49,11 @@ def test_dispatch_between_ranks_is_upstreams(config, lookups, log, change, reaso
     assert lookups.call_count == 1
 
 
-@pytest.mark.fault(row=2)
 @pytest.mark.parametrize("mode", ["ROUTER", "OUTPUT", "OUTPUT_FP16_GUARD"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_routed_scale_is_applied_once(mode, dtype, shared):
+    """It fails if the routed scale is applied twice or never."""
     modes = getattr(moe_runner, "RoutedScaleMode", None)
     scaling = (
         dict(routed_scale_mode=modes[mode]) if modes else dict(apply_routed_scale_to_output=mode != "ROUTER")
@@ -114,8 +114,8 @@ def test_an_emptied_weight_is_named(config, name):
         block(block.tokens(2))
 
 
-@pytest.mark.fault(row=1)
 def test_logits_of_the_wrong_width_are_named(config):
+    """It fails if the gate is skipped or stale after FP8 conversion."""
     block = Block(config, owns_gate=False).adopted()
     x = block.tokens(2)
     with pytest.raises(ValueError, match=r"layers.0.mlp.experts got router logits of width 64, for 8"):

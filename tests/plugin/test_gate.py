@@ -14,7 +14,7 @@ from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.plan import Plan
 from vllm_moe_plugin.ops.measure.compare import row_error
 
-pytestmark = [pytest.mark.seam, pytest.mark.fault(row=1)]
+pytestmark = pytest.mark.seam
 
 
 def counting(gate):

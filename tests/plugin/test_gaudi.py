@@ -49,9 +49,9 @@ def test_one_rank_takes_our_router_and_the_hpu_op(config, both_plugins, gaudi):
     assert (both_plugins.forward_calls, len(gaudi.calls)) == (0, 1)
 
 
-@pytest.mark.fault(row=19)
 @pytest.mark.parametrize("change", [dict(dp_size=2), dict(sp_size=2), dict(pcp_size=2)], ids=str)
 def test_dispatch_stays_on_vllm_gaudis_forward(config, both_plugins, change):
+    """It fails if the fast path is taken under sequence parallelism."""
     block = Block(config)
     settings, one_rank = block.experts.moe_config, block.experts.moe_config.moe_parallel_config
     settings.moe_parallel_config = replace(one_rank, **change)

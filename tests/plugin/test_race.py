@@ -97,7 +97,7 @@ def test_the_fastest_wins_each_range_and_a_loss_costs_only_that_range(monkeypatc
     assert (times[0], times[-1], verdict.at(2).upstream_us) == pytest.approx((5.6, 12, 20))
     _, left, won = Report([verdict], "triton", "gfx942", 41).lines
     assert "at 9 to 16 tokens: the plugin takes 1.20 times as long" in left
-    assert "(the guard took 41 s): 1 token 3 µs against 20 (vector); 2 tokens 6 µs" in won
+    assert "(the start-up check took 41 s): 1 token 3 µs against 20 (vector); 2 tokens 6 µs" in won
 
 
 def test_a_quick_but_wrong_candidate_never_wins(monkeypatch, log):

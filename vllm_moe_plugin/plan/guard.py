@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ..ops.backends.base import DECODE_TOKENS
+from ..ops.backends.base import DECODE_TOKENS, KernelConfig
 from ..ops.backends.plan import Plan, Span
 from ..ops.backends.prepared import BACKENDS
 from ..ops.checks import DTYPES
@@ -34,7 +34,7 @@ class Guard:
             key = verdicts.key_of(self.platform.profile, record, entrants, timed and rival.name)
             verdict = verdicts.recall(key)
             if not timed and (default_winner := self.platform.default_winner(record)):
-                verdict = Plan.left(f"{default_winner} keeps what the guard cannot time", True)
+                verdict = Plan.left(f"{default_winner} keeps what cannot be timed", True)
             elif verdict is None or not _is_possible(verdict, races):
                 verdict, self._unstored[record] = strictest([Plan(tuple(run_races(races, timed)))]), key
                 self.trials += 1
@@ -55,30 +55,22 @@ def _is_possible(verdict: Plan, races: list[Race]) -> bool:
     """Whether these races could have given it. The file may have been damaged in a way that still reads."""
     if [span.last for span in verdict.spans] != [race.span.last for race in races]:
         return len(verdict.spans) == 1 and verdict.backend is None and verdict.spans[0].by_choice
-    for span, race in zip(verdict.spans, races, strict=True):
-        entrants = race.span.kernels
-        if (
-            span.wrong
-            or span.no_fallback
-            or (span.upstream_us is not None and not (span.our_us and span.upstream_us > 0))
-        ):
-            return False
-        for kernel in span.kernels[:1]:
-            if kernel.tiles is None:
-                if kernel not in entrants:
-                    return False
-                continue
-            kind = kernel.backend, kernel.activation_quant, kernel.tiles.fp8_activations
-            alike = [
-                each.tiles
-                for each in entrants
-                if each.tiles and (each.backend, each.activation_quant, each.tiles.fp8_activations) == kind
-            ]
-            if kernel.tiles.up not in [each.up for each in alike] or kernel.tiles.down not in [
-                each.down for each in alike
-            ]:
-                return False
-    return True
+    return all(_could_give(race.span, span) for span, race in zip(verdict.spans, races, strict=True))
+
+
+def _could_give(entered: Span, won: Span) -> bool:
+    timed_badly = won.upstream_us is not None and not (won.our_us and won.upstream_us > 0)
+    if won.wrong or won.no_fallback or timed_badly:
+        return False
+    return not won.kernels or _parts(won.kernels[0]) <= set().union(*map(_parts, entered.kernels))
+
+
+def _parts(kernel: KernelConfig) -> set[object]:
+    """A winner may take its two tiles from different entrants."""
+    if (tiles := kernel.tiles) is None:
+        return {kernel}
+    kind = kernel.backend, kernel.activation_quant, tiles.fp8_activations
+    return {(kind, "up", tiles.up), (kind, "down", tiles.down)}
 
 
 def races_of(
@@ -87,10 +79,8 @@ def races_of(
     """One for each range. The tiles that upstream has tuned for it join the candidates."""
     races = []
     for first, span in plan.ranges():
-        sizes, backend = (
-            platform.trial_sizes(first, span.last, most_tokens),
-            BACKENDS[span.kernels[0].backend],
-        )
+        sizes = platform.trial_sizes(first, span.last, most_tokens)
+        backend = BACKENDS[span.kernels[0].backend]
         if tiles := rival.tuned_tiles(record, sizes[-1]):
             theirs = backend.suggested(record.work, platform.profile, sizes[-1], tiles)
             if theirs and all(theirs.tiles != kernel.tiles for kernel in span.kernels):
@@ -115,11 +105,9 @@ def run_races(races: list[Race], timed: bool) -> list[Span]:
 
 def _run(races: list[Race], timed: bool) -> list[Span]:
     first = races[0]
-    experts, shape, backend = (
-        first.source.experts(),
-        first.record.shape,
-        BACKENDS[first.span.kernels[0].backend],
-    )
+    experts = first.source.experts()
+    shape = first.record.shape
+    backend = BACKENDS[first.span.kernels[0].backend]
     work = Work.of(experts, shape.top_k, DTYPES[shape.dtype])
     if not first.record.offloaded:
         backend.compile(

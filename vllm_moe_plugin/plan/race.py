@@ -107,7 +107,7 @@ class Race:
         except Exception as error:
             said = f"{type(error).__name__}: {error}"
             if default_winner := self.platform.default_winner(self.record):
-                return self._left(f"{default_winner} keeps what the guard cannot time ({said})")
+                return self._left(f"{default_winner} keeps what cannot be timed ({said})")
             logger.info("moe plugin: not timed beside vLLM (%s)", said)
             return replace(self.span, kernels=(trials[0].kernel,), unsettled=True)
         ranked = sorted(zip(times, trials, strict=False), key=lambda each: each[0])

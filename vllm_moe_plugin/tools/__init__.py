@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 
 from .. import __version__
-from ..settings import PluginError, parse_share, printable
+from ..settings import BACKEND, CHOICES, PluginError, parse_share, printable
 
 MODEL_HELP = "a hub name, a folder, a config file or a .gguf file"
 SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, or {MODEL_HELP}"
@@ -119,7 +119,7 @@ def parser() -> argparse.ArgumentParser:
     survey.add_argument("--budget", type=_count, default=600, metavar="SECONDS", help="default: 600")
     survey.add_argument("--plot", metavar="FILE", help="also draw the times to this image file")
     for sub in (check, bench):
-        sub.add_argument("--backend", choices=("triton", "hpu", "torch"), help="default: as when serving")
+        sub.add_argument("--backend", choices=CHOICES[BACKEND][1:-1], help="default: as when serving")
 
     tune = verb("tune", "search for faster tiles on this card, which serving then uses")
     tune.add_argument("model", help=SHAPE_HELP)

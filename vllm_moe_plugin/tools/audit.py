@@ -69,8 +69,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
-    runners = [platform_named(name) for name in options.device or AMD_TARGETS]
-    for platform in runners:
+    platforms = [platform_named(name) for name in options.device or AMD_TARGETS]
+    for platform in platforms:
         check_choice("--device", platform.profile.name, PROFILES)
     formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
@@ -93,7 +93,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
             resident=share,
             candidates=options.all_tiles,
         )
-        for platform in runners
+        for platform in platforms
         for model, format, token_counts, share in wanted
         for record in model.records(platform, format)
         for tokens in token_counts

@@ -1,10 +1,10 @@
 import argparse
 import dataclasses
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from .. import settings
 from ..ops.checks import DTYPES
@@ -31,10 +31,7 @@ def run(options: argparse.Namespace) -> int:
             "there is no accelerator here, and a time in Triton's interpreter is not a speed; "
             "pass --backend torch to time this CPU, or run `vllm-moe audit`"
         )
-    if options.plot:
-        from .plot import check_writable
-
-        check_writable(options.plot)
+    check_plot(options)
     platform, tokens = platform_on(device), options.tokens or TOKENS
     backend = platform.choose_backend(options.backend or settings.backend().replace("off", "auto"))
     if options.launches and backend != "triton":
@@ -69,12 +66,29 @@ def run(options: argparse.Namespace) -> int:
         )
     )
     results, stopped = collected(points, 2 * len(layers) * len(tokens))
-    if options.json:
-        found = {"ceilings": ceilings._asdict(), "results": [as_json(each) for each in results]}
-        print_json({**about, **found, "stopped": stopped and repr(stopped)})
-    else:
+    if not options.json:
         limits = f"Ceilings: copy {ceilings.copy_gb_s:.0f} GB/s, matmul {ceilings.matmul_tflops:.3g} TFLOPS"
         print_table(f"{title}. {limits}.", HEADER, (_row(each, ceilings) for each in results))
+    return finish(options, title, {**about, "ceilings": ceilings._asdict()}, results, stopped)
+
+
+def check_plot(options: argparse.Namespace) -> None:
+    if options.plot:
+        from .plot import check_writable
+
+        check_writable(options.plot)
+
+
+def finish(
+    options: argparse.Namespace,
+    title: str,
+    about: dict[str, Any],
+    results: list[Result],
+    stopped: BaseException | None,
+) -> int:
+    """The JSON and the plot, where they are asked for, and the exit status."""
+    if options.json:
+        print_json({**about, "results": list(map(as_json, results)), "stopped": stopped and repr(stopped)})
     if options.plot:
         from .plot import draw
 
@@ -108,13 +122,8 @@ def _offloaded(
     about: dict[str, Any],
     title: str,
 ) -> int:
-    if (
-        options.plot
-        or options.rivals
-        or options.candidates
-        or options.launches
-        or options.tokens not in (None, [1])
-    ):
+    others = options.plot, options.rivals, options.candidates, options.launches
+    if any(others) or options.tokens not in (None, [1]):
         raise ValueError(
             "--resident times one token beside reading in place; drop --plot, --rivals, --candidates, "
             "--launches and --tokens"
@@ -122,12 +131,11 @@ def _offloaded(
     if not platform.offloads or (platform.device.type != "cpu" and about["backend"] != "triton"):
         raise ValueError(f"--resident cannot time the {about['backend']} back end here; use triton on a GPU")
     rows = []
-    for name, record in layers:
+    for name, record in tqdm(layers, "Timing", unit="layer"):
         times = time_offload(
             record.shape, routing_of(record), options.resident, about["backend"], platform.device
         )
         rows.append({"model": name, "format": record.shape.formats, **times._asdict(), **times.summary})
-        print(f"{len(rows)}/{len(layers)}  {name}  {record.shape.formats}", file=sys.stderr, flush=True)
     if options.json:
         print_json({**about, "resident": options.resident, "offload": rows})
     else:

@@ -14,7 +14,7 @@ def run(options: argparse.Namespace) -> int:
     if device.type == "cpu":
         os.environ[settings.HOST] = "1"
         settings.prepare_host_environment()
-        where += ", through the host platform: no accelerator was found"
+        where += ", in CPU mode: no accelerator was found"
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that we can ask the model what ran where
     for name, value in dict(
         VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR"

@@ -68,10 +68,8 @@ def _explain(layer: Layer, platform: Platform, token_counts: Sequence[int], path
         layer = Layer(None, f"{settings.BACKEND} is off")
     if (record := layer.record) is None:
         return {"path": "refused" if layer.refused else "left to vLLM", "reason": layer.reason, "kernels": []}
-    decision, shape = (
-        plan(record, platform.profile, platform.choose_backend(settings.backend())),
-        record.shape,
-    )
+    decision = plan(record, platform.profile, platform.choose_backend(settings.backend()))
+    shape = record.shape
     if decision.backend is None:
         return {"path": "left to vLLM", "reason": decision.spans[0].reason, "kernels": []}
     extras = {

@@ -29,10 +29,8 @@ def draw(results: list[Result], title: str, path: str) -> None:
     axes = figure.subplots(2, max(1, len(panels)), squeeze=False, sharex=True)
     for (heading, lines), times, ratios in zip(panels.items(), *axes, strict=False):
         for (contender, routing), points in lines.items():
-            tokens, timings = (
-                [each.tokens for each in points],
-                [each.timing for each in points if each.timing],
-            )
+            tokens = [each.tokens for each in points]
+            timings = [each.timing for each in points if each.timing]
             style = dict(
                 color=f"C{names.index(contender)}", linestyle="-" if routing == "even" else ":", marker="."
             )

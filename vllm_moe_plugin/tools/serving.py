@@ -78,10 +78,8 @@ class Served:
             launch.run(launches, work.device)
             calls = [functools.partial(launch.run, [each], work.device) for each in launches]
             turns.append([functools.partial(work.logits, x), *calls])
-        names, timings = (
-            ["gate", *(each.name for each in launches)],
-            time_side_by_side(list(zip(*turns, strict=True)), work.device),
-        )
+        names = ["gate", *(each.name for each in launches)]
+        timings = time_side_by_side(list(zip(*turns, strict=True)), work.device)
         return [
             Result(blank.model, blank.format, blank.tokens, blank.routing, f"launch: {name}", timing=timing)
             for name, timing in zip(names, timings, strict=True)

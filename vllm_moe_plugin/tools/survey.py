@@ -14,9 +14,8 @@ from ..ops.measure.samples import MODELS, in_format
 from ..plan.record import LayerRecord
 from ..runners import Platform, platform_on
 from ..versions import versions
-from .bench import as_json
+from .bench import check_plot, finish
 from .machine import device_name, this_device
-from .output import print_json
 from .rivals.installed import installed_rivals
 from .serving import collected, timed_points
 
@@ -25,12 +24,8 @@ BAR = 16  # characters for equal times
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.plot:
-        from .plot import check_writable
-
-        check_writable(options.plot)
-    device = this_device()
-    platform = platform_on(device)
+    check_plot(options)
+    platform = platform_on(this_device())
     return survey(platform, platform.choose_backend("auto"), options)
 
 
@@ -53,27 +48,17 @@ def survey(platform: Platform, backend: str, options: argparse.Namespace) -> int
     results, stopped = collected(points(), total)
     ours = [each for each in results if each.contender == PLUGIN]
     title, figures = f"{backend} on {device_name(platform.device)}", summary(results, ceilings)
-    if options.json:
-        about = {"device": device_name(platform.device), "backend": backend, "versions": versions()}
-        found = {"ceilings": ceilings._asdict(), "results": list(map(as_json, results)), "summary": figures}
-        print_json({**about, **found, "stopped": stopped and repr(stopped)})
-    else:
+    if not options.json:
         print(f"### vllm-moe survey: {title}\n")
         print(", ".join(f"{name} {version}" for name, version in versions().items()), end=".\n")
         print(f"Copy {ceilings.copy_gb_s:.0f} GB/s, matmul {ceilings.matmul_tflops:.3g} TFLOPS.", end=" ")
         print(f"{len(ours)} of {total} points, with a budget of {options.budget} s.\n")
-        print(
-            *_markdown(results, ceilings),
-            "",
-            *(f"- {name}: {value:.2f}" for name, value in figures.items()),
-            sep="\n",
-        )
-    if options.plot:
-        from .plot import draw
-
-        draw(results, title, options.plot)
-    failed = stopped is not None or any(each.problem for each in ours)
-    return 130 if isinstance(stopped, KeyboardInterrupt) else int(failed)
+        print(*_markdown(results, ceilings), sep="\n", end="\n\n")
+        print(*(f"- {name}: {value:.2f}" for name, value in figures.items()), sep="\n")
+    about = {"device": device_name(platform.device), "backend": backend, "versions": versions()}
+    return finish(
+        options, title, {**about, "ceilings": ceilings._asdict(), "summary": figures}, results, stopped
+    )
 
 
 def _markdown(results: Sequence[Result], ceilings: Ceilings) -> Iterator[str]:

@@ -82,11 +82,9 @@ def q5_1(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 @jit
 def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    scale, signed, unsigned = (
-        half(short(block)),
-        words(matrix, block + 2, 4, 2) + words(matrix, block + 18, 4, 2),
-        (),
-    )
+    scale = half(short(block))
+    signed = words(matrix, block + 2, 4, 2) + words(matrix, block + 18, 4, 2)
+    unsigned = ()
     for index in tl.static_range(8):
         unsigned += (signed[index] ^ hidden(matrix, 0x80808080),)
     return ((codes(unsigned), scale, scale * -128),)
@@ -154,10 +152,8 @@ def q4_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 @jit
 def q5_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    low, high = (
-        words(matrix, block + 48 + piece * 16, 4, 16),
-        words(matrix, block + 16 + piece % 2 * 16, 4, 16),
-    )
+    low = words(matrix, block + 48 + piece * 16, 4, 16)
+    high = words(matrix, block + 16 + piece % 2 * 16, 4, 16)
     first = merged(fields(matrix, low, 0, 15), fields(matrix, high, piece // 2 * 2, 1), 4)
     second = merged(fields(matrix, low, 4, 15), fields(matrix, high, piece // 2 * 2 + 1, 1), 4)
     return _with_six_bit_scales(matrix, block, piece, first, second, 1.0)

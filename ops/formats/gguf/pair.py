@@ -171,8 +171,6 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
         is_up, at = row % 2 == 1, row_of(matrix, expert, row // 2)
     else:
         is_up, at = row >= HALF, row_of(matrix, expert, row % HALF)
-    gate, up = (
-        _in_order(matrix, at, piece, matrix.OPTIONS.gate),
-        _in_order(matrix, at, piece, matrix.OPTIONS.up),
-    )
+    gate = _in_order(matrix, at, piece, matrix.OPTIONS.gate)
+    up = _in_order(matrix, at, piece, matrix.OPTIONS.up)
     return ((_either(is_up, gate, up),),)

@@ -65,7 +65,7 @@ class Header:
         if self._take(4) != b"GGUF":
             raise self._damaged("it does not start with GGUF")
         if (version := self._number("<I")) not in (2, 3):
-            what = "is big-endian" if version % (1 << 16) == 0 else f"has GGUF version {version}"
+            what = "is big-endian" if version and version % (1 << 16) == 0 else f"has GGUF version {version}"
             raise BadFile(path, f"{what}; use a little-endian file of version 2 or 3")
         tensors, keys = self._count("tensors", MOST_TENSORS), self._count("keys", MOST_KEYS)
         self.values = self._named(keys, lambda: self._value(self._number("<I")))

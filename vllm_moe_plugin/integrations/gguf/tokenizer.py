@@ -92,16 +92,12 @@ def tokenizer_files(file: GgufFile, tokens: list[tuple[str, int]]) -> dict[str, 
     merges = [pair for pair in merges if all(each in vocabulary for each in (*pair, "".join(pair)))]
     if kind == "gpt2" and option("pre") in SPLITTINGS:
         splitting = SPLITTINGS[option("pre")]
-        tokenizer, starts = (
-            _byte_level(vocabulary, merges, splitting),
-            option("add_bos_token", splitting.starts),
-        )
+        tokenizer = _byte_level(vocabulary, merges, splitting)
+        starts = option("add_bos_token", splitting.starts)
     elif kind == "llama" and len(option("scores", ())) == len(tokens) > 0:
         merges = _merges_by_score(vocabulary, option("scores"))
-        tokenizer, starts = (
-            _pieces(vocabulary, merges, option("add_space_prefix", True)),
-            option("add_bos_token", True),
-        )
+        tokenizer = _pieces(vocabulary, merges, option("add_space_prefix", True))
+        starts = option("add_bos_token", True)
     elif kind == "gemma4":
         tokenizer, starts = _pieces(vocabulary, merges, prefixed=False), True
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")

@@ -208,10 +208,8 @@ class Loading:
 
 
 def share_of(budget: Budget, runners: list[Any], asked: float | str) -> float:
-    total, chosen = (
-        sum(each.moe_config.num_local_experts for each in runners),
-        runners[0].moe_config.experts_per_token,
-    )
+    total = sum(each.moe_config.num_local_experts for each in runners)
+    chosen = runners[0].moe_config.experts_per_token
     share = min(1.0, budget.share) if isinstance(asked, str) else asked
     if budget.share * total < chosen:
         raise refusal(f"the card has no room for a pool: {budget}. Lower --max-model-len, or use more ranks")

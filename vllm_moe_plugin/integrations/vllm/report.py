@@ -12,7 +12,7 @@ REPORT = "_moe_plugin_report"  # where a model keeps it
 
 
 class Report:
-    """`seconds` is what the guard took, or None if every verdict was cached."""
+    """`seconds` is what the start-up check took, or None if every verdict was cached."""
 
     def __init__(self, plans: list[Plan], backend: str, device: str, seconds: float | None) -> None:
         self.plans, self.taken, self.lines = plans, Counter({backend: 0}), list[str]()
@@ -22,7 +22,7 @@ class Report:
         left = Counter((part, span.reason, span.wrong) for each in plans for part, span in objections(each))
         for (part, reason, wrong), count in left.items():
             self._log(count, f"left to vLLM{part and ' at '}{part}: {reason}", wrong)
-        when = "cached" if seconds is None else f"the guard took {seconds:.0f} s"
+        when = "cached" if seconds is None else f"the start-up check took {seconds:.0f} s"
         for won, count in Counter(filter(None, map(_won, plans))).items():
             self._log(count, f"timed beside vLLM ({when}): {won}")
 
@@ -34,10 +34,8 @@ class Report:
         spans = [
             (token_range(first, span.last), span) for each in self.plans for first, span in each.ranges()
         ]
-        left, times = (
-            Counter((tokens, span.reason) for tokens, span in spans if not span.kernels),
-            defaultdict(list),
-        )
+        left = Counter((tokens, span.reason) for tokens, span in spans if not span.kernels)
+        times = defaultdict(list)
         for tokens, span in spans:
             if span.upstream_us:
                 times[tokens].append((span.our_us[0], span.upstream_us))

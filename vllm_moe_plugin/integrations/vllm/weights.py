@@ -39,10 +39,8 @@ def find_storage(layer: Any) -> Storage:
         return next((name for name in names if getattr(layer, f"w2_{name}", None) is not None), "")
 
     # vllm-gaudi renames the scales of compressed-tensors blocks, so go by what the layer has.
-    data, scale = (
-        named("qweight", "weight_packed", "weight"),
-        named("weight_scale_inv", "weight_scale", "scales"),
-    )
+    data = named("qweight", "weight_packed", "weight")
+    scale = named("weight_scale_inv", "weight_scale", "scales")
     storage = Storage(kind, data, scale, "", shuffled, transposed=kind == "mxfp4" and "TRITON" in kernel)
     if kind == "int":
         zero = named("qzeros", "weight_zero_point") if has_zero_points(method) else ""

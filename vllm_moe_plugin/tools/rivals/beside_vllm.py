@@ -188,10 +188,8 @@ def _gguf_plugins(case: Case) -> tuple[Tile, Statistics]:
 
     shape = case.shape
     kind, table = int(GGMLQuantizationType[shape.up_format]), Sampler("meta").experts(shape).matrices[0].data
-    rows, x = (
-        ops.get_triton_moe_block_m(kind),
-        table.new_empty((case.tokens, shape.hidden), dtype=DTYPES[shape.dtype]),
-    )
+    rows = ops.get_triton_moe_block_m(kind)
+    x = table.new_empty((case.tokens, shape.hidden), dtype=DTYPES[shape.dtype])
     with _compiling_only() as found, mock.patch.object(torch.Tensor, "is_cuda", True):
         ops.ggml_moe_a8_triton(
             x, table, *_blocks(case, rows), kind, shape.up.outputs, shape.top_k, case.tokens

@@ -115,10 +115,8 @@ def vector_up(stage: Stage, slots: Slots, steps: int) -> None:
                 totals = _step(
                     stage, totals, rows, expert, token, tl.minimum(piece, PIECES - 1), 1.0, piece < PIECES
                 )
-        values, row = (
-            _summed(stage, totals),
-            weight_rows(stage, tl.program_id(0), tl.arange(0, stage.BLOCK_N)),
-        )
+        values = _summed(stage, totals)
+        row = weight_rows(stage, tl.program_id(0), tl.arange(0, stage.BLOCK_N))
         if stage.matrix.scale is not None and stage.matrix.SCALE_COLUMNS == 0:
             values *= matrix_scale(stage.matrix, expert, row, 0)[None, :]
         own = slot.to(tl.int64) + tl.zeros((1,), tl.int64)

@@ -137,10 +137,8 @@ class Watch:
         sample = self.samples.setdefault((expert, role), Sample(convention))
         if ending in stored.DATA:
             sample.name, sample.address = _name_in_file(tensor), tensor.data_ptr()
-            waiting, sample.total = (
-                {} if sample.total else sample.tensors,
-                stored.row_count(tensor, convention),
-            )
+            waiting = {} if sample.total else sample.tensors
+            sample.total = stored.row_count(tensor, convention)
             sample.rows = self._rows_to_keep(layer, role, sample.total, last=expert != self.sampled[0])
             for name, each in waiting.items():
                 waiting[name] = stored.some_rows(each, convention, sample.total, sample.rows)

@@ -28,10 +28,8 @@ def compare_with_file(file: GgufFile, index: int, layer: Any, experts: Experts) 
                 layer, name, experts.matrices[0].decode_rows(row, held)[own_half], file.decoded(name, stored)
             )
             if experts.gate_up_bias is not None:
-                bias, found = (
-                    name.replace(".weight", ".bias"),
-                    experts.gate_up_bias[row, held.start : held.stop],
-                )
+                bias = name.replace(".weight", ".bias")
+                found = experts.gate_up_bias[row, held.start : held.stop]
                 check_close(layer, bias, found[own_half], file.decoded(bias, stored))
         rows = range(hidden)[end]
         expected = file.decoded(down, (expert, end))[:, own.start : own.stop]

@@ -56,10 +56,8 @@ def check_experts(file: GgufFile, index: int, names: set[str], layer: Any) -> No
 
 
 def expert_bytes(file: GgufFile, index: int, layer: Any) -> int:
-    config, whole = (
-        layer.moe_config,
-        sum(file.tensor(name).data.nbytes for name in set(file.expert_tensors(index))),
-    )
+    config = layer.moe_config
+    whole = sum(file.tensor(name).data.nbytes for name in set(file.expert_tensors(index)))
     return whole * config.num_local_experts // config.num_experts // config.tp_size
 
 

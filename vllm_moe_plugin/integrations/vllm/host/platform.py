@@ -47,6 +47,6 @@ class HostPlatform(CpuPlatform):
 
 def lacks(feature: str) -> NotImplementedError:
     return NotImplementedError(
-        f"the host platform has no {feature}; unset VLLM_MOE_PLUGIN_HOST and use an accelerator, "
+        f"CPU mode has no {feature}; unset VLLM_MOE_PLUGIN_HOST and use an accelerator, "
         "or test the model's MoE layer alone with `vllm-moe check MODEL`"
     )
