@@ -20,8 +20,6 @@ def register() -> None:
     settings.host()  # vLLM swallows what a platform hook raises, so a bad value is reported here
     settings.offloads()
     active, home = runners.acts_unasked(current_platform), runners.at_home(current_platform)
-    if home is not None:
-        home.before_patching()
     problem = patches.apply(
         ["startup", *(["weights"] if active else []), *(home.patch_groups if home else ())]
     )

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
-from unittest import mock
 
 from ..backends.base import Tile, Tiles
 from ..backends.triton.cards import Profile
@@ -55,14 +54,15 @@ def audit(cases: Iterable[Case], workers: int | None = None) -> Iterator[list[Fi
 @contextlib.contextmanager
 def compiling_pool(workers: int | None = None) -> Iterator[ProcessPoolExecutor]:
     workers = workers or min(16, len(os.sched_getaffinity(0)))
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-        # Unpickling the formats and forms imports their modules, which registers any that are not ours.
-        registered = [*KINDS.values(), *FORMS.values()]
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), len, (registered,))
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
+    interpreted, os.environ["TRITON_INTERPRET"] = os.environ.get("TRITON_INTERPRET", "0"), "0"
+    # Unpickling the formats and forms imports their modules, which registers any that are not ours.
+    registered = [*KINDS.values(), *FORMS.values()]
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), len, (registered,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        os.environ["TRITON_INTERPRET"] = interpreted
 
 
 def audit_case(case: Case) -> list[Finding]:

@@ -47,7 +47,7 @@ def test_the_race_checks_it_and_may_choose_it(monkeypatch, log):
     monkeypatch.setattr(launch, "run", recording)
     monkeypatch.setattr(race, "time_side_by_side", lambda runs, *_, **__: [time_of(each[0]) for each in runs])
     span = race.Race(
-        card, record, RandomLayer(record, card), plan(record, card.device, "triton").at(1), [1]
+        card, record, RandomLayer(record, card), plan(record, card.profile, "triton").at(1), [1]
     ).run(True)
     assert span.kernels[0].form == "toy+vector" and log == []
 

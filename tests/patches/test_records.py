@@ -5,6 +5,7 @@ import pytest
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from tests.real_vllm import config_for
 from vllm_moe_plugin import patches
 from vllm_moe_plugin.patches import scoped
 
@@ -46,6 +47,14 @@ def test_serving_imports_no_mock():
     package = Path(patches.__file__).parents[1]
     sources = [path for part in package.iterdir() if part.name != "tools" for path in part.rglob("*.py")]
     assert len(sources) > 100 and not [path for path in sources if "unittest" in path.read_text()]
+
+
+def test_lora_still_finds_a_models_own_runner():
+    config_for()
+    own = type("OwnRunner", (MoERunner,), {})
+    assert issubclass(own, op_registry_oot["MoERunner"]) and not issubclass(
+        own, op_registry_oot["TransformersMoERunner"]
+    )
 
 
 def rename_a_selector(patch):

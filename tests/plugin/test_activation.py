@@ -6,7 +6,7 @@ import sys
 import pytest
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -27,11 +27,11 @@ def applied():
 @pytest.mark.parametrize(
     ("platform", "backend", "groups"),
     [
-        ("rocm", "auto", {"startup", "weights", "runner"}),
+        ("rocm", "auto", {"startup", "weights"}),
         ("rocm", "off", {"startup"}),
-        ("host", "auto", {"startup", "weights", "runner", "host"}),
+        ("host", "auto", {"startup", "weights", "host"}),
         ("nvidia", "auto", {"startup"}),
-        ("nvidia", "triton", {"startup", "weights", "runner"}),
+        ("nvidia", "triton", {"startup", "weights"}),
     ],
 )
 def test_by_platform_and_setting(unpatched, monkeypatch, platform, backend, groups):
@@ -49,6 +49,7 @@ def test_away_from_home_only_the_flag_changes_a_model(unpatched, monkeypatch, tm
     build("mixtral").save_pretrained(tmp_path)
     config = config_for(tmp_path, **FLAGGED if flagged else {})
     monkeypatch.setenv(settings.HOST, "0")
+    patches.undo(["runner"])
     with step(config):
         model = get_model(vllm_config=config)
     assert [hasattr(runner, "_moe_plugin") for runner in runners_of(model)] == [flagged] * 2
@@ -68,12 +69,12 @@ def test_a_newer_vllm_is_patched_only_on_request(unpatched, monkeypatch, log, as
         if asked:
             with (
                 pytest.MonkeyPatch.context() as moved,
-                pytest.raises(PluginError, match="_forward_impl has moved"),
+                pytest.raises(PluginError, match="_get_quant_method has moved"),
             ):
-                moved.delattr(MoERunner, "_forward_impl")
+                moved.delattr(RoutedExperts, "_get_quant_method")
                 entry.register()
         entry.register()
-    assert applied() == ({"startup", "weights", "runner"} if asked else set())
+    assert applied() == ({"startup", "weights"} if asked else set())
     assert len(log) == (not asked) and all(
         "vLLM is 0.40.0" in line and "--plugins moe" in line for line in log
     )

@@ -110,7 +110,7 @@ def test_bad_arguments(cli, arguments, said):
         (b'{"model_type": "olm', "Unterminated string"),
         (b"\x80\x81", "'utf-8' codec can't decode"),
         ('{"model_type": "olmoe"}'.encode("utf-8-sig"), "Unexpected UTF-8 BOM"),
-        (b"[1]", "JSON object"),
+        (b"[1]", "no config with a model_type"),
         (b"{}", "no config with a model_type"),
     ],
 )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -16,16 +17,15 @@ GIB = 1 << 30
 FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 AWQ = PRODUCERS["AWQ"][1]
 # Qwen3-30B-A3B, whose published counts are 30.5 billion in all.
-QWEN = dict(
-    num_hidden_layers=48, head_dim=128, max_position_embeddings=40960, architectures=["Qwen3MoeForCausalLM"]
-)
+QWEN = dict(num_hidden_layers=48, head_dim=128, max_position_embeddings=40960)
 QWEN_EXPERTS, QWEN_OTHERS = 48 * 128 * 3 * 2048 * 768 * 2, 2 * 1_541_093_376
 
 
 @pytest.fixture
 def explain(cli, tmp_path):
     def run(*flags, family="qwen3_moe", status=0, **changes):
-        config = AutoConfig.for_model(family, **(QWEN if family == "qwen3_moe" else {})).to_dict()
+        named = dict(architectures=[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]])
+        config = AutoConfig.for_model(family, **named, **(QWEN if family == "qwen3_moe" else {})).to_dict()
         (tmp_path / "config.json").write_text(json.dumps(config | dict(dtype="bfloat16") | changes))
         return cli("explain", tmp_path, *flags, status=status)
 
@@ -127,6 +127,11 @@ def test_what_serving_would_refuse(explain, flags, changes, said):
     assert said in explain("--device", "MI300X", *flags, status=2, **changes)
 
 
+def test_a_files_text_stays_text(explain):
+    said = explain("--device", "MI300X", status=2, quantization_config=dict(quant_method="\x1b[2J"))
+    assert "\x1b" not in said and r"\x1b[2j" in said.lower()
+
+
 def test_a_model_that_does_not_fit(explain, monkeypatch):
     radeon = "--device", "rx 7900 xtx"
     found = explain(*radeon, "--max-model-len", 4096, "--json")
@@ -152,7 +157,7 @@ def test_a_model_that_does_not_fit(explain, monkeypatch):
 
 
 def test_the_longest_context_is_the_last_that_fits(explain):
-    card = "--device", "gfx1100", "--memory", 64, "--json"
+    card = "--device", "gfx1100", "--memory", 66, "--json"
     longest = explain(*card)["memory"]["longest_context"]
     assert 1024 < longest < 40960
     assert [explain(*card, "--max-model-len", longest + more)["memory"]["fits"] for more in (0, 1024)] == [

@@ -41,7 +41,7 @@ def test_dispatch_between_ranks_is_upstreams(config, lookups, log, change, reaso
     runner, one_rank = block.experts, block.experts.moe_config.moe_parallel_config
     runner.moe_config.moe_parallel_config = replace(one_rank, **change)
     block.adopted(required=True)
-    assert runner._moe_plugin is None and "0/1 layers on" in log[0] and reason in log[1]
+    assert runner._moe_plugin.kernels is None and "0/1 layers on" in log[0] and reason in log[1]
     runner.moe_config.moe_parallel_config = one_rank  # tests/engines has real ranks
     x = block.tokens(8)
     with step(config):

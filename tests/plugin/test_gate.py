@@ -1,5 +1,5 @@
-import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from tests.families import build
 from tests.real_inc import convert_gates
 from tests.real_vllm import Block, config_for, load, step
 from tests.samples import assert_close
-from vllm_moe_plugin import patches
 from vllm_moe_plugin.integrations.vllm import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.plan import Plan
@@ -98,15 +97,6 @@ def test_the_stash_registers_no_module(config):
     assert [name for name, _ in block.adopted().named_modules(remove_duplicate=False)] == before
 
 
-@contextlib.contextmanager
-def unpatched():
-    patches.undo(["runner"])
-    try:
-        yield
-    finally:
-        patches.apply(["runner"])
-
-
 @pytest.mark.parametrize("experts", [8, 64], ids=["narrow logits", "as wide as the hidden size"])
 @pytest.mark.parametrize("runner_gate", ["cleared", "stale"])
 def test_deepseek_after_real_fp8_conversion(experts, runner_gate, tmp_path):
@@ -124,7 +114,7 @@ def test_deepseek_after_real_fp8_conversion(experts, runner_gate, tmp_path):
     expected = run_experts(x, Experts(layer.w13_weight, layer.w2_weight), *choice, "reference")
     with step(config):
         expected += block.shared_experts(x)
-        with unpatched():
+        with mock.patch.object(runner, "_moe_plugin", None):
             if (experts, runner_gate) == (64, "cleared"):
                 assert row_error(block(x), expected) > 0.5
             else:

@@ -35,6 +35,7 @@ def both_plugins(request, config):
             platform.setattr(type(current_platform), "device_name", "hpu")
             for register in order * 2:
                 register()
+        patches.apply(patches.LOADING)
         yield package
         patches.undo(["runner"])
     patches.apply(["runner"])

@@ -84,8 +84,9 @@ def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_wo
         events.append("timed")
         return [Timing(1, 0, 0)] * len(runs)
 
-    def load(**_):
-        Loader(config.load_config).load_model(config, config.model_config)
+    def load(weights_allocation_context=contextlib.nullcontext(), **_):  # noqa: B008
+        with weights_allocation_context:  # older releases enter it themselves
+            Loader(config.load_config).load_model(config, config.model_config)
 
     setattr(config.model_config, option, True)
     monkeypatch.setattr(Host, "can_time", lambda _: True)

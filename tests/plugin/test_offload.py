@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -75,14 +76,13 @@ def test_the_card_holds_one_layer_at_a_time_and_the_host_each_byte_once(saved, t
 
 def with_room(monkeypatch, layers):
     """A card with room for this many layers' experts, beside all else."""
-    budget = offload.Budget
-    monkeypatch.setattr(
-        offload,
-        "Budget",
-        lambda _, others, working, *rest: budget(
-            others + working + int(layers * LAYER_BYTES), others, working, *rest
-        ),
-    )
+    budget_of = offload.budget_of
+
+    def with_that_room(*given):
+        budget = budget_of(*given)
+        return replace(budget, card=budget.other_weights + budget.working + int(layers * LAYER_BYTES))
+
+    monkeypatch.setattr(offload, "budget_of", with_that_room)
 
 
 @pytest.mark.parametrize(
@@ -131,8 +131,8 @@ def test_host_memory_is_counted_for_every_stage_and_for_an_integrated_card(saved
 
 
 def test_auto_leaves_room_for_the_context(saved, tmp_path, monkeypatch):
-    budgets, budget = [], offload.Budget
-    monkeypatch.setattr(offload, "Budget", lambda *sizes: budgets.append(budget(*sizes)) or budgets[-1])
+    budgets, budget = [], offload.budget_of
+    monkeypatch.setattr(offload, "budget_of", lambda *given: budgets.append(budget(*given)) or budgets[-1])
     for length in (128, 256):
         config = config_for(tmp_path, max_model_len=length, max_num_batched_tokens=256)
         config.cache_config.kv_cache_memory_bytes = None
@@ -161,7 +161,7 @@ def test_auto_leaves_room_for_the_context(saved, tmp_path, monkeypatch):
         ),
         (lambda patch: patch.setattr(Host, "offloads", False), {}, "cannot read host memory"),
         (lambda patch: patch.setenv(settings.BACKEND, "off"), {}, "is off; drop one"),
-        (None, dict(data_parallel_size=2), "--data-parallel-size is 2"),
+        (None, dict(data_parallel_size=2), "dp_size is 2"),
         (None, dict(cpu_offload_gb=4), "--cpu-offload-gb is 4"),
         (None, dict(offload_group_size=4), "--offload-group-size is 4"),
     ],

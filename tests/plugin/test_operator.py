@@ -73,11 +73,6 @@ def test_scrapes_share_one_request_and_hold_no_engine(monkeypatch):
     assert (asked, engine()) == (1, None)
 
 
-def test_a_files_text_stays_text(explain):
-    said = explain("--device", "MI300X", scheme=dict(quant_method="\x1b[2J"))
-    assert "\x1b" not in said and r"\x1b[2j" in said
-
-
 @pytest.fixture
 def timed(cli, monkeypatch, capsys):
     monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)

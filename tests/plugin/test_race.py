@@ -68,7 +68,7 @@ class Track(race.Rival):
         return True
 
     def judge(self, record=RECORD):
-        verdict = self.guard.judge(record, self.source, plan(record, CARD.device, "triton"), self)
+        verdict = self.guard.judge(record, self.source, plan(record, CARD.profile, "triton"), self)
         self.guard.store(record, verdict)
         return verdict
 
@@ -82,7 +82,7 @@ def slow_at_16(tokens):
 
 
 def test_the_fastest_wins_each_range_and_a_loss_costs_only_that_range(monkeypatch):
-    assert forms(plan(RECORD, CARD.device, "triton"), 4) == ["grouped"]
+    assert forms(plan(RECORD, CARD.profile, "triton"), 4) == ["grouped"]
     verdict = Track(monkeypatch, slow_at_16).judge()
     assert forms(verdict, 1, 2, 4, 8, 9, 16, 17) == [
         "vector",
@@ -112,7 +112,7 @@ def test_ranks_agree_and_a_restart_times_nothing(monkeypatch):
         verdicts.append(
             adopt.Judged(
                 ranks[-1].guard.judge(
-                    RECORD, ranks[-1].source, plan(RECORD, CARD.device, "triton"), ranks[-1]
+                    RECORD, ranks[-1].source, plan(RECORD, CARD.profile, "triton"), ranks[-1]
                 ),
                 RECORD,
             )
@@ -189,5 +189,5 @@ def test_an_offloaded_layer_is_raced_on_the_card(monkeypatch):
     pool = Pool([track.source.experts()], 8, torch.device("cpu"))
     track.source.cached_layer, track.name = pool.layers[0], ""
     verdict = track.judge(record)
-    assert forms(plan(record, CARD.device, "triton"), 4) == ["grouped"] and forms(verdict, 4) == ["vector"]
+    assert forms(plan(record, CARD.profile, "triton"), 4) == ["grouped"] and forms(verdict, 4) == ["vector"]
     assert verdict.at(4).our_us[0] == pytest.approx(11.2) and pool.counts().misses > 0

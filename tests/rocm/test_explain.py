@@ -16,11 +16,11 @@ from vllm_moe_plugin.integrations.vllm.adopt import planned
 from vllm_moe_plugin.tools import main
 from vllm_moe_plugin.tools.explain import record_json
 
-DENSE = [f"model.layers.0.self_attn.{each}_proj" for each in "qkvo"] + ["lm_head"]
+DENSE = [f"model.layers.0.self_attn.{each}_proj" for each in "qkvo"] + ["lm_head", "model.layers.0.mlp.gate"]
 SCHEMES = {name: each[1] for name, each in PRODUCERS.items()} | {
     name: each[0] for name, each in FP8_LAYOUTS.items()
 }
-# The flags, and vLLM's own account of that rank. 96 columns split every producer's groups or blocks.
+# The flags, and vLLM's own account of that rank. A narrow one's 96 columns split groups and blocks of 128.
 SETTINGS = {
     "one rank": ([], {}),
     "TP": (["--tp", "2"], dict(tp_size=2)),
@@ -53,7 +53,12 @@ def loaded(producer, setting):
         experts=4, width=width_for(setting), parallel=parallel, engine=dict(enable_lora="--lora" in flags)
     )
     group = mock.Mock(**{"device_communicator.all2all_manager.world_size": 2})
-    with on_rank(0, 1), mock.patch.object(all2all_utils, "get_ep_group", lambda: group), torch.no_grad():
+    with (
+        on_rank(0, 1),
+        mock.patch("vllm._custom_ops.gptq_shuffle"),
+        mock.patch.object(all2all_utils, "get_ep_group", lambda: group),
+        torch.no_grad(),
+    ):
         use_aiter("--aiter" in flags)
         try:
             block = (

@@ -44,10 +44,6 @@ class Platform:
     def describe(cls, device: torch.device, eager: bool) -> AnyProfile:
         return cards.profile_of(device)
 
-    @classmethod
-    def before_patching(cls) -> None:
-        pass
-
     @property
     def card_bytes(self) -> int:
         """0 where the memory is the CPU's."""

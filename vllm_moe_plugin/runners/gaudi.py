@@ -55,11 +55,6 @@ class Gaudi(Platform):
     def describe(cls, device: torch.device, eager: bool) -> Chip:
         return this_chip(graph=is_lazy() or not eager)
 
-    @classmethod
-    def before_patching(cls) -> None:
-        # vllm-gaudi overwrites MoERunner.forward on import. Importing it now lets us find vLLM's own.
-        __import__("vllm_gaudi").register_ops()
-
     def source_of(self, weights: Any) -> IncWeights:
         return IncWeights(weights)
 

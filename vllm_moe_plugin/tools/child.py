@@ -11,8 +11,6 @@ from typing import Any
 from .. import patches
 from . import described_card
 
-# Where a platform's loader cannot be imported, a card with the same FP8 encoding builds the model.
-STAND_IN = {"gaudi2": "gfx942"}
 LARGE_CARD = 192 << 30
 
 

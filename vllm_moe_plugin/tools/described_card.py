@@ -23,7 +23,7 @@ def _module(name: str, **names: Any) -> None:
 def install(arch: str, memory: int, multiprocessors: int) -> None:
     """Before Triton or vLLM is imported. Any real card is left alone."""
     os.environ.update(
-        TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", VLLM_PLUGINS="moe"
+        TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", VLLM_PLUGINS="moe,gguf"
     )
     os.environ[settings.HOST] = "0"
     about = dict(target_graphics_version=arch, device_id="", market_name=arch)
@@ -40,7 +40,7 @@ def install(arch: str, memory: int, multiprocessors: int) -> None:
     )
     _module("aiter")
     _module("aiter.ops")
-    _module("aiter.ops.shuffle", shuffle_weight=lambda table, **_: table)
+    _module("aiter.ops.shuffle", shuffle_weight=lambda table, **_: table.contiguous())
 
     import torch
 

@@ -89,6 +89,8 @@ class Build:
                 stack.enter_context(offload.Loading(config))
             elif not question.on_rocm:
                 stack.enter_context(mock.patch.object(owning, "method_for", owning.plain_method_for))
+            if not question.on_rocm:
+                stack.enter_context(weightless.with_any_linear_kernel())
             weightless.be_first_rank(question.tp, question.dp)
             self.model = self._from_gguf() if is_gguf(Path(question.model)) else self._from_config()
             self.layers = list(map(self._layer, runners_of(self.model)))
@@ -111,6 +113,8 @@ class Build:
             raise ValueError(
                 f"it chooses {config.experts_per_token} experts for a token, of {config.num_experts}"
             )
+        if experts._expert_map is not None:  # vLLM keeps it off the meta device
+            experts._expert_map = experts._expert_map.to("meta")
         with torch.device("meta"):
             experts.quant_method.process_weights_after_loading(experts)
         decision, record, _ = planned(runner, self.platform, self.platform.choose_backend("auto"))

@@ -97,7 +97,7 @@ def _in_format(layer: Layer, format: str, platform: Platform) -> Layer:
 def _ask(question: Question) -> Built:
     if importlib.util.find_spec("vllm") is None:
         raise ModuleNotFoundError(name="vllm")
-    arch = question.device if question.on_rocm else child.STAND_IN.get(question.device, "gfx950")
+    arch = question.device if question.on_rocm else "gfx942"
     with progress() as bar:
         bar.add_task(f"Building {question.name} with vLLM", total=None)
         try:

@@ -1,5 +1,6 @@
 """Let vLLM build and process a model with no weights, no card and no other ranks. For a child process."""
 
+import contextlib
 import copy
 import sys
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.worker import workspace
 
 from ..integrations.gguf.file import GgufFile
+from ..patches.scoped import QUANTISATION
 
 # What loaders ask of values. They are told that all is well: scales agree, and nothing is NaN.
 ANSWERS: dict[Callable[..., Any], Any] = {
@@ -97,6 +99,15 @@ def prepare() -> None:
     vars(current_platform).update(get_attn_backend_cls=_attention_for)
     registry._run_in_subprocess = _in_this_process
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), world_size=1, rank=0)
+
+
+def with_any_linear_kernel() -> contextlib.ExitStack:
+    """Where the card that builds the model only stands for another."""
+    stack = contextlib.ExitStack()
+    for module in [each for name, each in sys.modules.items() if name.startswith(QUANTISATION)]:
+        for name in [each for each in vars(module) if each.endswith("_linear_kernel")]:
+            stack.enter_context(mock.patch.object(module, name))
+    return stack
 
 
 def be_first_rank(tp: int, dp: int) -> None:

@@ -81,7 +81,10 @@ def load(loader: Any, vllm_config: Any, load_model: Callable[[], Any]) -> Any:
 
 
 def card_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    """Less what other programs hold, such as a desktop."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().total
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def _free_host_bytes() -> int:

@@ -44,5 +44,9 @@ class PluginRunner(MoERunner):
 
 def subclass_of(base: type, vllm_forward: Callable[..., torch.Tensor]) -> type:
     """Under the same name, which quantisers go by."""
-    bases = (PluginRunner,) if base is MoERunner else (base, PluginRunner)
-    return type(base.__name__, bases, {"_vllm_forward": vllm_forward})
+    members: dict[str, Any] = {"_vllm_forward": vllm_forward}
+    if base is not MoERunner:
+        return type(base.__name__, (base, PluginRunner), members)
+    # LoRA wraps only instances of the registered class, and would pass over a model's own runner.
+    members["__subclasshook__"] = classmethod(lambda _, other: MoERunner in other.__mro__)
+    return type(base.__name__, (PluginRunner,), members)
