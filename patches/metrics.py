@@ -1,6 +1,7 @@
 """The plugin's figures, in the process that builds an engine."""
 
 import functools
+import pkgutil
 from typing import Any
 
 from .record import Group, Hook
@@ -19,7 +20,11 @@ def _statistics(engine: Any) -> Any:
     return engine._moe_plugin
 
 
-@around(f"{SERVER}.__init__", reason="Adds the plugin's figures to `/metrics`")
+@around(
+    f"{SERVER}.__init__",
+    reason="Adds every engine's figures to `/metrics`",
+    probe=lambda: pkgutil.resolve_name("vllm.v1.engine.core_client:AsyncMPClient._call_utility_async"),
+)
 def _publish(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> None:
     upstream(self, *args, **kwargs)
     if self.log_stats:

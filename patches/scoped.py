@@ -104,6 +104,24 @@ ON_OBJECTS = Group(
         parameters=("self", "layer", "x", "topk_weights", "topk_ids"),
     ),
     Patch(
+        f"{LAYERS}.fused_moe.routed_experts:RoutedExperts.forward_modular",
+        "Runs the plugin's experts between vLLM's dispatch and its combine",
+        OWN_KERNEL,
+        parameters=("self", "x", "topk_weights", "topk_ids"),
+    ),
+    Patch(
+        f"{LAYERS}.fused_moe.routed_experts:RoutedExperts.get_expert_weights",
+        "Lets EPLB move a layer that has no vLLM fallback, with its derived scales",
+        OWN_KERNEL,
+        parameters=("self",),
+    ),
+    Patch(
+        f"{LAYERS}.fused_moe.router.base_router:BaseRouter._compute_routing",
+        "Runs the plugin's router under data parallelism",
+        "vLLM lets a plugin supply a router",
+        parameters=("self", "hidden_states", "router_logits"),
+    ),
+    Patch(
         f"{METHOD}.create_weights",
         "Wraps each table's `weight_loader`, to mend and to watch it; frees the tables that are offloaded",
         CHECKS_LOADING,

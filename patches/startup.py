@@ -137,11 +137,11 @@ def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any
     from ..integrations.vllm import loading
     from ..integrations.vllm.adopt import adoption
 
-    offloaded = settings.offloads() and not _is_draft(vllm_config, model_config)
-    model = loading.load(loader, vllm_config, load, offloaded)
+    draft = _is_draft(vllm_config, model_config)
+    model = loading.load(loader, vllm_config, load, offloaded=settings.offloads() and not draft)
     waits = bool(later or late.in_memory_pool)
-    required = flagged and not _is_draft(vllm_config, model_config)
-    adopt = adoption(model, vllm_config, required, may_capture=waits or not late.loads_in_a_pool(vllm_config))
+    may_capture = waits or not late.loads_in_a_pool(vllm_config)
+    adopt = adoption(model, vllm_config, flagged and not draft, may_capture, draft)
     if waits:
         late.waiting.append(adopt)
     else:

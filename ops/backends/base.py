@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..formats import Weight
 from ..spec import Experts, Routing, SharedSlots, Work
 
 DECODE_TOKENS = 64
@@ -18,6 +19,8 @@ Choice = tuple[torch.Tensor, torch.Tensor]  # routing weights and ids
 Routed = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a layer's result, and its choice
 # From logits [tokens, E], a selection bias, and a mask of the rows that choose no expert.
 Router = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor | None], Choice]
+# From x [n, K] and rows of a table [n, k], to each slot's product [n * k, N]. A row of -1 leaves any values.
+Project = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 AnyProfile = Any  # a back end's own frozen description of its hardware, with a `name` and an `fp8` encoding
 
 
@@ -113,6 +116,11 @@ class Backend:
     ) -> Run | None:
         """For tables in which row `entries[e]` holds the layer's row e, if this back end can read those."""
         return None
+
+    def prepare_projection(
+        self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
+    ) -> Project:
+        raise NotImplementedError
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """Prove a plan on this device before it serves. In each range, the fastest right kernel wins."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -22,6 +23,7 @@ class Guard:
         self.platform, self.most_tokens, self.timed = platform, max(most_tokens, DECODE_TOKENS + 1), timed
         self._judged: dict[tuple[object, ...], Plan] = {}
         self._unstored: dict[LayerRecord, str] = {}
+        self._faults: dict[LayerRecord, str] = {}
         self.trials = 0  # of records whose verdict was not cached
 
     def judge(self, record: LayerRecord, source: Source, plan: Plan, rival: Rival) -> Plan:
@@ -40,6 +42,13 @@ class Guard:
                 self.trials += 1
             self._judged[case] = verdict
         return self._judged[case]
+
+    def once(self, record: LayerRecord, find_fault: Callable[[], str]) -> str:
+        """A further check, for the first layer of each record."""
+        if record not in self._faults:
+            with torch.no_grad(), self.platform.trying():
+                self._faults[record] = find_fault()
+        return self._faults[record]
 
     def store(self, record: LayerRecord, agreed: Plan) -> None:
         """What all ranks have agreed, so that a restart finds the same plan on each."""

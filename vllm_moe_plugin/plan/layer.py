@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..ops.backends.adapted import AdaptedExperts, LowRank
 from ..ops.backends.base import Choice, Routed, filled
 from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import Binding, Prepared, backend_of, fitted, run_traced
@@ -76,10 +77,16 @@ class PreparedLayer:
 
     def _current(self, x: torch.Tensor, top_k: int) -> Any:
         stored = self.source.tensors()
-        run, in_place = self._binding.get(stored, (x.dtype, x.shape[1], top_k), lambda: self._bind(x, top_k))
-        if not in_place:  # a copy would miss a reload in place, so it is made again for every call
+        run, self.reads_in_place = self._binding.get(
+            stored, (x.dtype, x.shape[1], top_k), lambda: self._bind(x, top_k)
+        )
+        if not self.reads_in_place:  # a copy would miss a reload, so it is made again for every call
             self._binding.forget()
         return run
+
+    def adapted(self, up: list[LowRank], down: list[LowRank]) -> AdaptedExperts:
+        dtype = DTYPES[self.record.shape.dtype]
+        return AdaptedExperts(self.source.experts(), up, down, self._backend, self.plan.profile, dtype)
 
     def _checked(self, x: torch.Tensor) -> Experts:
         experts = self.source.experts()

@@ -27,6 +27,7 @@ class Platform:
     # What `vllm-moe survey` times: layers and their formats, the likeliest first, and token counts.
     surveyed: ClassVar[tuple[Sequence[tuple[str, str]], Sequence[int]]]
     offloads = True  # whether its kernels can read host memory
+    dispatches_itself = False  # inside its experts, so that ours cannot run between the collectives
     needs = ""  # what a user must set for the plugin to act here
 
     def __init__(self, profile: AnyProfile, device: torch.device) -> None:

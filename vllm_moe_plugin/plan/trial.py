@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..ops.backends.adapted import LowRank
 from ..ops.backends.base import JOINED_TOKENS, Choice, KernelConfig
 from ..ops.backends.hpu.op import weighing_inputs
 from ..ops.backends.plan import Plan
@@ -12,6 +13,7 @@ from ..ops.backends.reference import run_reference
 from ..ops.backends.routers import BoundRouter
 from ..ops.backends.torch.router import shared_choice
 from ..ops.checks import DTYPES
+from ..ops.formats import Weight
 from ..ops.measure.compare import (
     ROUTING_TOLERANCE,
     routing_error,
@@ -26,6 +28,7 @@ from .layer import Source
 from .platform import Platform
 from .record import LayerRecord
 
+CHECKED_TOKENS, CHECKED_RANK = (1, 70), 8  # for LoRA
 SEED = 0x5EED  # not a usual one, or the tokens might be rows of a random model's weights
 
 
@@ -112,7 +115,7 @@ class Trial:
         x, out, weights, ids = map(spread_rows, (batch.x, out, weights, ids))
         if not (self.source.experts().local(ids) >= 0).any():
             raise NoReference("no token reaches this rank's experts, so they cannot be checked")
-        expected = self._reference(x, weights, ids, self.kernel.activation_quant == "static")
+        expected = self.reference(x, weights, ids, self.kernel.activation_quant == "static")
         if not expected.isfinite().all():
             raise NoReference("its weights give no finite reference to check the plugin against")
         return Outcome(tokens, routing, row_error(out, expected), limit)
@@ -139,11 +142,11 @@ class Trial:
         # Under EP, most rows may have no expert here, and zeros would agree.
         reached = (self.source.experts().local(ids) >= 0).any(1).cpu()
         expected = [
-            self._reference(batch.x[rows], weights, ids, each) for each in {False, record.work.static_scales}
+            self.reference(batch.x[rows], weights, ids, each) for each in {False, record.work.static_scales}
         ]
         return min(float(row_errors(out[rows], each)[reached].median()) for each in expected)
 
-    def _reference(
+    def reference(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, static: bool
     ) -> torch.Tensor:
         fp8_max = self.platform.profile.fp8_max if static else None
@@ -155,3 +158,21 @@ class Trial:
         if static and experts.weight_on_input and BACKENDS[self.kernel.backend].weighs_before_rounding:
             return weighing_inputs(run, x.to(device), weights.to(device), ids.to(device))
         return run(x.to(device), weights, ids)
+
+
+def projection_fault(trial: Trial) -> str:
+    """The adapters' path, with updates of zero, beside the reference."""
+    experts, dtype = trial.source.experts(), DTYPES[trial.record.shape.dtype]
+
+    def no_update(table: Weight) -> list[LowRank]:
+        sizes = (CHECKED_RANK, table.shape[2]), (table.shape[1], CHECKED_RANK)
+        return [LowRank(*(table.data.new_zeros((1, 1, *size), dtype=dtype) for size in sizes))]
+
+    adapted = trial.layer.adapted(*map(no_update, experts.matrices))
+    for tokens in CHECKED_TOKENS:
+        batch = trial.batch(tokens)
+        weights, ids = batch.choice or trial.layer.route(batch.logits)
+        out = adapted(batch.x, weights, ids, torch.zeros_like(ids[:, 0]))
+        if (error := row_error(out, trial.reference(batch.x, weights, ids, static=False))) > tolerance(dtype):
+            return f"the plugin's LoRA path is wrong at {tokens} tokens (error {error:.3g})"
+    return ""

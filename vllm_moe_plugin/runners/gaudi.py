@@ -38,7 +38,7 @@ class Gaudi(Platform):
         (("qwen3-30b-a3b", "bf16"), ("deepseek-v3-tp8", "fp8"), ("olmoe", "bf16")),
         (1, 16, 64, 512, 4096),
     )
-    inlines_everything = True
+    inlines_everything = dispatches_itself = True
     offloads = False
     late_adoption = "gaudi"
     _on_trial = False

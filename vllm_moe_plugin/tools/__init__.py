@@ -1,6 +1,7 @@
 """The `vllm-moe` command. Each verb's module is imported only when it runs: torch is slow to load."""
 
 import argparse
+import functools
 import importlib
 import json
 import os
@@ -48,9 +49,9 @@ def _run(options: argparse.Namespace) -> int:
     return 2
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
     return int(text)
 
 
@@ -91,17 +92,26 @@ def parser() -> argparse.ArgumentParser:
     )
     aiter = os.environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true")
     explain.add_argument("--aiter", action="store_true", default=aiter, help="as with VLLM_ROCM_USE_AITER=1")
-    explain.add_argument("--lora", action="store_true", help="as with --enable-lora")
     explain.add_argument(
         "--max-model-len", type=_count, metavar="TOKENS", help="the context to leave room for"
     )
     explain.add_argument(
         "--memory", type=_count, metavar="GIB", help="the card's, where its name does not tell"
     )
-    explain.add_argument("--dp", type=_count, default=1, help="data-parallel size")
 
     check = verb("check", "run a model's MoE layer with random weights on this device, against the reference")
     check.add_argument("model", help=SHAPE_HELP)
+    for sub in (explain, check):
+        sub.add_argument("--dp", type=_count, default=1, help="data-parallel size")
+        sub.add_argument("--lora", action="store_true", help="as with --enable-lora")
+        sub.add_argument(
+            "--eplb",
+            type=functools.partial(_count, least=0),
+            nargs="?",
+            const=0,
+            metavar="REDUNDANT",
+            help="as with --enable-eplb",
+        )
 
     bench = verb("bench", "time whole layers beside vLLM's own")
     bench.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")

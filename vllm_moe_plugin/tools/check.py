@@ -26,9 +26,7 @@ def run(options: argparse.Namespace) -> int:
 
     platform = platform_on(device, setting, eager=device.type == "cpu")
     records = Model(options.model, options).records(platform, options.format)
-    layers = [
-        _check(record, platform, platform.choose_backend(setting), options.tokens) for record in records
-    ]
+    layers = [_check(record, platform, platform.choose_backend(setting), options) for record in records]
     passed = not any(trial["fault"] for layer in layers for trial in layer["trials"])
     report = {
         "model": options.model,
@@ -53,17 +51,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(
-    record: "LayerRecord", platform: "Platform", backend: str, sizes: list[int] | None
+    record: "LayerRecord", platform: "Platform", backend: str, options: argparse.Namespace
 ) -> dict[str, Any]:
     from ..plan.plan import plan
-    from ..plan.trial import Trial
+    from ..plan.trial import Trial, projection_fault
     from .explain import kernel_json, record_json, router_text
     from .random_layer import RandomLayer
 
     decision = plan(record, platform.profile, backend)
     if decision.objection:
         raise ValueError(f"the layer is left to vLLM: {decision.objection.reason}")
-    sizes = sizes or [
+    sizes = options.tokens or [
         size for first, span in decision.ranges() for size in platform.trial_sizes(first, span.last)
     ]
     trials = []
@@ -80,6 +78,8 @@ def _check(
             try:
                 outcome = trial.check(trial.batch(tokens))
                 found |= outcome._asdict() | {"fault": outcome.fault}
+                if options.lora and tokens == sizes[0]:
+                    found["fault"] = found["fault"] or projection_fault(trial)
             except Exception as error:
                 found |= {"fault": f"fails with {type(error).__name__}", "traceback": traceback.format_exc()}
             trials.append(found)

@@ -13,7 +13,7 @@ import torch
 from pydantic import ValidationError
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from vllm.config import set_current_vllm_config
+from vllm.config import EPLBConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -170,6 +170,8 @@ def _engine_config(question: Question) -> Any:
         data_parallel_size=question.dp,
         enable_expert_parallel=question.ep,
         enable_lora=question.lora,
+        enable_eplb=question.redundant_experts is not None,
+        eplb_config=EPLBConfig(num_redundant_experts=question.redundant_experts or 0),
         max_model_len=question.max_model_len or None,
         hf_overrides={"quantization_config": None} if question.unquantised else {},
         language_model_only=question.text_only,

@@ -33,8 +33,12 @@ class Model:
         else:
             shape, routing = MODELS[self.name]
             shape = in_format(shape, self.options.dtype or shape.dtype)
+            shape = replace(shape, experts=shape.experts + (getattr(self.options, "eplb", None) or 0))
             shape = _split(shape, self.tp * self.dp, self.options.ep)
-            built = Built([Layer(LayerRecord.plain(shape, routing, routing.scoring == "sigmoid"))])
+            record = LayerRecord.plain(shape, routing, routing.scoring == "sigmoid")
+            if getattr(self.options, "eplb", None) is not None:
+                record = LayerRecord(replace(record.work, distinct=False), None, "vLLM's")
+            built = Built([Layer(record)])
         if not format:
             return built
         # The other weights' format is not known, so neither is the memory.
@@ -62,6 +66,7 @@ class Model:
             unquantised=unquantised,
             trust_remote_code=options.trust_remote_code,
             lora=getattr(options, "lora", False),
+            redundant_experts=getattr(options, "eplb", None),
             aiter=getattr(options, "aiter", False),
             max_model_len=getattr(options, "max_model_len", None) or 0,
         )

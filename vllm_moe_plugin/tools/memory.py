@@ -87,6 +87,7 @@ def serve_command(model: Model, built: Built, platform: Platform) -> str | None:
         f"--max-model-len {built.context or options.max_model_len}": built.context or options.max_model_len,
         f"--dtype {DTYPES.get(options.dtype)}": options.dtype,
         "--language-model-only": built.text_only,
+        f"--enable-eplb --eplb-config.num_redundant_experts {options.eplb}": options.eplb is not None,
         "--enable-lora": options.lora,
         "--trust-remote-code": options.trust_remote_code,
     }

@@ -42,6 +42,7 @@ class Question(NamedTuple):
     unquantised: bool
     trust_remote_code: bool
     lora: bool
+    redundant_experts: int | None  # None without EPLB
     aiter: bool
     max_model_len: int
     text_only: bool = False

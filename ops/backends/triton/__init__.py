@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ...checks import Unsupported
+from ...formats import Weight
 from ...spec import Experts, Routing, SharedSlots, Work
-from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Routed, Router, Run, Tiles
+from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Project, Routed, Router, Run, Tiles
 from . import cards, tuning
 from .cards import Profile
 from .tiles import fitted, offered_tiles, why_unsound
@@ -68,6 +69,13 @@ class TritonBackend(Backend):
 
         assert kernel.tiles is not None
         return BoundExperts(experts, work.shape, profile, kernel.tiles, entries)
+
+    def prepare_projection(
+        self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: Profile
+    ) -> Project:
+        from .projection import Projection
+
+        return Projection(table, bias, dtype, profile)
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         from .routing import FusedRouter

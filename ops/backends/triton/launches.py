@@ -1,6 +1,6 @@
 """Experts bound to a pair of tiles: scratch memory, and the list of launches for one call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -96,18 +96,8 @@ class BoundExperts:
         router: Launch | None = None,
     ) -> Iterator[Launch]:
         tokens = x.shape[0]
-        slots = self.slots._replace(
-            ids=ids, id_strides=ids.stride(), weights=weights, weight_strides=weights.stride()
-        )
-        up, down = Call(self.up, slots, tokens), Call(self.down, slots, tokens)
-        if self.heights:
-            found = empty_schedule(slots, tokens, (self.heights[0], self.heights[-1]))
-            yield from schedule_launches(slots, tokens, found, router)
-            up = up._replace(order=found.order, row_tiles=found.up_tiles)
-            down = down._replace(order=found.order, row_tiles=found.down_tiles)
-        elif router is not None:
-            yield router
-
+        up, down, scheduling = self._calls(weights, ids, router)
+        yield from scheduling
         first, source = FORMS[self.tiles.up.form], plain_rows(x)
         if not self.tiles.fp8_activations:
             middle = self._middle(x, up)
@@ -120,8 +110,29 @@ class BoundExperts:
                 yield from first.launches(up, rounded, middle)
             else:
                 yield from first.launches(up, rounded, wide := self._middle(x, up))
-                yield quantize_launch(wide, middle, slots)
+                yield quantize_launch(wide, middle, up.slots)
         yield from FORMS[self.tiles.down.form].launches(down, middle, plain_rows(out))
+
+    def first_launches(self, x: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> list[Launch]:
+        """The first GEMM alone, with a row of `out` for each slot."""
+        up, _, scheduling = self._calls(ids.view(torch.float32), ids, None)  # it reads no weight
+        return [*scheduling, *FORMS[self.tiles.up.form].launches(up, plain_rows(x), plain_rows(out))]
+
+    def _calls(
+        self, weights: torch.Tensor, ids: torch.Tensor, router: Launch | None
+    ) -> tuple[Call, Call, Iterable[Launch]]:
+        """With the launches that must come before them."""
+        tokens = ids.shape[0]
+        slots = self.slots._replace(
+            ids=ids, id_strides=ids.stride(), weights=weights, weight_strides=weights.stride()
+        )
+        up, down = Call(self.up, slots, tokens), Call(self.down, slots, tokens)
+        if not self.heights:
+            return up, down, [] if router is None else [router]
+        found = empty_schedule(slots, tokens, (self.heights[0], self.heights[-1]))
+        up = up._replace(order=found.order, row_tiles=found.up_tiles)
+        down = down._replace(order=found.order, row_tiles=found.down_tiles)
+        return up, down, schedule_launches(slots, tokens, found, router)
 
     def gemm_launches(self, tokens: int) -> list[Launch]:
         """To be compiled only. A GEMM's kernel takes seconds, and the others are few and shared."""

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from vllm.distributed import get_tp_group
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_ep_group, get_tp_group
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ... import settings
@@ -19,11 +20,12 @@ from ...plan.guard import Guard
 from ...plan.layer import Source
 from ...plan.plan import plan, strictest
 from ...plan.record import LayerRecord
+from ...plan.trial import Trial, projection_fault
 from ...runners import Platform, platform_on
 from ...settings import PluginError, logger
 from .describe import describe
 from .fast_path import AdoptedLayer
-from .features import ON_THE_CPU, RUNNERS, Way, obstacle
+from .features import ON_THE_CPU, RUNNERS, Way, dispatches, obstacle
 from .gate import GateSite
 from .offload import pool_of
 from .report import REPORT, Report
@@ -42,16 +44,21 @@ def adopt(model: torch.nn.Module, vllm_config: Any, required: bool = False) -> N
 
 
 def adoption(
-    model: torch.nn.Module, vllm_config: Any, required: bool, may_capture: bool = True
+    model: torch.nn.Module, vllm_config: Any, required: bool, may_capture: bool = True, draft: bool = False
 ) -> Callable[[], None]:
     """`adopt`, for later. The gates are found now: vllm-gaudi hands one even to runners built without."""
     places = _places(model)
     sites = {each: GateSite.find(each, places) for each in model.modules() if isinstance(each, MoERunner)}
-    return functools.partial(_adopt, model, sites, vllm_config, required, may_capture)
+    return functools.partial(_adopt, model, sites, vllm_config, required, may_capture, draft)
 
 
 def _adopt(
-    model: torch.nn.Module, sites: dict[Any, GateSite], vllm_config: Any, required: bool, may_capture: bool
+    model: torch.nn.Module,
+    sites: dict[Any, GateSite],
+    vllm_config: Any,
+    required: bool,
+    may_capture: bool,
+    draft: bool,
 ) -> None:
     if not sites:
         if required:
@@ -65,9 +72,12 @@ def _adopt(
     )
     backend, start = platform.choose_backend(settings.backend()), time.monotonic()
 
-    most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+    first = next(iter(sites)).moe_config
+    # A range counts the rows that arrive after dispatch.
+    most_tokens = vllm_config.scheduler_config.max_num_batched_tokens * first.dp_size * first.pcp_size
     guard = Guard(platform, most_tokens, may_capture and platform.can_time())
-    judged = [_judge(runner, vllm_config, platform, guard, backend) for runner in sites]
+    with set_current_vllm_config(vllm_config):
+        judged = [_judge(runner, vllm_config, platform, guard, backend) for runner in sites]
     plans = _agree(judged, list(sites))
     for decision, (_, record, _) in zip(plans, judged, strict=True):
         if record:
@@ -77,19 +87,21 @@ def _adopt(
     for runner, decision, (_, record, source) in zip(sites, plans, judged, strict=True):
         if type(runner).__name__ not in RUNNERS:
             continue
-        layer = AdoptedLayer(runner, sites[runner], decision, None, platform.inlines_everything)
+        kernels = None
         if decision.backend and record and source:
-            layer.kernels = platform.prepare(
-                record, source, decision.for_serving(record.work, platform.profile)
-            )
-            layer.kernels.bind()
-            left = [min(span.last, most_tokens) for span in decision.spans if not span.kernels]
-            if left and decision.at(most_tokens).kernels and not platform.inlines_everything:
-                layer.reserve = functools.partial(Upstream(runner, vllm_config, device).reserve, record, left)
-        runner._moe_plugin = layer
+            kernels = platform.prepare(record, source, decision.for_serving(record.work, platform.profile))
+            kernels.bind()
+        runner._moe_plugin = layer = AdoptedLayer(
+            runner, sites[runner], decision, kernels, platform.inlines_everything
+        )
+        if kernels and (layer.dispatched or layer.adapters):
+            layer.join_vllms_kernel()
+        left = [min(span.last, most_tokens) for span in decision.spans if not span.kernels]
+        if record and left and decision.at(most_tokens).kernels and not platform.inlines_everything:
+            layer.reserve = functools.partial(Upstream(runner, vllm_config, device).reserve, record, left)
     _mark_compile_cache(model, vllm_config, plans)
     seconds = time.monotonic() - start if guard.trials else None
-    vars(model)[REPORT] = Report(plans, backend, platform.profile.name, seconds)
+    vars(model)[REPORT] = Report(plans, backend, platform.profile.name, seconds, draft)
     if pool := pool_of(model):  # the guard's random tokens say nothing of real ones
         pool.clear()
         pool.forget_counts()
@@ -120,11 +132,10 @@ def _refuse_model_without_runners(vllm_config: Any) -> None:
 
 def planned(runner: Any, platform: Platform, backend: str) -> Judged:
     """What can be decided with no weights. `explain` stops here."""
-    owned, found = _is_owned(runner), obstacle(Way.FAST_PATH, runner=runner)
-    if found and found.by_choice:
-        return Judged(Plan.left(found.reason, by_choice=True))
+    owned = _is_owned(runner)
+    way = Way.DISPATCHED if dispatches(runner) and not platform.dispatches_itself else Way.FAST_PATH
     try:
-        if found:
+        if found := obstacle(way, runner=runner):
             raise Unsupported(found.reason)
         record, source = describe(runner, platform.source_of)
     except Unsupported as error:
@@ -147,16 +158,22 @@ def _judge(runner: Any, vllm_config: Any, platform: Platform, guard: Guard, back
         if source.experts().matrices[0].data.device.type != platform.device.type:
             return Judged(Plan.left(ON_THE_CPU, no_fallback=owned))
         rival = Upstream(runner, vllm_config, platform.device)
-        if owned:
-            return Judged(_judge_owned(record, source, decision, guard, rival), record, source)
-        return Judged(guard.judge(record, source, decision, rival), record, source)
+        judge = functools.partial(_judge_owned, guard) if owned else guard.judge
+        verdict = judge(record, source, decision, rival)
+        if runner.moe_config.is_lora_enabled and verdict.backend:
+            kernel = next(span.kernels[0] for span in verdict.spans if span.kernels)
+            if reason := guard.once(
+                record, lambda: projection_fault(Trial(platform, record, source, kernel))
+            ):
+                verdict = Plan((Span(reason=reason, wrong=True, no_fallback=owned),))
+        return Judged(verdict, record, source)
     except Exception as error:
         logger.debug("moe plugin: cannot read %s", runner.layer_name, exc_info=True)
         reason = f"the plugin cannot read the layer ({type(error).__name__}: {error})"
         return Judged(Plan.left(reason, no_fallback=owned))
 
 
-def _judge_owned(record: LayerRecord, source: Source, decision: Plan, guard: Guard, rival: Upstream) -> Plan:
+def _judge_owned(guard: Guard, record: LayerRecord, source: Source, decision: Plan, rival: Upstream) -> Plan:
     """There is no upstream to race or fall back on, so a failed layer moves to the `torch` back end."""
     verdict = guard.judge(record, source, decision, rival) if decision.backend else decision
     if (fault := verdict.objection) and not (settings.is_forced() or record.offloaded):
@@ -177,7 +194,8 @@ def _agree(judged: list[Judged], runners: list[Any]) -> list[Plan]:
     """One collective, which every rank reaches whatever it has found."""
     if not any(runner.moe_config.tp_size * runner.moe_config.ep_size > 1 for runner in runners):
         return [each.plan for each in judged]
-    group, mine = get_tp_group(), [Judged(each.plan, each.record) for each in judged]
+    group = get_ep_group() if any(map(dispatches, runners)) else get_tp_group()
+    mine = [Judged(each.plan, each.record) for each in judged]
     gathered: list[Any] = [None] * group.world_size
     torch.distributed.all_gather_object(gathered, mine, group=group.cpu_group)
     # Ranks with the same layer share a cached verdict, so they take the kernels of the first of them.

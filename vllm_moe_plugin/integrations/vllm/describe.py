@@ -7,6 +7,7 @@ from typing import Any
 from ...ops.checks import MAX_TOP_K, Unsupported
 from ...ops.spec import Activation, Experts, Routing, SharedSlots, Work, check_expert_count, make_activation
 from ...plan.record import LayerRecord
+from .features import splits_sequences
 from .weights import LayerWeights
 
 CUSTOM_FUNCTION = "the model's own function"
@@ -20,6 +21,9 @@ def describe(
     source = source_of(weights_of(runner.routed_experts, runner.router))
     experts = _checked(source)
     routing, foreign_router = _routing_of(runner.router, config.num_experts)
+    # Only vLLM knows which replica a token goes to, and which rows of a split sequence are padding.
+    if routing and (config.moe_parallel_config.enable_eplb or splits_sequences(runner)):
+        routing, foreign_router = None, f"vLLM's {type(runner.router).__name__}"
     shared = _shared_slots(runner, routing, experts)
     top_k = config.experts_per_token + (shared.experts if shared else 0)
     if top_k > MAX_TOP_K:

@@ -7,10 +7,13 @@ import torch
 from vllm import envs, forward_context
 
 from ...ops.backends import routers
+from ...ops.backends.base import filled
 from ...ops.backends.plan import Plan
 from ...plan.layer import PreparedLayer
-from . import shared_experts
+from . import modular, shared_experts
+from .features import dispatches
 from .gate import GateSite
+from .lora import Adapters
 
 Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
@@ -34,20 +37,23 @@ class AdoptedLayer:
         self.runner, self.gate, self.plan, self.kernels = runner, gate, plan, kernels
         self.whole, self.always_inlined = plan.objection is None, always_inlined
         self.overlaps = shared_experts.can_overlap(runner)
+        self.dispatched, layer = dispatches(runner), runner.routed_experts
+        self.adapters = Adapters(layer, kernels) if kernels and layer.moe_config.is_lora_enabled else None
         # Called once, in vLLM's profile run. See `Upstream.reserve`.
         self.reserve: Callable[[], None] | None = None
 
     def serves(self, hidden_states: torch.Tensor) -> bool:
-        if self.kernels is None:
+        if self.kernels is None or self.dispatched:
             return False
         return self.whole or bool(self.plan.at(hidden_states.numel() // hidden_states.shape[-1]).kernels)
 
     def inlines(self, hidden_states: torch.Tensor) -> bool:
         """Whether to run here and now. Otherwise vLLM's opaque op decides, each time it is called."""
         if self.kernels is not None and not self.always_inlined and torch.compiler.is_compiling():
-            # Foreign code, a second stream and a pool do not trace, and a branch on tokens would be frozen.
+            # Foreign code, a second stream and a pool do not trace, and a branch would be frozen.
             ours_alone = self.kernels.record.routing is not None and self.runner.router.capture_fn is None
-            return ours_alone and self.whole and not (self.overlaps or self.kernels.record.offloaded)
+            opaque = self.overlaps or self.kernels.record.offloaded or self.dispatched or self.adapters
+            return ours_alone and self.whole and not opaque
         return self.serves(hidden_states)
 
     def enter(
@@ -74,9 +80,7 @@ class AdoptedLayer:
         input_ids: torch.Tensor | None = None,
     ) -> Output:
         """`router_logits` is None when the gate must run."""
-        if self.reserve is not None:
-            reserve, self.reserve = self.reserve, None
-            reserve()
+        self._reserve_once()
         if self.runner._shared_experts is None:
             return self._routed(hidden_states, router_logits, input_ids)
         return shared_experts.beside(
@@ -84,6 +88,32 @@ class AdoptedLayer:
             shared_experts_input,
             lambda: self._routed(hidden_states, router_logits, input_ids),
         )
+
+    def _reserve_once(self) -> None:
+        if self.reserve is not None:
+            reserve, self.reserve = self.reserve, None
+            reserve()
+
+    def join_vllms_kernel(self) -> None:
+        """Under dispatch, vLLM's runner runs the layer, and calls our router and our experts."""
+        assert self.kernels is not None
+        kernels, router = self.kernels, self.runner.router
+        modular.install(self.runner.routed_experts, self.run_experts, self.dispatched)
+        checked = all(span.kernels or span.by_choice for span in self.plan.spans)
+        if self.dispatched and kernels.record.routing is not None and checked:
+            router._compute_routing = lambda _, logits, *args, **kwargs: kernels.route(logits)
+
+    def run_experts(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        assert self.kernels is not None
+        self._reserve_once()
+        if not (self.whole or self.plan.at(len(x)).kernels):
+            return filled(out, modular.run_vllms_experts(self.runner.routed_experts, x, weights, ids))
+        weights, ids = weights.float().contiguous(), ids.int().contiguous()  # as the guard tried them
+        if self.adapters and len(x) and (adapters := self.adapters.of_tokens(len(x))) is not None:
+            return filled(out, self.adapters.run(x, weights, ids, adapters))
+        return self.kernels.run_experts(x, weights, ids, out)
 
     def _routed(
         self, hidden_states: torch.Tensor, router_logits: torch.Tensor | None, input_ids: torch.Tensor | None
@@ -101,15 +131,18 @@ class AdoptedLayer:
         router = self.runner.router
         if kernels.record.routing is None:
             weights, ids = router.select_experts(hidden_states=x, router_logits=logits, input_ids=input_ids)
-            # In the types that the guard tried the kernels with.
-            return kernels.run_experts(x, weights.float().contiguous(), ids.int().contiguous())
+            return self.run_experts(x, weights, ids)
         shared = kernels.record.shared
         if logits.shape[1] != router.global_num_experts + (shared.logits if shared else 0):
             raise ValueError(
                 f"{self.runner.layer_name} got router logits of width {logits.shape[1]}, for "
                 f"{router.global_num_experts} experts; pass the gate's output, or give the runner its gate"
             )
-        out, _, ids = kernels.forward(x, logits)
+        if self.adapters and self.adapters.of_tokens(len(x)) is not None:
+            weights, ids = kernels.route(logits)
+            out = self.run_experts(x, weights, ids)
+        else:
+            out, _, ids = kernels.forward(x, logits)
         if router.capture_fn is not None:
             router.capture_fn(ids)
         return out

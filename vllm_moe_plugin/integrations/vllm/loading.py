@@ -12,7 +12,8 @@ from ...ops.checks import Unsupported
 from . import gptq, offload, owning
 from .checkpoint import compare, watch
 from .mends import mend_loading
-from .methods import row_of
+from .methods import method_of, row_of
+from .report import draft_of
 
 
 def method_for(layer: Any, vllms: Callable[[], Any]) -> Any:
@@ -54,12 +55,11 @@ def watched_weights(weights: Any, model_config: Any, model: torch.nn.Module) -> 
 
 
 def compare_after_reload(worker: Any) -> None:
-    draft = getattr(worker, "get_draft_model", lambda: None)()
-    for model in [each for each in (worker.get_model(), draft) if each is not None]:
+    for model in filter(None, (worker.get_model(), draft_of(worker))):
         for layer in compare.layers_of(model):
             # vLLM may process a layer before its last scales have come.
-            if getattr(layer.quant_method, "as_loaded", False):
-                layer.quant_method.process_weights_after_loading(layer)
+            if getattr(method_of(layer), "as_loaded", False):
+                method_of(layer).process_weights_after_loading(layer)
         compare.compare(model)
 
 

@@ -55,6 +55,11 @@ METHODS = {
 }
 
 
+def method_of(layer: Any) -> Any:
+    """LoRA wraps it."""
+    return getattr(layer.quant_method, "old_quant_method", layer.quant_method)
+
+
 def row_of(method: Any) -> Method:
     """Raises Unsupported, also for a variant of a known method."""
     name = type(method).__name__
@@ -91,7 +96,7 @@ def _rounding(method: Any, row: Method) -> str:
 
 
 def convention_of(layer: Any) -> Convention:
-    method = layer.quant_method
+    method = method_of(layer)
     if row_of(method).kind != "int":
         return Convention()
     bits, symmetric, name = bits_of(method), not has_zero_points(method), type(method).__name__

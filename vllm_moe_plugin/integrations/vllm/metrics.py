@@ -6,6 +6,7 @@ Workers are asked between steps, and only once unless they have a pool. A step d
 import asyncio
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -23,6 +24,7 @@ COUNTERS = {
     "misses": ("vllm_moe_offload_misses", "Experts that a layer needed from host memory."),
     "bytes_copied": ("vllm_moe_offload_copied_bytes", "Bytes of experts copied from host memory."),
 }
+LABELS = ("model_name", "engine", "rank")
 _scraping = threading.Lock()
 
 
@@ -32,6 +34,7 @@ class Instruments:
         prometheus_client.REGISTRY.register(self)  # type: ignore[arg-type]
         self.source: Callable[[], Statistics | None] = lambda: None  # weak, so that an engine can go
         self.layers = _gauge("layers", "MoE layers, by the back end that runs them.", "backend")
+        self.draft = _gauge("draft_layers", "The same, for the model that drafts tokens.", "backend")
         self.left = _gauge(
             "upstream_layers", "MoE layers left to vLLM at some token counts.", "tokens", "reason"
         )
@@ -39,9 +42,7 @@ class Instruments:
             "guard_time_ratio", "The plugin's time over vLLM's, as timed at start-up.", "tokens"
         )
         self.resident = _gauge("offload_resident_ratio", "The share of the experts that the card holds.")
-        self.counters = {
-            key: prometheus_client.Counter(*about, ("model_name", "rank")) for key, about in COUNTERS.items()
-        }
+        self.counters = {key: prometheus_client.Counter(*about, LABELS) for key, about in COUNTERS.items()}
 
     def describe(self) -> Iterable[Any]:
         return ()
@@ -52,9 +53,11 @@ class Instruments:
         return ()
 
     def show(self, model: str, report: dict[str, Any], before: dict[str, Any]) -> None:
-        own = model, report["rank"]
+        own = model, report["engine"], report["rank"]
         for backend, count in report["layers"].items():
             self.layers.labels(*own, backend).set(count)
+        for backend, count in report["draft_layers"].items():
+            self.draft.labels(*own, backend).set(count)
         for each in report["upstream"]:
             self.left.labels(*own, each["tokens"], each["reason"]).set(each["layers"])
         for tokens, ratio in report["time_ratios"].items():
@@ -67,7 +70,7 @@ class Instruments:
 
 def _gauge(name: str, meaning: str, *labels: str) -> prometheus_client.Gauge:
     return prometheus_client.Gauge(
-        f"vllm_moe_{name}", meaning, ("model_name", "rank", *labels), multiprocess_mode="mostrecent"
+        f"vllm_moe_{name}", meaning, (*LABELS, *labels), multiprocess_mode="mostrecent"
     )
 
 
@@ -97,12 +100,18 @@ class Statistics:
         async with self._asking:
             if not (self.published and self.may_change) or self.engine.errored:
                 return
-            before = {each["rank"]: each["offload"] or {} for each in self.reports}
-            self.reports = await self.engine.collective_rpc("moe_plugin_report")
-            for report in self.reports:
-                instruments().show(
-                    self.engine.model_config.served_model_name, report, before.get(report["rank"], {})
-                )
+            before = [each["offload"] for each in self.reports]
+            self.reports = await self._ask_every_engine()
+            for report, pool in itertools.zip_longest(self.reports, before):
+                instruments().show(self.engine.model_config.served_model_name, report, pool or {})
+
+    async def _ask_every_engine(self) -> list[dict[str, Any]]:
+        """vLLM's own `collective_rpc` returns only the first engine's answer."""
+        client, call = self.engine.engine_core, ("collective_rpc", "moe_plugin_report", None, (), None)
+        answers = await asyncio.gather(
+            *(client._call_utility_async(*call, engine=each) for each in client.core_engines)
+        )
+        return [report for reports in answers for report in reports]
 
     def refresh_from_another_thread(self) -> None:
         if self.may_change and threading.current_thread() is not self._thread and self._loop.is_running():

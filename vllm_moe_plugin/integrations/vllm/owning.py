@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 from ... import settings
 from ...ops import run_experts
 from ...ops.checks import Unservable, Unsupported
+from ...ops.offload.tables import as_rows
 from ...patches.scoped import NO_KERNEL, NOT_MARLIN
 from .describe import experts_of
 from .features import Way, obstacle
@@ -31,7 +32,9 @@ def plain_method_for(layer: Any, build: Callable[[], Any]) -> Any:
     """Where vLLM has no kernels at all."""
     method = built_plain(build)
     row = METHODS.get(type(method).__name__)
-    return left_as_loaded(method, owned=False) if row and not row.online else method
+    return (
+        left_as_loaded(method, owned=layer.moe_config.is_lora_enabled) if row and not row.online else method
+    )
 
 
 def method_for(layer: Any, build: Callable[[], Any]) -> Any:
@@ -80,10 +83,11 @@ def left_as_loaded(method: Any, owned: bool) -> Any:
 def _without_its_kernel(kind: type) -> type:
     class AsLoaded(kind):
         as_loaded = True
-        is_monolithic = False
+        is_monolithic, supports_eplb = False, True
 
         def process_weights_after_loading(self, layer: Any) -> None:
             _settle(layer)
+            layer.get_expert_weights = functools.partial(_rows_to_move, layer)
 
         def get_fused_moe_quant_config(self, layer: Any) -> None:
             return None
@@ -101,6 +105,16 @@ def _without_its_kernel(kind: type) -> type:
 
     AsLoaded.__name__ = kind.__name__  # vLLM's weight loaders go by it
     return AsLoaded
+
+
+def _rows_to_move(layer: Any) -> list[torch.Tensor]:
+    """For EPLB. vLLM would list only parameters, and only contiguous ones."""
+    tensors = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+    return [
+        as_rows(each.data)
+        for name, each in tensors
+        if name.startswith(("w13_", "w2_")) and "input" not in name and each.numel() and each.dim()
+    ]
 
 
 def _settle(layer: Any) -> None:

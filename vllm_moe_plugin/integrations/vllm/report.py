@@ -14,7 +14,10 @@ REPORT = "_moe_plugin_report"  # where a model keeps it
 class Report:
     """`seconds` is what the start-up check took, or None if every verdict was cached."""
 
-    def __init__(self, plans: list[Plan], backend: str, device: str, seconds: float | None) -> None:
+    def __init__(
+        self, plans: list[Plan], backend: str, device: str, seconds: float | None, draft: bool = False
+    ) -> None:
+        self.noun = "draft layers" if draft else "layers"
         self.plans, self.taken, self.lines = plans, Counter({backend: 0}), list[str]()
         self.taken.update(filter(None, (decision.backend for decision in plans)))
         for name, count in self.taken.items():
@@ -27,7 +30,7 @@ class Report:
             self._log(count, f"timed beside vLLM ({when}): {won}")
 
     def _log(self, count: int, what: str, wrong: bool = False) -> None:
-        self.lines.append(f"moe plugin: {count}/{len(self.plans)} layers {what}")
+        self.lines.append(f"moe plugin: {count}/{len(self.plans)} {self.noun} {what}")
         (logger.warning if wrong else logger.info)(self.lines[-1])
 
     def figures(self) -> dict[str, Any]:
@@ -51,11 +54,17 @@ class Report:
         }
 
 
+def draft_of(worker: Any) -> Any:
+    return getattr(worker, "get_draft_model", lambda: None)()
+
+
 def worker_report(worker: Any) -> dict[str, Any]:
     """docs/api.md describes it."""
     found: dict[str, Any] = {
+        "engine": worker.parallel_config.data_parallel_index,
         "rank": worker.rank,
         "layers": {},
+        "draft_layers": {},
         "upstream": [],
         "time_ratios": {},
         "offload": None,
@@ -65,6 +74,8 @@ def worker_report(worker: Any) -> dict[str, Any]:
             found |= vars(module)[REPORT].figures()
         if pool := pool_of(module):
             found["offload"] = {"resident": pool.entries / pool.total, **pool.counts()._asdict()}
+    if (draft := draft_of(worker)) is not None and REPORT in vars(draft):
+        found["draft_layers"] = vars(draft)[REPORT].figures()["layers"]
     return found
 
 

@@ -16,6 +16,7 @@ from ...plan.record import LayerRecord
 from ...plan.trial import Batch
 from ...settings import logger
 from . import shared_experts, tuned
+from .modular import run_vllms_experts
 
 
 class Upstream(Rival):
@@ -34,7 +35,7 @@ class Upstream(Rival):
             router_logits=batch.logits,
             topk_indices_dtype=layer.quant_method.topk_indices_dtype,
         )
-        return layer.forward_modular(x=batch.x, topk_weights=weights, topk_ids=ids)
+        return run_vllms_experts(layer, batch.x, weights, ids)
 
     def can_run(self, batch: Batch) -> bool:
         if batch.choice and self.runner.routed_experts.quant_method.is_monolithic:
@@ -71,7 +72,7 @@ class Upstream(Rival):
             x = torch.zeros(tokens, shape.hidden, dtype=self.runner.moe_config.in_dtype, device=self.device)
             ids = torch.arange(shape.top_k, device=self.device).repeat(tokens, 1)
             ids = ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
-            layer.forward_modular(x=x, topk_weights=torch.ones_like(ids, dtype=torch.float32), topk_ids=ids)
+            run_vllms_experts(layer, x, torch.ones_like(ids, dtype=torch.float32), ids)
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:

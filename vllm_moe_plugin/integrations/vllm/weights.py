@@ -10,7 +10,7 @@ from ...ops.formats.fp8 import Fp8WeightByExpert
 from ...ops.formats.gguf import GGML_TYPES
 from ...ops.formats.integer import LoadedIntWeight
 from ...ops.spec import Activation, Experts
-from .methods import bits_of, has_zero_points, is_readable, kernel_of, row_of
+from .methods import bits_of, has_zero_points, is_readable, kernel_of, method_of, row_of
 
 
 class Storage(NamedTuple):
@@ -26,7 +26,7 @@ class Storage(NamedTuple):
 
 
 def find_storage(layer: Any) -> Storage:
-    method = layer.quant_method
+    method = method_of(layer)
     kind, kernel = row_of(method).kind, kernel_of(method)
     shuffled = kernel == "AITER" and kind in ("dense", "fp8") and _has_aiters_plain_layout(layer)
     if not (shuffled or is_readable(method)):
@@ -146,7 +146,7 @@ def _read_fp8(
     block = storage.block if blocked else None
     if not blocked and scale.dim() > 1:
         scale = _by_row(scale, data.shape[1])
-    owned = getattr(layer.quant_method, "owned", False)  # then vLLM has not merged the experts' input scales
+    owned = getattr(method_of(layer), "owned", False)  # then vLLM has not merged the experts' input scales
     input_scale = None if owned else getattr(layer, f"{prefix}_input_scale", None)
     if input_scale is not None and input_scale.numel() > 1:
         if prefix == "w2" and hasattr(layer, "moe_op"):

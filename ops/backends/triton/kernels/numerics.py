@@ -49,6 +49,8 @@ def _soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def _unary(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "silu":
         return x * _sigmoid(x)
+    elif NAME == "identity":
+        return x
     elif NAME == "gelu":
         return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif NAME == "gelu_tanh":

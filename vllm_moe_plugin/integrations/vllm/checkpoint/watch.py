@@ -13,7 +13,7 @@ import torch
 
 from ....ops.formats.base import ROW_TILE
 from .. import stored
-from ..methods import convention_of, has_zero_points, row_of
+from ..methods import convention_of, has_zero_points, method_of, row_of
 
 WATCH = "_moe_plugin_watch"  # where a layer keeps its own
 # By vLLM's shard ids. gpt-oss keeps gate and up in one tensor, in alternating rows.
@@ -69,7 +69,7 @@ class Sample:
 def span_of(layer: Any, width: int) -> range:
     """This rank's part of an unsharded width. Ranks of MXFP4 and of padded FP8 take whole blocks."""
     config = layer.moe_config
-    block = 32 if row_of(layer.quant_method).kind == "mxfp4" else 1
+    block = 32 if row_of(method_of(layer)).kind == "mxfp4" else 1
     each = -(-width // (block * config.tp_size)) * block
     if getattr(config, "tp_shard_with_padding", False):
         each = config.intermediate_size_per_partition
@@ -124,7 +124,7 @@ class Watch:
             return
         if expert in self.sampled and ending in stored.DATA:
             self.in_new_memory |= param.data_ptr() not in self.serving
-        transposed = shard.startswith("gpt_oss") and row_of(layer.quant_method).kind in ("dense", "fp8")
+        transposed = shard.startswith("gpt_oss") and row_of(method_of(layer)).kind in ("dense", "fp8")
         self._keep(layer, ending, tensor, ROLES[shard], expert, transposed)
 
     def _keep(
@@ -155,7 +155,7 @@ class Watch:
 
     def expected_names(self, layer: Any) -> list[str]:
         """The parameters that the file must fill."""
-        method = layer.quant_method
+        method = method_of(layer)
         endings = ("weight",) if row_of(method).online else [each for each in stored.KNOWN if each != "bias"]
         if row_of(method).kind != "int" or not has_zero_points(method):
             endings = [each for each in endings if each not in stored.ZEROS]

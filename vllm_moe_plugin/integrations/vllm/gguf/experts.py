@@ -42,6 +42,7 @@ def check_experts(file: GgufFile, index: int, names: set[str], layer: Any) -> No
         )
     lacking = {
         "expert parallelism": layer.use_ep,
+        "LoRA": config.is_lora_enabled,
         "biases": config.has_bias,
         f"gate and up in {gate} and {up}": gate != up,
         "MXFP4": "MXFP4" in (gate, down),

@@ -29,12 +29,14 @@ class HostPlatform(CpuPlatform):
         return f"{__package__}.worker.HostCommunicator"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.worker.HostPunica"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
         if cache.cache_dtype != "auto":
             raise lacks(f"--kv-cache-dtype {cache.cache_dtype}")
-        if vllm_config.lora_config is not None:
-            raise lacks("LoRA")
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.HostWorker"
         super().check_and_update_config(vllm_config)

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
@@ -27,6 +29,16 @@ class HostWorker(CPUWorker):
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+
+class HostPunica(PunicaWrapperCPU):
+    @property
+    def token_mapping_meta(self) -> Any:
+        """Each token's adapter, under the names that it has on a GPU."""
+        adapters = self.token_lora_indices
+        return SimpleNamespace(
+            token_lora_mapping=self._token_lora_indices, no_lora_flag_cpu=(adapters < 0).all()
+        )
 
 
 class HostCommunicator(CpuCommunicator):
