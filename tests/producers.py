@@ -244,7 +244,7 @@ def save_packed(model, folder, scheme, pack, layers=None):
     """A checkpoint with only its experts packed. `model` becomes its twin, and is returned."""
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    tensors = {name: each.clone() for name, each in model.named_parameters() if ".experts." not in name}
+    tensors = {name: each.clone() for name, each in model.state_dict().items() if ".experts." not in name}
     plain = [name.removesuffix(".weight") for name in tensors]
     tables = [(name, each) for name, each in model.named_modules() if name.endswith(".experts")]
     for place, (stem, table) in enumerate(tables):

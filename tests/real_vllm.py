@@ -45,9 +45,13 @@ def config_for(folder=None, dtype="float32", scheme=None, **options):
         config = EngineArgs(model=str(folder), dtype=dtype, **arguments).create_engine_config()
     if runners.acts_unasked(current_platform):
         patches.apply(patches.LOADING)  # as a loader would
+    parallel, store = config.parallel_config, tempfile.mkdtemp(dir=_scratch.name)
+    tp = parallel.tensor_parallel_size
+    engine, rank = divmod(torch.distributed.get_rank() if torch.distributed.is_initialized() else 0, tp)
+    parallel.data_parallel_rank = parallel.data_parallel_index = engine  # see tests/ranks.py
     with set_current_vllm_config(config):
-        init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp(dir=_scratch.name)}/ranks", 0, "gloo")
-        ensure_model_parallel_initialized(1, 1)
+        init_distributed_environment(tp, rank, f"file://{store}/ranks", 0, "gloo")
+        ensure_model_parallel_initialized(tp, 1)
     return config
 
 

@@ -24,9 +24,11 @@ def run(
     all_logprobs=False,
     scored=False,
     reload=None,
+    adapters=(),
     **arguments,
 ):
     from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
 
     from tests.real_vllm import inspecting_in_process
     from vllm_moe_plugin import report
@@ -42,7 +44,12 @@ def run(
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=-1 if all_logprobs else None)
 
     def outputs():
-        replies = llm.generate([{"prompt_token_ids": each} for each in prompts], greedy, use_tqdm=False)
+        chosen = [
+            path and LoRARequest(path, number, path, is_3d_lora_weight=True)
+            for number, path in enumerate(adapters, 1)
+        ]
+        inputs = [{"prompt_token_ids": each} for each in prompts]
+        replies = llm.generate(inputs, greedy, use_tqdm=False, lora_request=chosen or None)
         return [reply.outputs[0] for reply in replies]
 
     first = outputs()

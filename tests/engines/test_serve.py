@@ -43,10 +43,9 @@ def test_serve_with_the_flag_and_read_the_metrics(ranks, tmp_path, monkeypatch):
     [
         ("deepseek_v3", ["-tp=2", "--plugins=moe"], "2/2 layers on torch"),
         ("qwen2_moe", ["-tp=2", "--enable-expert-parallel"], "2/2 layers on torch"),
-        ("qwen3_moe", ["-dp=2", "--enable-expert-parallel"], "2/2 layers left to vLLM: dp_size is 2"),
         ("mixtral", ["-tp=2", "--worker-cls=tests.engines.broken_rank.Worker"], "0/2 layers on torch"),
     ],
-    ids=["tp", "tp and ep", "dp and ep", "one rank's kernel is wrong"],
+    ids=["tp", "tp and ep", "one rank's kernel is wrong"],
 )
 def test_two_ranks_give_the_single_rank_tokens(family, flags, line, tmp_path):
     """It fails if the shared expert is counted once for each rank."""

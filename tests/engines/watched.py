@@ -16,7 +16,7 @@ class Worker(HostWorker):
         run = getattr(BoundExperts.__call__, "__wrapped__", BoundExperts.__call__)
 
         def counted(*arguments, **options):
-            os.write(2, f"{CALL}\n".encode())
+            os.write(2, f"{CALL} in engine {self.parallel_config.data_parallel_index}\n".encode())
             return run(*arguments, **options)
 
         counted.__wrapped__, BoundExperts.__call__ = run, counted

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -29,24 +28,6 @@ def test_one_rank_needs_no_name_and_no_forward_context(config, lookups, size):
     x = block.tokens(*size)
     torch.testing.assert_close(block(x), block.expected(x))
     assert not lookups.called
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [(dict(dp_size=2), "dp_size is 2"), (dict(sp_size=2), "sequence"), (dict(pcp_size=2), "context")],
-)
-def test_dispatch_between_ranks_is_upstreams(config, lookups, log, change, reason):
-    """It fails if the fast path is taken under sequence parallelism."""
-    block = Block(config)
-    runner, one_rank = block.experts, block.experts.moe_config.moe_parallel_config
-    runner.moe_config.moe_parallel_config = replace(one_rank, **change)
-    block.adopted(required=True)
-    assert runner._moe_plugin.kernels is None and "0/1 layers on" in log[0] and reason in log[1]
-    runner.moe_config.moe_parallel_config = one_rank  # tests/engines has real ranks
-    x = block.tokens(8)
-    with step(config):
-        assert_close(block(x), block.expected(x))
-    assert lookups.call_count == 1
 
 
 @pytest.mark.parametrize("mode", ["ROUTER", "OUTPUT", "OUTPUT_FP16_GUARD"])

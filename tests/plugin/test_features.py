@@ -150,9 +150,9 @@ def taken_by_aiter(block):
     )
 
 
-def with_eplb(block):
-    settings = block.experts.moe_config
-    settings.moe_parallel_config = replace(settings.moe_parallel_config, enable_eplb=True)
+def with_deepep(block):
+    settings, change = block.experts.moe_config, dict(all2all_backend="deepep_low_latency")
+    settings.moe_parallel_config = replace(settings.moe_parallel_config, dp_size=2, use_ep=True, **change)
 
 
 @pytest.mark.parametrize(
@@ -163,8 +163,7 @@ def with_eplb(block):
         (dict(shared_expert_gate=torch.nn.Linear(64, 1)), None, "shared experts are fused"),  # Qwen3-Next
         (dict(experts=40, top_k=33), None, "top_k is 33, and the limit is 32"),
         (dict(swiglu_alpha=1.5), None, "alpha is 1.5, but silu takes limit"),
-        ({}, lambda block: setattr(block.experts.moe_config, "is_lora_enabled", True), "LoRA is on"),
-        ({}, with_eplb, "EPLB is on"),
+        ({}, with_deepep, "--all2all-backend is deepep_low_latency"),
         ({}, taken_by_aiter, "AITER has taken the weights"),
         ({}, stored_by("ModelOptMxFp8FusedMoE"), "no decoder for the weights of ModelOptMxFp8FusedMoE"),
         ({}, stored_by("AutoAWQMoEMethod"), "no decoder for the weights of AutoAWQMoEMethod"),

@@ -33,13 +33,13 @@ def test_the_guards_findings_as_metrics():
     vars(model)[report.REPORT] = report.Report(
         [Plan((won, lost))] * 2 + [Plan.left("LoRA is on")], "triton", "gfx942", 1
     )
-    metrics.instruments().show(
-        "m", report.worker_report(SimpleNamespace(rank=3, get_model=lambda: model)), {}
-    )
+    parallel = SimpleNamespace(data_parallel_index=1)
+    worker = SimpleNamespace(rank=3, parallel_config=parallel, get_model=lambda: model)
+    metrics.instruments().show("m", report.worker_report(worker), {})
 
     def value(name, **labels):
         return prometheus_client.REGISTRY.get_sample_value(
-            f"vllm_moe_{name}", dict(model_name="m", rank="3", **labels)
+            f"vllm_moe_{name}", dict(model_name="m", engine="1", rank="3", **labels)
         )
 
     assert [value("layers", backend=name) for name in ("triton", "vllm")] == [2, 1]
@@ -50,9 +50,10 @@ def test_the_guards_findings_as_metrics():
 
 def test_scrapes_share_one_request_and_hold_no_engine(monkeypatch):
     class Engine:
-        engine_core, errored, asked = None, False, 0
+        core_engines, errored, asked = (0,), False, 0
+        engine_core = property(lambda self: self)
 
-        async def collective_rpc(self, method):
+        async def _call_utility_async(self, *call, engine):
             self.asked += 1
             await busy.wait()
             return []

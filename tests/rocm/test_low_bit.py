@@ -209,13 +209,8 @@ def test_an_owned_layer_has_no_upstream(on_rocm):
 def no_upstream():
     use_aiter(False)
     producer = PRODUCERS["CT NVFP4 weight-only"][1:]
-    for obstacle in (
-        dict(parallel=dict(dp_size=2)),
-        dict(parallel=dict(enable_eplb=True)),
-        dict(engine=dict(enable_lora=True)),
-    ):
-        with pytest.raises(NotImplementedError, match=r"(?i)backend"):
-            Checkpoint(*producer, **obstacle)
+    with pytest.raises(NotImplementedError, match=r"(?i)backend"):
+        Checkpoint(*producer, engine=dict(enable_lora=True, fully_sharded_loras=True))
     assert Checkpoint(*producer).adopted(ratio=lambda tokens: 9).whole
     right = launches.BoundExperts.__call__
     with mock.patch.object(launches.BoundExperts, "__call__", lambda *args, **rest: 0 * right(*args, **rest)):

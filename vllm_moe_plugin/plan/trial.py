@@ -81,8 +81,8 @@ class Trial:
         logits = self.sampler.logits(tokens, record.logit_count)
         if shape.id_count > shape.experts:
             routed = shape.id_count - (record.shared.experts if record.shared else 0)
-            routing = record.routing or Routing(shape.top_k)
-            logits[0, :routed] = self.sampler.reaching(experts, routing, self.source.selection_bias(), routed)
+            routing, bias = record.routing or Routing(shape.top_k), self.source.selection_bias()
+            logits[0, :routed] = self.sampler.reaching(experts, routing, record.routing and bias, routed)
         if record.routing is not None:
             return Batch(x, logits, None)
         shares, ids = logits.softmax(1).topk(shape.top_k)

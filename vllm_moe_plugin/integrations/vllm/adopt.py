@@ -27,6 +27,7 @@ from .describe import describe
 from .fast_path import AdoptedLayer
 from .features import ON_THE_CPU, RUNNERS, Way, dispatches, obstacle
 from .gate import GateSite
+from .methods import method_of
 from .offload import pool_of
 from .report import REPORT, Report
 from .upstream import Upstream
@@ -145,7 +146,7 @@ def planned(runner: Any, platform: Platform, backend: str) -> Judged:
 
 
 def _is_owned(runner: Any) -> bool:
-    return getattr(runner.routed_experts.quant_method, "owned", False)
+    return getattr(method_of(runner.routed_experts), "owned", False)
 
 
 def _judge(runner: Any, vllm_config: Any, platform: Platform, guard: Guard, backend: str) -> Judged:

@@ -26,13 +26,12 @@ class Adapters:
         if (context := context_of(self.layer)) is None:
             return None
         enabled, meta = context.adapter_enabled, context.punica_wrapper.token_mapping_meta
-        if (
-            adapters := context.local_token_lora_mapping
-        ) is None:  # else it came with the other ranks' tokens
+        adapters = context.local_token_lora_mapping  # if they came with the other ranks' tokens
+        if adapters is None:
             if meta.no_lora_flag_cpu.item():
                 return None
             adapters = meta.token_lora_mapping
-        # A graph outlives the adapters that it was captured with. Elsewhere, one read for each change of them.
+        # A graph outlives the adapters that it was captured with. Elsewhere, read once for each change.
         captured = enabled.is_cuda and torch.cuda.is_current_stream_capturing()
         if not (captured or enabled.is_inference() or self._is_any_loaded(enabled)):
             return None

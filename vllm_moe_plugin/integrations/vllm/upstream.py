@@ -16,13 +16,14 @@ from ...plan.record import LayerRecord
 from ...plan.trial import Batch
 from ...settings import logger
 from . import shared_experts, tuned
+from .methods import method_of
 from .modular import run_vllms_experts
 
 
 class Upstream(Rival):
     def __init__(self, runner: Any, vllm_config: Any, device: torch.device) -> None:
         self.runner, self.config, self.device = runner, vllm_config, device
-        method = runner.routed_experts.quant_method
+        method = method_of(runner.routed_experts)
         self.name = "" if getattr(method, "owned", False) else type(method).__name__
 
     def run(self, batch: Batch) -> torch.Tensor:

@@ -11,6 +11,7 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from .linear_attention import gated_delta_rule
 
@@ -20,6 +21,10 @@ class HostWorker(CPUWorker):
         Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+
+    def init_device(self) -> None:
+        super().init_device()
+        init_workspace_manager(self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
