@@ -18,7 +18,7 @@ PATCHES = Group(
             "vLLM lets plugins declare settings",
             lambda _, name=name: functools.partial(os.getenv, name),  # type: ignore[misc]
         )
-        for name in (settings.BACKEND, settings.HOST, settings.CACHE, settings.RESIDENT)
+        for name in (settings.BACKEND, settings.HOST, settings.CACHE, settings.RESIDENT, settings.MISSES)
     ),
 )
 

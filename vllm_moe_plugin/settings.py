@@ -7,9 +7,13 @@ import sys
 from typing import Any
 
 BACKEND, HOST, CACHE = "VLLM_MOE_PLUGIN_BACKEND", "VLLM_MOE_PLUGIN_HOST", "VLLM_MOE_PLUGIN_CACHE"
-RESIDENT = "VLLM_MOE_PLUGIN_RESIDENT"
+RESIDENT, MISSES = "VLLM_MOE_PLUGIN_RESIDENT", "VLLM_MOE_PLUGIN_MISSES"
 ASKED = "MOE_PLUGIN_WAS_ASKED_FOR"
-CHOICES = {BACKEND: ("auto", "triton", "hpu", "torch", "off"), HOST: ("0", "1")}
+CHOICES = {
+    BACKEND: ("auto", "triton", "hpu", "cpu", "torch", "off"),
+    HOST: ("0", "1"),
+    MISSES: ("copy", "cpu"),
+}
 
 HOST_ENVIRONMENT = {
     "TRITON_INTERPRET": "1",  # vLLM's model runner does its bookkeeping in Triton kernels
@@ -41,6 +45,10 @@ def host() -> bool:
     return _read(HOST) == "1"
 
 
+def misses() -> str:
+    return _read(MISSES)
+
+
 def resident() -> float | str:
     """The share of the experts that the card holds, or "auto"."""
     if (text := os.environ.get(RESIDENT, "").strip().lower() or "1") == "auto":
@@ -49,6 +57,8 @@ def resident() -> float | str:
         raise ValueError(
             f"{RESIDENT} is {text!r}; use auto, or a share above 0 and up to 1, such as 0.5 or 50%"
         )
+    if share == 1 and misses() == "cpu":
+        raise ValueError(f"{MISSES} is cpu, but nothing is offloaded; set {RESIDENT}=auto, or unset it")
     return share
 
 

@@ -15,13 +15,17 @@ from ..checks import check_choice, constant
 from ..formats import KINDS
 from ..spec import Activation, Experts, Work
 from .base import Backend, Run, filled
+from .cpu import CpuBackend, library
 from .hpu import HpuBackend
 from .plan import SERVING, Plan, Span
 from .reference import ReferenceBackend
 from .torch import TorchBackend
 from .triton import TritonBackend
 
-BACKENDS = {each.name: each for each in (ReferenceBackend(), TorchBackend(), TritonBackend(), HpuBackend())}
+BACKENDS = {
+    each.name: each
+    for each in (ReferenceBackend(), TorchBackend(), CpuBackend(), TritonBackend(), HpuBackend())
+}
 OTHER_TENSORS = ("gate_up_bias", "down_bias", "expert_map")
 
 T = TypeVar("T")
@@ -30,6 +34,8 @@ _bound: "weakref.WeakValueDictionary[object, Prepared]" = weakref.WeakValueDicti
 
 def backend_named(name: str, device: torch.device) -> Backend:
     check_choice("backend", name, ("auto", *BACKENDS))
+    if name == "auto" and device.type == "cpu":
+        name = library.best_backend()
     return BACKENDS[{"cuda": "triton", "hpu": "hpu"}.get(device.type, "torch") if name == "auto" else name]
 
 

@@ -21,6 +21,8 @@ LOAD_BITS = {
 MATRIX = re.compile(r"v_(?:mfma|wmma)\w+")
 # Write-backs and invalidations of a cache that other workgroups share.
 FENCE = re.compile(r"buffer_(wbl2|invl2|wbinvl1|gl1_inv|inv\s+(sc0 )?sc1)|global_(wb|inv)\s.*SCOPE_(DEV|SYS)")
+CLOCK = re.compile(r"s_memrealtime|s_sendmsg_rtn_b64 .*REALTIME")
+POLL = re.compile(r"(global|flat|buffer)_load_\w+ .*(glc|sc0 sc1|SCOPE_SYS)")  # past the caches
 
 IsWeightLoad = Callable[[Path, int], bool]  # by the file and line that a load comes from
 
@@ -84,6 +86,16 @@ def read_instructions(assembly: str, is_weight_load: IsWeightLoad) -> list[Instr
             bits = LOAD_BITS.get(load[1], 8) if load and is_weight_load(*source) else 0
             found.append(Instruction(line.strip(), loop, bits))
     return found
+
+
+def wait_breaches(assembly: str) -> list[str]:
+    """A wait must read the clock and the host's memory in one loop, or it would hang or see no answer."""
+    instructions = read_instructions(assembly, lambda *_: False)
+    loops = {each.loop for each in instructions if each.loop and CLOCK.match(each.text)}
+    if not loops:
+        return ["the wait's bound is outside its loop"]
+    polled = any(each.loop in loops and POLL.match(each.text) for each in instructions)
+    return [] if polled else ["the wait's load is outside its loop"]
 
 
 def weight_loop(instructions: list[Instruction]) -> list[Instruction]:

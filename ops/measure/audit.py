@@ -16,9 +16,11 @@ from ..backends.triton.tiles import offered_tiles
 from ..formats import KINDS
 from ..spec import Routing, Shape
 from . import offload
-from .assembly import Statistics, Step, statistics
+from .assembly import Statistics, Step, statistics, wait_breaches
 from .offline import compile_for, meta_launches
 from .traffic import read_ratios
+
+HANDOVER = ("post", "collect")  # they talk to the host, so they need their fences
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ def audit_case(case: Case) -> list[Finding]:
     profile, shape, tokens = case.profile, case.shape, case.tokens
     compile_for(profile)
     offered = [case.tiles] if case.tiles else offered_tiles(shape, tokens, profile)
-    launches, entries = offload.meta_launches(shape, case.resident) if case.resident else ([], None)
+    launches, entries = (
+        offload.meta_launches(shape, case.resident, profile.is_amd) if case.resident else ([], None)
+    )
     if case.resident:  # the pool needs the ids before the schedule does
         launches += meta_launches(shape, tokens, offered[0], profile, routing=case.routing)[:1]
     for tiles in offered if case.candidates else offered[:1]:
@@ -86,8 +90,10 @@ def audit_case(case: Case) -> list[Finding]:
             gated = found if tile in (offered[0].up, offered[0].down) else replace(found, spills=0)
             faults = breaches(gated, profile) + _gemm_breaches(found, launch.gemm)
         else:
-            found = replace(statistics(launch.compile()), programs=math.prod(launch.grid))
-            faults = breaches(found, profile)
+            found = replace(statistics(compiled := launch.compile()), programs=math.prod(launch.grid))
+            faults = breaches(replace(found, fences=0) if launch.name in HANDOVER else found, profile)
+            if launch.name == "collect" and profile.is_amd:
+                faults += wait_breaches(compiled.asm["amdgcn"])
         finding = Finding(profile.arch, case.model, shape.formats, tokens, launch.name, tile, found, faults)
         findings[repr(finding)] = finding
     return list(findings.values())

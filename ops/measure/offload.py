@@ -13,7 +13,8 @@ from ..backends.prepared import BACKENDS, Prepared
 from ..backends.triton.launch import Launch
 from ..checks import DTYPES
 from ..front import route
-from ..offload import Pool
+from ..offload import Pool, mailbox
+from ..offload.policy import Admit
 from ..offload.tables import as_rows, carved, held_in, layout_of, tables_of
 from ..spec import Experts, Routing, Shape, Work
 from .samples import Sampler
@@ -88,13 +89,21 @@ def time_offload(
     return OffloadTimes(hits / (hits + misses), on_card, all_hit, pooled, in_place, *speeds)
 
 
-def meta_launches(shape: Shape, share: float) -> tuple[list[Launch], torch.Tensor]:
+def meta_launches(shape: Shape, share: float, amd: bool) -> tuple[list[Launch], torch.Tensor]:
     """The pool's own launches, for a model of many layers, and a layer's map of entries."""
+    from ..offload import handover
     from ..offload.kernels import TritonMover
 
     experts, meta = Sampler("meta").experts(shape), torch.device("meta")
     layer = Pool([experts] * AUDITED_LAYERS, round(share * AUDITED_LAYERS * shape.experts), meta).layers[0]
     mover, ids = layer.mover(in_triton=True), torch.empty(1, shape.top_k, dtype=torch.int32, device=meta)
     assert isinstance(mover, TritonMover) and layer.staging
-    launches = [mover.planning(ids, True, False), mover.admitting, mover.staging(layer.staging, False)]
-    return launches, layer.partition.state.entry_of[0]
+    x, entries = torch.empty(1, shape.hidden, dtype=DTYPES[shape.dtype], device=meta), mover.state.entry_of[0]
+    box = mailbox.contents_for(shape.hidden, meta), ids.new_empty(3)
+    return [
+        mover.planning(ids, Admit.EVERY_MISS, False),
+        mover.admitting,
+        mover.staging(layer.staging, False),
+        handover.posting(*box, 0, entries, experts.expert_map, x, ids.float(), ids),
+        handover.collecting(*box, x, mailbox.WAIT_SECONDS, amd),
+    ], entries

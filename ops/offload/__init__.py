@@ -1,8 +1,11 @@
 """Experts that live in host memory, with the hot ones in a pool on the device.
 
 tables    a layer's tensors as rows of bytes, one row for each expert
-policy    which experts hold slots, in torch; `kernels` has the same in Triton, and the copies
-pool      slots that layers share, and the staging memory for what they cannot hold
+policy    which experts hold entries, in torch
+transfer  the copies, in torch; `kernels` has these two in Triton
+mailbox   misses that the CPU computes; `handover` has the card's side
+compute   one call, through those three
+pool      entries that layers share, and the staging memory for what they cannot hold
 cached    the public class, for one layer
 """
 

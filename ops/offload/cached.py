@@ -10,6 +10,7 @@ from ..backends.base import Backend, Run
 from ..backends.prepared import BACKENDS, Binding, fitted
 from ..checks import check_choice, check_type
 from ..spec import Experts
+from .mailbox import worker_threads
 from .pool import Pool
 from .tables import compact
 
@@ -20,8 +21,11 @@ _alive: "weakref.WeakValueDictionary[int, CachedExperts]" = weakref.WeakValueDic
 class CachedExperts:
     """`experts`, with `slots` of them at a time on `device`. Pass it to `run_experts` in their place."""
 
-    def __init__(self, experts: Experts, slots: int, device: torch.device | str = "cuda") -> None:
+    def __init__(
+        self, experts: Experts, slots: int, device: torch.device | str = "cuda", misses: str = "copy"
+    ) -> None:
         check_type("experts", experts, Experts)
+        check_choice("misses", misses, ("copy", "cpu"))
         if type(slots) is not int or slots < 1:
             raise ValueError(f"slots is {slots!r}; use a whole number of 1 or more")
         check_choice("the device of CachedExperts", torch.device(device).type, ("cuda", "cpu"))
@@ -32,6 +36,8 @@ class CachedExperts:
         )
         self.experts, self.device = experts, torch.empty(0, device=device).device
         self.pool = Pool([compact(experts)], slots, self.device)
+        if misses == "cpu":
+            self.pool.compute_misses_on_cpu(worker_threads())
         self.slots, self._key = self.pool.entries, next(_keys)
         self._lock, self._binding = threading.Lock(), Binding[dict[object, Run]]()
         _alive[self._key] = self
@@ -40,7 +46,7 @@ class CachedExperts:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy has a pool of its own, and starts empty."""
-        return CachedExperts, (self.experts, self.slots, self.device)
+        return CachedExperts, (self.experts, self.slots, self.device, "cpu" if self.pool.mailbox else "copy")
 
     @property
     def hits(self) -> int:
@@ -63,6 +69,8 @@ class CachedExperts:
     def run(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, backend: Backend
     ) -> torch.Tensor:
+        if self.pool.mailbox and backend.name != "triton":
+            raise ValueError(f"misses is 'cpu', and the backend is {backend.name}; use triton, or 'copy'")
         if torch.compiler.is_compiling():
             return _op(x, weights, ids, self._key, backend.name)
         with self._lock, torch.no_grad():
@@ -84,7 +92,7 @@ def _writes_to(experts: Experts) -> object:
     return versions, [each.contiguous().view(torch.uint8).numpy().tobytes() for each in probes]
 
 
-# It declares no writes: the result never depends on the pool, so calls may run in any order.
+# It declares no writes: the pool can change only the rounding, so calls may run in any order.
 @torch.library.custom_op("vllm_moe::cached_experts", mutates_args=())
 def _op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, key: int, backend: str) -> torch.Tensor:
     _alive[key].experts.check_ids(ids)

@@ -1,4 +1,4 @@
-"""`policy` in Triton, and the copies. Nothing is read back, and no grid or address changes between calls."""
+"""`policy` and `transfer` in Triton. Nothing is read back, and no grid or address changes between calls."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,10 +12,12 @@ from ..backends.triton.kernels.operands import Slots, local_expert
 from ..backends.triton.launch import Launch, next_power_of_2
 from ..backends.triton.launches import empty_slots
 from . import policy
-from .policy import State
+from .policy import Admit, State
+from .transfer import Mover
 
 const = tl.constexpr
 CERTAIN, MEMORY, LAST_CALL, FREE = map(const, (policy.CERTAIN, policy.MEMORY, policy.LAST_CALL, policy.FREE))
+ONE = const(int(Admit.ONE))
 # Together they keep 1 MiB in flight, many times what hides the latency of PCIe.
 COPY_PROGRAMS, COPY_BLOCK = 64, 4096
 
@@ -36,6 +38,8 @@ def _admit(
     state: State,
     layer: tl.tensor,
     missing: tl.tensor,
+    own_score: tl.tensor,
+    admit: tl.tensor,
     LAYERS: tl.constexpr,
     EXPERTS: tl.constexpr,
     ENTRIES: tl.constexpr,
@@ -49,6 +53,13 @@ def _admit(
     wait = tl.where(owner < 0, FREE, tl.where((owner // EXPERTS == layer) & ((score & 1) == 1), -1, wait))
     wait = tl.where(entry < ENTRIES, wait, -1)
     count = tl.minimum(tl.sum(missing.to(tl.int32)), tl.sum((wait >= 0).to(tl.int32)))
+    if admit == ONE:
+        missing &= row == tl.argmax(tl.where(missing, own_score, -1), 0, tie_break_left=True)
+        victims_score = tl.sum(tl.where(entry == tl.argmax(wait, 0, tie_break_left=True), score, 0))
+        count = tl.minimum(
+            count, (2 * tl.sum(tl.where(missing, own_score, 0)) >= 3 * victims_score).to(tl.int32)
+        )
+        tl.atomic_add(state.counts + 2, count.to(tl.int64), sem="relaxed")
     tl.debug_barrier()
     for job in range(count):
         victim, taken = tl.argmax(wait, 0, tie_break_left=True), tl.min(tl.where(missing, row, EXPERTS))
@@ -85,19 +96,20 @@ def plan(
     absent = (tl.load(state.entry_of + at, real, 0) < 0).to(tl.int32)
     score, counts = tl.load(state.score + at, real, 0), tl.load(state.counts + which, which < 3, 0)
     misses = tl.sum(needed * absent)
-    copied = tl.where(prefetched != 0, tl.sum(absent), misses)
+    copied = tl.where(prefetched != 0, tl.sum(absent), tl.where(admit == ONE, 0, misses))
     counts += tl.where(which == 0, tl.sum(needed) - misses, tl.where(which == 1, misses, copied))
     tl.debug_barrier()
     tl.store(state.counts + which, counts, which < 3)
     tl.store(state.needed + row, needed, real)
     if admit != 0:
-        tl.store(
-            state.score + at, ((score - score // MEMORY + needed * (CERTAIN // MEMORY)) & -2) | needed, real
-        )
+        score = ((score - score // MEMORY + needed * (CERTAIN // MEMORY)) & -2) | needed
+        tl.store(state.score + at, score, real)
         count = 0
         if misses > 0:
             tl.debug_barrier()
-            count = _admit(state, layer, needed * absent > 0, LAYERS, slots.EXPERTS, ENTRIES, BLOCK_ENTRIES)
+            count = _admit(
+                state, layer, needed * absent > 0, score, admit, LAYERS, slots.EXPERTS, ENTRIES, BLOCK_ENTRIES
+            )
         tl.store(state.jobs, count)
 
 
@@ -147,7 +159,7 @@ def _table(host: torch.Tensor, pool: torch.Tensor, target: torch.Tensor) -> Tabl
     )
 
 
-class TritonMover(policy.Mover):
+class TritonMover(Mover):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.device, (self.layers, self.count) = self.state.owner.device, self.state.entry_of.shape
@@ -158,7 +170,7 @@ class TritonMover(policy.Mover):
     def _tables(self, targets: list[torch.Tensor]) -> tuple[Table, ...]:
         return tuple(map(_table, self.host, self.pool, targets))
 
-    def planning(self, ids: torch.Tensor, admit: bool, prefetched: bool) -> Launch:
+    def planning(self, ids: torch.Tensor, admit: Admit, prefetched: bool) -> Launch:
         (tokens, top_k), count = ids.shape, len(self.state.owner)
         slots = empty_slots(top_k, self.count, self.expert_map)._replace(ids=ids, id_strides=ids.stride())
         arguments = dict(
@@ -181,7 +193,7 @@ class TritonMover(policy.Mover):
         )
         return Launch(stage, self.grid, arguments)
 
-    def plan(self, ids: torch.Tensor, admit: bool, prefetched: bool) -> None:
+    def plan(self, ids: torch.Tensor, admit: Admit, prefetched: bool) -> None:
         launch.run([self.planning(ids, admit, prefetched)], self.device)
 
     def admit(self) -> None:

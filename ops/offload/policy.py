@@ -6,16 +6,22 @@ decaying average of its use, with some more weight on the last call. All of it i
 kernel and this form agree exactly.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 import torch
-
-from ..spec import local_rows
 
 CERTAIN = 1 << 16  # a chance of 1
 MEMORY = 32  # calls of a layer, over which a use fades to 1 / e
 LAST_CALL = 8  # it alone is one in this many parts of the chance
 FREE = 1 << 30  # the wait of an empty entry
+
+
+class Admit(enum.IntEnum):
+    NOTHING = 0
+    EVERY_MISS = 1
+    # The miss with the highest score, if that is 1.5 times its victim's. The CPU computes the others.
+    ONE = 2
 
 
 class State(NamedTuple):
@@ -42,12 +48,12 @@ class State(NamedTuple):
         self.score.zero_()
 
 
-def plan(state: State, layer: int, rows: torch.Tensor, admit: bool, prefetched: bool) -> None:
+def plan(state: State, layer: int, rows: torch.Tensor, admit: Admit, prefetched: bool) -> None:
     """`rows` is `Experts.local` of the call's ids."""
     (layers, experts), entry_of = state.entry_of.shape, state.entry_of[layer]
     state.needed.zero_()[rows[rows >= 0]] = 1
     missing = (state.needed.bool() & (entry_of < 0)).nonzero()[:, 0]
-    copied = int((entry_of < 0).sum()) if prefetched else len(missing)
+    copied = int((entry_of < 0).sum()) if prefetched else len(missing) * (admit != Admit.ONE)
     state.counts.add_(
         torch.tensor([int(state.needed.sum()) - len(missing), len(missing), copied], device=rows.device)
     )
@@ -62,44 +68,12 @@ def plan(state: State, layer: int, rows: torch.Tensor, admit: bool, prefetched: 
     wait = (owner // experts + layers - layer - 1) % layers + layers * CERTAIN // (chance + 1)
     wait = torch.where(owner < 0, FREE, torch.where((owner // experts == layer) & (score & 1 == 1), -1, wait))
     victims = wait.sort(descending=True, stable=True).indices[: min(len(missing), int((wait >= 0).sum()))]
+    if admit == Admit.ONE and len(victims):
+        missing, victim = missing[state.score[layer, missing].argmax()][None], victims[0]
+        worth_it = owner[victim] < 0 or 2 * state.score[layer, missing] >= 3 * score[victim]
+        victims = victims[: int(worth_it)]
+        state.counts[2] += len(victims)
     missing, evicted = missing[: len(victims)], owner[victims]
     state.entry_of.view(-1)[evicted[evicted >= 0]] = -1
     entry_of[missing], state.owner[victims] = victims.int(), (layer * experts + missing).int()
     state.jobs[0], state.jobs[1 : 1 + len(missing)] = len(missing), missing
-
-
-class Mover:
-    """One layer's planning and copies, in torch. It reads the state back, so it is for a CPU."""
-
-    def __init__(
-        self,
-        state: State,
-        layer: int,
-        expert_map: torch.Tensor | None,
-        host: list[torch.Tensor],
-        pool: list[torch.Tensor],
-    ) -> None:
-        self.state, self.layer, self.expert_map, self.host, self.pool = state, layer, expert_map, host, pool
-
-    def plan(self, ids: torch.Tensor, admit: bool, prefetched: bool) -> None:
-        plan(
-            self.state,
-            self.layer,
-            local_rows(ids, self.expert_map, len(self.state.needed)),
-            admit,
-            prefetched,
-        )
-
-    def admit(self) -> None:
-        entries = self.state.entry_of[self.layer].tolist()
-        for row in self.state.jobs[1 : 1 + int(self.state.jobs[0])].tolist():
-            for host, pool in zip(self.host, self.pool, strict=True):
-                pool[entries[row], : host.shape[1]] = host[row]
-
-    def stage(self, staging: list[torch.Tensor], everything: bool) -> None:
-        for row, (entry, needed) in enumerate(
-            zip(self.state.entry_of[self.layer].tolist(), self.state.needed.tolist(), strict=True)
-        ):
-            if everything or needed:
-                for host, pool, target in zip(self.host, self.pool, staging, strict=True):
-                    target[row, : host.shape[1]] = host[row] if entry < 0 else pool[entry, : host.shape[1]]

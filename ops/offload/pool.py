@@ -10,20 +10,21 @@ import functools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from ..backends.base import DECODE_TOKENS, filled
 from ..backends.plan import Plan
-from ..backends.prepared import Binding, Prepared, backend_of
+from ..backends.prepared import Binding
 from ..spec import Experts
-from .policy import Mover, State
+from .compute import Call
+from .mailbox import Mailbox
+from .policy import State
 from .tables import as_rows, carved, held_in, layout_of, tables_of
+from .transfer import Mover
 
 STAGED_LAYERS = 2  # one is computed while the next is copied
-# The next layer's routes are not known yet, so it is copied ahead only if it needs nearly every expert.
-PREFETCH_SHARE = 0.9
 
 
 class Counts(NamedTuple):
@@ -65,6 +66,7 @@ class Pool:
             torch.empty(size, dtype=torch.uint8, device=device)
             for _ in range(STAGED_LAYERS * (len(layers) > 1))
         ]
+        self.mailbox: Mailbox | None = None
         self.layers = [
             CachedLayer(self, position, *found[position], each) for position, each in enumerate(layers)
         ]
@@ -73,6 +75,11 @@ class Pool:
         self._last_stream: torch.cuda.Stream | None = None
         self._ahead: CachedLayer | None = None
         self._asleep: list[torch.Tensor] | None = None  # the counts, while the device's memory is away
+
+    def compute_misses_on_cpu(self, threads: int) -> Mailbox:
+        """Raises Unsupported."""
+        self.mailbox = Mailbox([layer.on_host() for layer in self.layers], self.device, threads)
+        return self.mailbox
 
     @property
     def nbytes(self) -> int:
@@ -110,6 +117,8 @@ class Pool:
             self.take_prefetched()
             for partition in () if self._asleep else self.partitions:
                 partition.state.clear()
+            if self.mailbox and not self._asleep:
+                self.mailbox.forget_failure()
 
     def sleep(self) -> None:
         self._asleep = self._asleep or [
@@ -173,6 +182,12 @@ class CachedLayer:
         self.placed = functools.cache(lambda tensor: tensor.to(device))
         self.pooled = held_in(experts, self.partition.rows, self.placed)
         self._movers: dict[bool, Mover] = {}
+        if self.pool.mailbox:
+            self.pool.mailbox.point_at([layer.on_host() for layer in self.pool.layers])
+
+    def on_host(self) -> Experts:
+        """Addressed by row, with no map."""
+        return replace(self.experts, expert_map=None)
 
     def follow(self, experts: Experts) -> None:
         """If a tensor has been replaced, the pool starts afresh."""
@@ -212,46 +227,5 @@ class CachedLayer:
         self.mover(self.pool.device.type == "cuda").stage(rows, everything=True)
         return held_in(self.experts, rows, self.placed)
 
-    def prepare(self, plan: Plan) -> "_Call":
-        return _Call(self, plan)
-
-
-class _Call:
-    def __init__(self, layer: CachedLayer, plan: Plan) -> None:
-        self.layer, self.plan, self.pool, backend = layer, plan, layer.pool, backend_of(plan)
-        self.in_triton = self.pool.device.type == "cuda" or backend.name == "triton"
-        self.mover, entries = layer.mover(self.in_triton), layer.partition.state.entry_of[layer.index]
-        self.in_place = {
-            span.last: backend.prepare_scattered(
-                layer.pooled, entries, plan.work, plan.profile, span.kernels[0]
-            )
-            for span in plan.spans
-        }
-        self.staged = layer.staging and self._reading(layer.staging)
-
-    def _reading(self, rows: list[torch.Tensor]) -> Prepared:
-        return Prepared(held_in(self.layer.experts, rows, self.layer.placed), self.plan)
-
-    def __call__(
-        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        with self.pool.exclusive():
-            return filled(out, self._run(x, weights, ids))
-
-    def _run(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        layer, pool, tokens = self.layer, self.pool, x.shape[0]
-        prefetched = pool.take_prefetched() is layer
-        decode = tokens <= DECODE_TOKENS and not prefetched
-        self.mover.plan(ids, decode, prefetched)
-        if decode:
-            self.mover.admit()
-            run = self.in_place[self.plan.at(tokens).last]
-            if run and min(ids.numel(), layer.count) <= layer.partition.entries:
-                return run(x, weights, ids)
-        rows = layer.staging_rows()
-        if not prefetched:
-            self.mover.stage(rows, everything=False)
-        dense = self.plan.work.shape.experts_hit(tokens) >= PREFETCH_SHARE * layer.count
-        if dense and tokens > DECODE_TOKENS and layer.position + 1 < len(pool.layers):
-            pool.prefetch(pool.layers[layer.position + 1], self.in_triton)
-        return (self.staged or self._reading(rows))(x, weights, ids)
+    def prepare(self, plan: Plan) -> Call:
+        return Call(self, plan)

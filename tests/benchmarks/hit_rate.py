@@ -41,11 +41,11 @@ def real_routes():
         yield name, torch.stack(chosen, 1)
 
 
-def ours(needs, slots):
+def ours(needs, slots, admit=policy.Admit.EVERY_MISS):
     state, hits = policy.State.empty(needs.shape[1], EXPERTS, slots, torch.device("cpu")), []
     for step in needs:
         for layer, needed in enumerate(step):
-            policy.plan(state, layer, needed.nonzero()[:, 0], admit=True, prefetched=False)
+            policy.plan(state, layer, needed.nonzero()[:, 0], admit=admit, prefetched=False)
         hits.append(int(state.counts[0]))
     return torch.tensor([0, *hits]).diff()
 
@@ -73,6 +73,7 @@ def rates(routes, batch, share):
     found = dict(
         plugin=ours(needs, slots), LRU=keeping(needs, slots, now), Belady=keeping(needs, slots, -next_use)
     )
+    found["misses on the CPU"] = ours(needs, slots, policy.Admit.ONE)
     return {name: float(hits[steps // 8 :].sum() / needs[steps // 8 :].sum()) for name, hits in found.items()}
 
 

@@ -7,11 +7,18 @@ COMPILED = dict(enforce_eager=False, compilation_config=dict(mode=3, backend="ea
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
-    [("deepseek_v3", COMPILED), pytest.param("qwen2_moe", {}, marks=pytest.mark.slow)],
-    ids=["compiled", "eager"],
+    ("family", "options", "misses"),
+    [
+        ("deepseek_v3", COMPILED, "cpu"),
+        pytest.param("deepseek_v3", COMPILED, "copy", marks=pytest.mark.slow),
+        pytest.param("qwen2_moe", {}, "copy", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", {}, "cpu", marks=pytest.mark.slow),
+    ],
 )
-def test_half_resident_gives_transformers_tokens_also_after_a_reload(family, options, tmp_path, monkeypatch):
+def test_half_resident_gives_transformers_tokens_also_after_a_reload(
+    family, options, misses, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VLLM_MOE_PLUGIN_MISSES", misses)
     monkeypatch.setenv("VLLM_MOE_PLUGIN_RESIDENT", "0.5")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
     (model := build(family)).save_pretrained(tmp_path / "first")
@@ -23,4 +30,5 @@ def test_half_resident_gives_transformers_tokens_also_after_a_reload(family, opt
     answer, log = generate(tmp_path, dict(model=tmp_path / "first", reload=tmp_path / "second", **options))
     assert_kernels_ran(log)
     assert "50.0% of the experts are resident" in log and answer["report"][0]["offload"]["hits"] > 0
+    assert ("the CPU computes the misses of up to 4 tokens" in log) == (misses == "cpu")
     assert answer["tokens"] == expected != answer["after the reload"] == greedy_tokens(model)

@@ -13,7 +13,7 @@ from vllm_moe_plugin.ops.backends.triton import launches
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.measure.compare import row_error, tolerance
 
-each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
+each_backend = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 decode_and_prefill = pytest.mark.parametrize("tokens", [3, 70])
 
 

@@ -121,7 +121,7 @@ def test_host_memory_is_counted_for_every_stage_and_for_an_integrated_card(saved
     def gather(found, own, group):
         found[:] = own, own, ("another host", own[1])
 
-    budget = offload.Budget(card=0, other_weights=100, working=10, experts=1000, largest_layer=1)
+    budget = offload.Budget(card=0, other_weights=100, working=10, layers=(1,) * 1000)
     assert (budget.host_bytes(0.5, integrated=False), budget.host_bytes(0.5, integrated=True)) == (1000, 1612)
     monkeypatch.setattr(offload, "get_world_group", lambda: SimpleNamespace(world_size=3, cpu_group=None))
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)

@@ -4,6 +4,7 @@ from typing import Any
 
 from .. import settings
 from ..ops.backends.base import ANY_COUNT, AnyProfile
+from ..ops.backends.cpu import library
 from ..ops.backends.triton.cards import INTERPRETER, Profile
 from ..plan.platform import Platform
 
@@ -11,7 +12,7 @@ TRIAL_TOKENS = (1, 24, 72)
 
 
 class Host(Platform):
-    backends = ("torch", "triton")
+    backends = ("cpu", "torch", "triton")
     profiles = {"cpu": INTERPRETER}  # noqa: RUF012
     surveyed = (("olmoe", "bf16"), ("olmoe", "mxfp4"), ("olmoe", "Q4_K")), (1, 4, 16)
     patch_groups = ("host", "weights")
@@ -24,6 +25,9 @@ class Host(Platform):
     @classmethod
     def drives(cls, profile: AnyProfile) -> bool:
         return isinstance(profile, Profile) and profile.interpreted
+
+    def choose_backend(self, setting: str) -> str:
+        return library.best_backend() if setting == "auto" else super().choose_backend(setting)
 
     def trial_sizes(self, first: int, last: int, most_tokens: int = ANY_COUNT) -> list[int]:
         return [tokens for tokens in TRIAL_TOKENS if first <= tokens <= last] or [first]

@@ -99,6 +99,10 @@ def parser() -> argparse.ArgumentParser:
         "--memory", type=_count, metavar="GIB", help="the card's, where its name does not tell"
     )
 
+    explain.add_argument(
+        "--host-memory", type=_count, default=0, metavar="GIB", help="free for offloading; default: enough"
+    )
+
     check = verb("check", "run a model's MoE layer with random weights on this device, against the reference")
     check.add_argument("model", help=SHAPE_HELP)
     for sub in (explain, check):

@@ -26,10 +26,10 @@ HEADER = ("model", "format", "tokens", "routing", "", "µs", "range", "x plugin"
 
 def run(options: argparse.Namespace) -> int:
     device = this_device()
-    if device.type == "cpu" and options.backend != "torch":
+    if device.type == "cpu" and options.backend not in ("cpu", "torch"):
         raise ValueError(
             "there is no accelerator here, and a time in Triton's interpreter is not a speed; "
-            "pass --backend torch to time this CPU, or run `vllm-moe audit`"
+            "pass --backend cpu to time this CPU, or run `vllm-moe audit`"
         )
     check_plot(options)
     platform, tokens = platform_on(device), options.tokens or TOKENS

@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     platform = platform_named(options.device) if options.device else platform_on(this_device())
     card_bytes, model = (options.memory or 0) << 30 or platform.card_bytes, Model(options.model, options)
     built = model.built(platform, options.format, card_bytes)
-    memory = memory_of(built, card_bytes, model.tp * model.dp)
+    memory = memory_of(built, card_bytes, model.tp * model.dp, platform)
     layers = [
         {"count": count, **_explain(layer, platform, options.tokens or TOKENS, path_for(memory))}
         for layer, count in Counter(built.layers).items()

@@ -69,7 +69,12 @@ def _inspect(question: Question, platform: Platform) -> Built:
     try:
         pooled = resident if resident.offloaded else Build(question, platform, offloaded=True)
         budget = pooled.budget(context)
-        offload.share_of(budget, runners_of(pooled.model), "auto")
+        runners, ranks = runners_of(pooled.model), question.tp * question.dp
+        if question.host_bytes and not (isinstance(share, float) and share < 1):
+            budget = offload.split(budget, runners, question.host_bytes, ranks)
+        offload.share_of(budget, runners, "auto")
+        if question.host_bytes:
+            offload.check_host_memory(ranks * budget.pooled, question.host_bytes, "the experts")
     except settings.PluginError as error:
         return built._replace(not_offloaded=str(error).partition(", but ")[2])
     return built._replace(layers=built.layers if share == 1 else pooled.layers, offloaded=budget)

@@ -69,6 +69,7 @@ class Model:
             redundant_experts=getattr(options, "eplb", None),
             aiter=getattr(options, "aiter", False),
             max_model_len=getattr(options, "max_model_len", None) or 0,
+            host_bytes=getattr(options, "host_memory", 0) << 30,
         )
 
 

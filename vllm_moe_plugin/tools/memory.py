@@ -4,13 +4,14 @@ import shlex
 from typing import Any
 
 from .. import settings
+from ..ops.backends.triton.cards import AMD_TARGETS, card_for
 from ..plan.memory import gib
 from ..plan.platform import Platform
 from .layers import Model
 from .question import DTYPES, Built
 
 
-def memory_of(built: Built, card_bytes: int, ranks: int) -> dict[str, Any] | None:
+def memory_of(built: Built, card_bytes: int, ranks: int, platform: Platform) -> dict[str, Any] | None:
     """For each rank."""
     if (budget := built.budget) is None:
         return None
@@ -26,8 +27,21 @@ def memory_of(built: Built, card_bytes: int, ranks: int) -> dict[str, Any] | Non
         "longest_context": built.longest_context,
         "fits": budget.fits,
         "resident_share": 1.0 if budget.fits else share,
-        "host_bytes": (built.offloaded or budget).experts * ranks,
+        "host_bytes": (built.offloaded or budget).pooled * ranks,
+        "whole_layers": built.offloaded.whole if built.offloaded else 0,
+        "modelled_tokens_per_second": _modelled(built, share, platform),
     }
+
+
+def _modelled(built: Built, share: float, platform: Platform) -> list[dict[str, float]]:
+    """If routes were even, the hit rate would be the share. Real ones do better."""
+    record = next(filter(None, (layer.record for layer in built.layers)), None)
+    if not (built.offloaded and record and platform.profile.arch in AMD_TARGETS):
+        return []
+    speed, shape = 1e12 * card_for(platform.profile.arch).terabytes_per_second, record.shape
+    layer = shape.top_k / shape.id_count, shape.top_k, speed
+    rates = [share, *(rate for rate in (0.6, 0.8) if rate > share)]
+    return [{"hit_rate": rate, **built.offloaded.tokens_per_second(rate, *layer)} for rate in rates]
 
 
 def path_for(memory: dict[str, Any] | None) -> str:
@@ -60,6 +74,18 @@ def memory_lines(memory: dict[str, Any], built: Built) -> list[tuple[str, str]]:
     if built.offloaded:
         pool = f"about {min(1, built.offloaded.share):.1%} of the experts fit, and all take {size['host']}"
         lines.append(("offloaded", f"{pool} of host memory"))
+        if whole := built.offloaded.whole:
+            lines.append(
+                ("on the card alone", f"{whole} more layers, of {len(built.layers)}, with no host copy")
+            )
+        lines += [
+            (
+                f"modelled, at {each['hit_rate']:.0%} hits",
+                f"{each['copy']:.0f} tokens a second over PCIe 4, "
+                f"or {each['cpu']:.0f} with {settings.MISSES}=cpu",
+            )
+            for each in memory["modelled_tokens_per_second"]
+        ]
     elif not memory["fits"]:
         way_out = f"use more ranks or a smaller format; {settings.RESIDENT} cannot help"
         lines.append(("to serve it", f"{way_out}: {built.not_offloaded}"))
@@ -78,6 +104,7 @@ def serve_command(model: Model, built: Built, platform: Platform) -> str | None:
         platform.needs: "=" in platform.needs,
         f"{settings.BACKEND}={settings.backend()}": settings.backend() != "auto",
         f"{settings.RESIDENT}={share}": share != 1,
+        f"{settings.MISSES}=cpu": share != 1 and settings.misses() == "cpu",
         "VLLM_ROCM_USE_AITER=1": options.aiter,
         f"vllm serve {shlex.quote(model.name.removesuffix('/config.json'))}": True,
         "--plugins moe": "--plugins" in platform.needs,

@@ -45,4 +45,5 @@ class Question(NamedTuple):
     redundant_experts: int | None  # None without EPLB
     aiter: bool
     max_model_len: int
+    host_bytes: int  # free for the experts; 0 if it is not known
     text_only: bool = False

@@ -28,7 +28,7 @@ from .fast_path import AdoptedLayer
 from .features import ON_THE_CPU, RUNNERS, Way, dispatches, obstacle
 from .gate import GateSite
 from .methods import method_of
-from .offload import pool_of
+from .offload import pool_of, race_misses
 from .report import REPORT, Report
 from .upstream import Upstream
 
@@ -103,8 +103,11 @@ def _adopt(
     _mark_compile_cache(model, vllm_config, plans)
     seconds = time.monotonic() - start if guard.trials else None
     vars(model)[REPORT] = Report(plans, backend, platform.profile.name, seconds, draft)
-    if pool := pool_of(model):  # the guard's random tokens say nothing of real ones
-        pool.clear()
+    if pool := pool_of(model):
+        if pool.mailbox:
+            pooled = [each._moe_plugin.kernels for each in sites if each._moe_plugin.kernels.record.offloaded]
+            race_misses(pool, pooled, platform.can_time())
+        pool.clear()  # the trials' random tokens say nothing of real ones
         pool.forget_counts()
 
 

@@ -56,8 +56,7 @@ def budget_of(
         card=int(card_bytes * utilisation),
         other_weights=unbuilt + sum(each.nbytes for each in others if id(each) not in tables),
         working=context + FIXED_WORKING_BYTES + row * scheduler.max_num_batched_tokens + logits,
-        experts=sum(layers),
-        largest_layer=max(layers, default=0),
+        layers=tuple(layers),
     )
 
 

@@ -9,6 +9,7 @@ import functools
 import gc
 import socket
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -21,7 +22,10 @@ from vllm.utils import cpu_resource_utils, torch_utils
 
 from ... import settings
 from ...ops.checks import Unsupported
+from ...ops.measure import misses
 from ...ops.offload import Pool
+from ...ops.offload.mailbox import worker_threads
+from ...plan.layer import PreparedLayer
 from ...plan.memory import Budget, gib
 from ...plan.platform import Platform
 from ...runners import at_home
@@ -160,25 +164,33 @@ class Loading:
                 if isinstance(module, TorchCompileWithNoGuardsWrapper):
                     module.cleanup()  # or its bytecode hook would hold this build
             raise _Fits
-        self.share = share_of(budget, runners, settings.resident())
         integrated = self.device.type == "cuda" and bool(
             torch.cuda.get_device_properties(self.device).is_integrated
         )
-        needed = sum(each.host_bytes(self.share, integrated) for name, each in ranks if name == host)
-        if needed > free:
-            what = "the experts and the card, which shares it," if integrated else "the experts"
-            raise refusal(
-                f"{what} need {gib(needed)} of host memory, and {gib(free)} is free; "
-                "free some, or use a smaller format"
-            )
-        for tables in self.tables.values():
+        here = [each for name, each in ranks if name == host]
+        if settings.resident() == "auto":  # a share that the user gave is of all the layers
+            self.budget = budget = split(budget, runners, free, len(here), integrated)
+        self.share, self.ranks_here = share_of(budget, runners, settings.resident()), len(here)
+        needed = sum(replace(each, whole=budget.whole).host_bytes(self.share, integrated) for each in here)
+        check_host_memory(
+            needed, free, "the experts and the card, which shares it," if integrated else "the experts"
+        )
+        for layer in list(sizes)[: budget.whole]:
+            del layer.home_of_tables
+        for layer, tables in self.tables.items():
             for table in tables:
-                table.data = self.in_host_memory(_first(table).cpu().expand(table.shape).contiguous())
+                if hasattr(layer, "home_of_tables"):
+                    table.data = self.in_host_memory(_first(table).cpu().expand(table.shape).contiguous())
+                else:
+                    table.data = table.data.contiguous()
 
     def finish(self, model: Any) -> Any:
         if self.budget is None:
             raise refusal("this loader does not show the plugin its model; use the model's safetensors")
-        runners, layers = runners_of(model), []
+        runners, layers = (
+            [each for each in runners_of(model) if hasattr(each.routed_experts, "home_of_tables")],
+            [],
+        )
         for runner in runners:
             try:
                 layers.append(experts_of(runner.routed_experts))
@@ -204,14 +216,33 @@ class Loading:
                 pool.entries,
                 pool.total,
                 gib(pool.nbytes),
-                gib(self.budget.experts),
+                gib(self.budget.pooled),
             ),
         )
+        if self.budget.whole:
+            settings.logger.info("moe plugin: %d more layers are on the card alone", self.budget.whole)
+        if settings.misses() == "cpu":
+            try:
+                pool.compute_misses_on_cpu(worker_threads(self.ranks_here)).most_tokens = 0  # until its race
+            except Unsupported as error:
+                settings.logger.warning("moe plugin: misses are copied, because %s", error)
         return model
 
 
+def split(budget: Budget, runners: list[Any], free: int, ranks: int, integrated: bool = False) -> Budget:
+    config = runners[0].moe_config
+    least = min(1.0, config.experts_per_token / config.num_experts)  # or the pool could not hold one token's
+    return budget.within(free, ranks, least, integrated)
+
+
+def check_host_memory(needed: int, free: int, what: str) -> None:
+    if needed > free:
+        way_out = "free some, or use a smaller format"
+        raise refusal(f"{what} need {gib(needed)} of host memory, and {gib(free)} is free; {way_out}")
+
+
 def share_of(budget: Budget, runners: list[Any], asked: float | str) -> float:
-    total = sum(each.moe_config.num_local_experts for each in runners)
+    total = sum(each.moe_config.num_local_experts for each in runners[budget.whole :])
     chosen = runners[0].moe_config.experts_per_token
     share = min(1.0, budget.share) if isinstance(asked, str) else asked
     if budget.share * total < chosen:
@@ -224,6 +255,24 @@ def share_of(budget: Budget, runners: list[Any], asked: float | str) -> float:
             f"use at least {chosen / total:.2g}"
         )
     return share
+
+
+def race_misses(pool: Pool, layers: list[PreparedLayer], timed: bool) -> None:
+    assert pool.mailbox is not None
+    if any(each.plan.backend != "triton" for each in layers):
+        raise PluginError(f"moe plugin: {settings.MISSES} is cpu, which needs the triton back end; drop one")
+    outcome = misses.race(
+        pool, pool.mailbox, [(each.run_experts, each.record.shape) for each in layers], timed
+    )
+    if outcome.most_tokens:
+        settings.logger.info(
+            "moe plugin: the CPU computes the misses of up to %d tokens, on %d threads: %s",
+            *(outcome.most_tokens, pool.mailbox.threads, outcome.account),
+        )
+    else:
+        settings.logger.warning("moe plugin: misses are copied: %s", outcome.account)
+        pool.mailbox.stop()
+        pool.mailbox = None
 
 
 def pool_of(model: torch.nn.Module) -> Pool | None:

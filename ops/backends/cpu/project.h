@@ -1,0 +1,73 @@
+// Some rows of one expert's matrix, times the tokens that chose it.
+#pragma once
+#include "ggml_rows.h"
+
+enum { FEW_TOKENS = 2 };  // up to this many, decoding a row again costs less than storing it
+
+typedef struct {
+    const float *input;  // padded, and in the order of the table's pieces
+    float *output;       // one for each row
+    float factor;        // applied before the bias
+} Slot;
+
+INLINE int padded(int columns) { return (columns + PIECE - 1) / PIECE * PIECE; }
+
+// Floats that one thread needs.
+INLINE int scratch_size(const Table *table) { return (TILE_ROWS + 1) * padded(table->columns); }
+
+INLINE void any_row(Format format, const Table *table, int expert, int row, float *scratch, Sink *sink) {
+    if (format < Q4_0) plain_row(format, table, expert, row, scratch, sink);
+    else ggml_row(format, table, expert, row, sink);
+}
+
+// The product with `input`; or with none, the row's values are stored in `output`.
+typedef float Row(const Table *table, int expert, int row, float *scratch, const float *input, float *output);
+
+#define DEFINE_ROW(name) \
+    static float row_##name(const Table *table, int expert, int row, float *scratch, const float *input, \
+                            float *output) { \
+        if (!input) return any_row(name, table, expert, row, scratch, &(Sink){.output = output}), 0; \
+        Sink sink = {.input = input}; \
+        any_row(name, table, expert, row, scratch, &sink); \
+        return total(add(add(sink.sums[0], sink.sums[1]), add(sink.sums[2], sink.sums[3]))); \
+    }
+#define ROW_NAME(name) row_##name,
+EACH_FORMAT(DEFINE_ROW)
+static Row *const ROWS[] = {EACH_FORMAT(ROW_NAME)};
+
+// Decoded rows times tokens. Where either runs short, the last is computed again.
+static void multiply_tile(const float *rows, int width, int first, int row_count, const Slot *slots, int count) {
+    Vector sums[TILE_ROWS][TILE_TOKENS] = {0};
+    const float *weights[TILE_ROWS], *inputs[TILE_TOKENS];
+    for (int r = 0; r < TILE_ROWS; r++) weights[r] = rows + (r < row_count ? r : row_count - 1) * width;
+    for (int t = 0; t < TILE_TOKENS; t++) inputs[t] = slots[t < count ? t : count - 1].input;
+    for (int k = 0; k < width; k += 16)
+        for (int r = 0; r < TILE_ROWS; r++)
+            for (int t = 0; t < TILE_TOKENS; t++)
+                sums[r][t] = multiply_add(load(weights[r] + k), load(inputs[t] + k), sums[r][t]);
+    for (int r = 0; r < TILE_ROWS; r++)
+        for (int t = 0; t < TILE_TOKENS; t++)
+            if (r < row_count && t < count) slots[t].output[first + r] = total(sums[r][t]);
+}
+
+static void project(const Table *table, int expert, int first, int end, const Slot *slots, int count,
+                    float *scratch) {
+    Row *const row = ROWS[table->format];
+    const int width = padded(table->columns);
+    if (count <= FEW_TOKENS) {
+        for (int r = first; r < end; r++)
+            for (int t = 0; t < count; t++) slots[t].output[r] = row(table, expert, r, scratch, slots[t].input, NULL);
+    } else {
+        for (int start = first; start < end; start += TILE_ROWS) {
+            const int rows = end - start < TILE_ROWS ? end - start : TILE_ROWS;
+            for (int r = 0; r < rows; r++) row(table, expert, start + r, scratch, NULL, scratch + (r + 1) * width);
+            for (int t = 0; t < count; t += TILE_TOKENS)
+                multiply_tile(scratch + width, width, start, rows, slots + t, count - t);
+        }
+    }
+    for (int r = first; r < end; r++) {
+        const float scale = table->gain * (table->row_scale.data ? element(&table->row_scale, expert, r, 0) : 1);
+        const float bias = table->bias.data ? element(&table->bias, expert, r, 0) : 0;
+        for (int t = 0; t < count; t++) slots[t].output[r] = slots[t].output[r] * scale * slots[t].factor + bias;
+    }
+}

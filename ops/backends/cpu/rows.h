@@ -1,0 +1,120 @@
+// One row of a matrix, decoded 32 values at a time. Each piece is multiplied by a token, or stored.
+#pragma once
+#include "views.h"
+
+enum { PIECE = 32, PREFETCH_BYTES = 2048 };
+
+#define FP4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  // doubled
+
+typedef struct {
+    const float *input;  // or NULL
+    float *output;
+    Vector sums[4];
+} Sink;
+
+// The sums take turns, so that none waits for its last addition.
+INLINE void emit(Sink *sink, Piece piece) {
+    if (!sink->input) {
+        store(sink->output, piece.first), store(sink->output + 16, piece.second);
+        sink->output += PIECE;
+        return;
+    }
+    Vector first = multiply_add(piece.first, load(sink->input), sink->sums[0]);
+    Vector second = multiply_add(piece.second, load(sink->input + 16), sink->sums[1]);
+    sink->sums[0] = sink->sums[2], sink->sums[1] = sink->sums[3];
+    sink->sums[2] = first, sink->sums[3] = second;
+    sink->input += PIECE;
+}
+
+INLINE void prefetch(const uint8_t *at, int bytes) {
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(at + i + PREFETCH_BYTES);
+}
+
+INLINE Piece scaled(Piece piece, Vector scale) {
+    return (Piece){times(piece.first, scale), times(piece.second, scale)};
+}
+
+// 32 signed bytes. Each half has a scale and an offset, `step` floats apart.
+INLINE Piece from_bytes(__m256i codes, const float *scale, const float *offset, int step) {
+    Vector first = from_int8(_mm256_castsi256_si128(codes)), second = from_int8(_mm256_extracti128_si256(codes, 1));
+    if (!offset) return (Piece){times(first, splat(scale[0])), times(second, splat(scale[step]))};
+    return (Piece){
+        multiply_add(first, splat(scale[0]), splat(offset[0])),
+        multiply_add(second, splat(scale[step]), splat(offset[step])),
+    };
+}
+
+// Whether a piece has its even columns first. The tokens are then put in that order too.
+INLINE int evens_first(Format format) {
+    return format == BF16 || format == INT4 || format == MX || format == NVFP4;
+}
+
+INLINE int bits_of(Format format) {
+    return format == F32 ? 32 : format <= BF16 ? 16 : evens_first(format) ? 4 : 8;
+}
+
+INLINE Piece piece_at(Format format, const uint8_t *at, const float *scale, const float *offset, int is_signed) {
+    switch (format) {
+    case F32: return (Piece){load(at), load(at + 64)};
+    case F16: return (Piece){from_float16(load32(at)), from_float16(load32(at + 32))};
+    case BF16: return from_bfloat16(at);
+    case FP8: return (Piece){from_e4m3(at), from_e4m3(at + 16)};
+    case FP8_BLOCKS: return scaled((Piece){from_e4m3(at), from_e4m3(at + 16)}, splat(*scale));
+    case INT4: return from_nibbles(at, INT4_LEVELS, splat(*scale), offset);
+    case INT8: return from_bytes(load32(at) ^ _mm256_set1_epi8(is_signed ? 0 : -128), scale, offset, 0);
+    case MX: return from_nibbles(at, FP4_LEVELS, splat(*scale), NULL);
+    default: return scaled(from_nibbles(at, FP4_LEVELS, splat(1), NULL), halves(scale[0], scale[1]));
+    }
+}
+
+// What to add to code * scale, for each group of an integer row. INT8's codes are read less 128.
+INLINE void offsets_of(const Table *table, int bits, int expert, int row, int count, const float *scales,
+                       float *restrict out) {
+    const View *zero = &table->zero;
+    if (!zero->data) {
+        for (int i = 0; i < count; i++) out[i] = bits == 4 ? -8 * scales[i] : 0;
+        return;
+    }
+    const int place = row % zero->rows_each * bits, mask = (1 << bits) - 1;
+    const uint8_t *at = row_of(zero, expert, row) + place / 8;
+    const int64_t stride = zero->column;
+    for (int i = 0; i < count; i++)
+        out[i] = ((bits == 8 ? 128 : 0) - (at[i * stride] >> place % 8 & mask)) * scales[i];
+}
+
+// `scratch` has room for two floats for each 16 columns, and two more.
+INLINE void plain_row(Format format, const Table *table, int expert, int row, float *scratch, Sink *sink) {
+    const int columns = table->columns, bytes = bits_of(format) * PIECE / 8, is_signed = table->is_signed;
+    const int group = format == MX ? 32 : format == NVFP4 ? 16 : table->group;
+    const int groups = format <= FP8 ? 0 : (columns + group - 1) / group;
+    float *scale = scratch, *offset = scratch + groups + 1;
+    if (groups) widen(&table->scale, expert, row, groups, scale), scale[groups] = 0;
+    if (format == INT4 || format == INT8) offsets_of(table, bits_of(format), expert, row, groups, scale, offset);
+
+    const uint8_t *at = row_of(&table->codes, expert, row);
+    int left = columns / PIECE;
+    if (format <= FP8 || group <= PIECE) {
+#pragma GCC unroll 2
+        for (; left; left--, at += bytes) {
+            prefetch(at, bytes);
+            emit(sink, piece_at(format, at, scale, offset, is_signed));
+            if (groups) scale += format == NVFP4 ? 2 : 1, offset++;
+        }
+    } else {
+        for (const int each = (group + PIECE - 1) / PIECE; left; scale++, offset++) {
+            const int count = each < left ? each : left;
+#pragma GCC unroll 2
+            for (int i = 0; i < count; i++, at += bytes) {
+                prefetch(at, bytes);
+                emit(sink, piece_at(format, at, scale, offset, is_signed));
+            }
+            left -= count;
+        }
+    }
+    if (columns % PIECE) {  // the tokens are padded with zeros
+        const int last = groups ? groups - 1 : 0;
+        uint8_t tail[4 * PIECE] = {0};
+        memcpy(tail, at, columns % PIECE * bits_of(format) / 8);
+        emit(sink, piece_at(format, tail, scratch + last, scratch + groups + 1 + last, is_signed));
+    }
+}

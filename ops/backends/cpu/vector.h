@@ -1,0 +1,118 @@
+// Sixteen floats, in one AVX-512 register or two of AVX2. Nothing else depends on which.
+#pragma once
+#include <immintrin.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define INT4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+
+INLINE __m128i load16(const void *at) { return _mm_loadu_si128(at); }
+INLINE __m256i load32(const void *at) { return _mm256_loadu_si256(at); }
+
+#ifdef __AVX512F__
+
+enum { TILE_ROWS = 4, TILE_TOKENS = 4 };  // as many sums as leave registers for their operands
+typedef __m512 Vector;
+typedef struct { Vector first, second; } Piece;
+
+INLINE Vector splat(float value) { return _mm512_set1_ps(value); }
+INLINE Vector halves(float low, float high) { return _mm512_mask_mov_ps(splat(low), 0xFF00, splat(high)); }
+INLINE Vector load(const void *at) { return _mm512_loadu_ps(at); }
+INLINE void store(float *at, Vector v) { _mm512_storeu_ps(at, v); }
+INLINE Vector add(Vector a, Vector b) { return a + b; }
+INLINE Vector times(Vector a, Vector b) { return a * b; }
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE float total(Vector v) { return _mm512_reduce_add_ps(v); }
+INLINE Vector from_int8(__m128i bytes) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes)); }
+INLINE Vector from_float16(__m256i halves) { return _mm512_cvtph_ps(halves); }
+
+// The even columns of 32, then the odd.
+INLINE Piece from_bfloat16(const void *at) {
+    __m512i pairs = _mm512_loadu_si512(at);
+    return (Piece){(Vector)_mm512_slli_epi32(pairs, 16), (Vector)(pairs & _mm512_set1_epi32(~0xFFFF))};
+}
+
+// The low nibbles of 16 bytes, then the high. Each is levels[nibble] * scale + offset.
+INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const float *offset) {
+    Vector table = times(from_int8(levels), scale);
+    if (offset) table = multiply_add(from_int8(levels), scale, splat(*offset));
+    __m512i bytes = _mm512_cvtepu8_epi32(load16(at));
+    return (Piece){_mm512_permutexvar_ps(bytes, table), _mm512_permutexvar_ps(_mm512_srli_epi32(bytes, 4), table)};
+}
+
+// The low or the high nibbles of 32 bytes. Each is nibble * scale + offset.
+INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) {
+    Piece first = from_nibbles(at, INT4_LEVELS, splat(scale), &offset);
+    Piece second = from_nibbles(at + 16, INT4_LEVELS, splat(scale), &offset);
+    return high ? (Piece){first.second, second.second} : (Piece){first.first, second.first};
+}
+
+#else
+
+enum { TILE_ROWS = 2, TILE_TOKENS = 3 };
+typedef struct { __m256 low, high; } Vector;
+typedef struct { Vector first, second; } Piece;
+
+INLINE Vector halves(float low, float high) { return (Vector){_mm256_set1_ps(low), _mm256_set1_ps(high)}; }
+INLINE Vector splat(float value) { return halves(value, value); }
+INLINE Vector load(const void *at) { return (Vector){(__m256)load32(at), (__m256)load32((const char *)at + 32)}; }
+INLINE void store(float *at, Vector v) { _mm256_storeu_ps(at, v.low), _mm256_storeu_ps(at + 8, v.high); }
+INLINE Vector add(Vector a, Vector b) { return (Vector){a.low + b.low, a.high + b.high}; }
+INLINE Vector times(Vector a, Vector b) { return (Vector){a.low * b.low, a.high * b.high}; }
+
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+    return (Vector){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+
+INLINE float total(Vector v) {
+    __m256 eight = v.low + v.high;
+    __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+INLINE Vector from_int8(__m128i bytes) {
+    __m256i low = _mm256_cvtepi8_epi32(bytes), high = _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8));
+    return (Vector){_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)};
+}
+
+INLINE Vector from_float16(__m256i halves) {
+    __m128i low = _mm256_castsi256_si128(halves), high = _mm256_extracti128_si256(halves, 1);
+    return (Vector){_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)};
+}
+
+INLINE Piece from_bfloat16(const void *at) {
+    __m256i low = load32(at), high = load32((const char *)at + 32), mask = _mm256_set1_epi32(~0xFFFF);
+    return (Piece){
+        {(__m256)_mm256_slli_epi32(low, 16), (__m256)_mm256_slli_epi32(high, 16)},
+        {(__m256)(low & mask), (__m256)(high & mask)},
+    };
+}
+
+INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const float *offset) {
+    __m128i bytes = load16(at), mask = _mm_set1_epi8(15);
+    Vector low = from_int8(_mm_shuffle_epi8(levels, bytes & mask));
+    Vector high = from_int8(_mm_shuffle_epi8(levels, _mm_srli_epi16(bytes, 4) & mask));
+    if (!offset) return (Piece){times(low, scale), times(high, scale)};
+    return (Piece){multiply_add(low, scale, splat(*offset)), multiply_add(high, scale, splat(*offset))};
+}
+
+// A high nibble is left where it is, and its scale makes up for that.
+INLINE __m256 eight_nibbles(const uint8_t *at, int high) {
+    __m256i bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)at));
+    return _mm256_cvtepi32_ps(bytes & _mm256_set1_epi32(high ? 0xF0 : 15));
+}
+
+INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) {
+    Vector first = {eight_nibbles(at, high), eight_nibbles(at + 8, high)};
+    Vector second = {eight_nibbles(at + 16, high), eight_nibbles(at + 24, high)};
+    Vector step = times(splat(scale), splat(high ? 0.0625f : 1));
+    return (Piece){multiply_add(first, step, splat(offset)), multiply_add(second, step, splat(offset))};
+}
+
+#endif
+
+// A value 256 times too small: the bits of an e4m3 are those of a float16, less the exponent's highest.
+INLINE Vector from_e4m3(const void *at) {
+    return from_float16(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load16(at)), 7) & _mm256_set1_epi16(~0x4000));
+}
