@@ -85,7 +85,7 @@ def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
     for name in HOST_ENVIRONMENT:
         monkeypatch.delenv(name)  # a user sets VLLM_MOE_PLUGIN_HOST alone
     said = run("env/bin/python", "script.py", cwd=tmp_path)
-    assert "moe plugin: 2/2 layers on torch" in said and f"tokens {greedy_tokens(model)[0]}" in said
+    assert "moe plugin: 2/2 layers on cpu" in said and f"tokens {greedy_tokens(model)[0]}" in said
     for line in (ROOT / "README.md").read_text().splitlines():
         if line.startswith("vllm-moe "):
             assert "fast path" in run("sh", "-c", f"env/bin/{line}", cwd=tmp_path)

@@ -35,7 +35,7 @@ def compact(experts: Experts) -> Experts:
     def own(table: torch.Tensor) -> torch.Tensor:
         if _row_bytes(table) <= 2 * table[0].nbytes:
             return table
-        by_columns = table.dim() == 3 and table.stride(1) < table.stride(2)  # a BLAS sums in another order
+        by_columns = table.dim() == 3 and table.stride(1) == 1  # a BLAS sums in another order
         return table.mT.contiguous().mT if by_columns else table.contiguous()
 
     up, down = (weight.with_tables(own) for weight in experts.matrices)

@@ -1,6 +1,7 @@
 """The `cpu` back end beside a plain read of memory, and beside ggml's own kernels, with the same threads.
 
-python -m tests.benchmarks.cpu_speed [FOLDER]. FOLDER has llama.cpp's `lib` and `include`.
+python -m tests.benchmarks.cpu_speed [FOLDER]. FOLDER has `lib` and `include` of a ggml that was built
+for this CPU.
 ATEN_CPU_CAPABILITY=avx2 times the AVX2 kernels.
 """
 
@@ -9,6 +10,7 @@ import functools
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +22,7 @@ from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Prepared
 from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.ops.measure.samples import Sampler, in_format
 from vllm_moe_plugin.ops.measure.timing import time_side_by_side
-from vllm_moe_plugin.ops.spec import Shape, Work
+from vllm_moe_plugin.ops.spec import Experts, Shape, Work
 
 SHAPE, CPU, THREADS = Shape(128, 2048, 768, 8), torch.device("cpu"), torch.get_num_threads()  # Qwen3-30B-A3B
 FORMATS = "bf16", "fp8", "fp8_block128", "int8", "int4", "mxfp4", "nvfp4", "MXFP4", "Q4_K", "Q6_K", "Q8_0"
@@ -60,29 +62,30 @@ def in_ggml(ggml, experts, format, x, weights, ids):
     return lambda: (ggml.compute(ctypes.c_void_p(graph)), out)[1]
 
 
-def main(llama_cpp=None):
+def main(ggml_folder=None):
     read, table = (
         built("plain_read", "-fopenmp").plain_read,
         Table("Format", "Tokens", "µs", "Beside", "µs", "Ratio"),
     )
-    if llama_cpp:
-        linking = f"-I{llama_cpp}/include", f"-L{llama_cpp}/lib", f"-Wl,-rpath,{llama_cpp}/lib"
+    if ggml_folder:
+        linking = f"-I{ggml_folder}/include", f"-L{ggml_folder}/lib", f"-Wl,-rpath,{ggml_folder}/lib"
         ggml = built("ggml_layer", *linking, "-lggml", "-lggml-base")
         ggml.layer.restype = ctypes.c_void_p
-        ggml.start(f"{llama_cpp}/bin".encode(), THREADS)
+        ggml.start(THREADS)
 
     def compare(format, tokens, ours, name, theirs):
         first, second = (each.median_us for each in time_side_by_side([ours, theirs], CPU, samples=15))
         table.add_row(format, str(tokens), f"{first:.0f}", name, f"{second:.0f}", f"{second / first:.2f}")
 
     for format in FORMATS:
-        experts = Sampler("cpu").experts(in_format(SHAPE, format, None))
+        few = Sampler("cpu").experts(in_format(replace(SHAPE, experts=8), format, None))
+        experts = Experts(*(each.with_tables(lambda table: torch.cat([table] * 16)) for each in few.matrices))
         run = Prepared(experts, Plan.of(BACKENDS["cpu"], Work.of(experts, 8, torch.float32), None))
         size, reads, _memory = reading(experts, read)
         compare(
             format, 1, [functools.partial(run, *each) for each in batches(1)], f"read {size >> 20} MiB", reads
         )
-        for tokens in (1, 2, 4) if llama_cpp and format in GGML_TYPES else ():
+        for tokens in (1, 2, 4) if ggml_folder and format in GGML_TYPES else ():
             given = batches(tokens)
             theirs = [in_ggml(ggml, experts, format, *each) for each in given]
             assert row_error(theirs[0](), run(*given[0])) < 0.05  # it rounds the tokens to 8 bits

@@ -1,11 +1,10 @@
-// A layer's experts as a graph of ggml's, on the CPU back end that llama.cpp would pick.
+// A layer's experts as a graph of ggml's, on its CPU back end.
 #include <ggml-backend.h>
 #include <ggml.h>
 
 static ggml_backend_t backend;
 
-void start(const char *folder, int threads) {
-    ggml_backend_load_all_from_path(folder);
+void start(int threads) {
     backend = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
     ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(backend));
     ((ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads"))(

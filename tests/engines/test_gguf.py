@@ -47,4 +47,4 @@ def test_two_ranks(flags, tmp_path):
         twin := tiny("gpt_oss", intermediate_size=64), tmp_path / "model.gguf", types_for("gpt_oss")
     )
     tokens, log = served_tokens(tmp_path, path, "--plugins=moe", *flags)
-    assert tokens == greedy_tokens(twin) and log.count("2/2 layers on torch") == 2
+    assert tokens == greedy_tokens(twin) and log.count("2/2 layers on cpu") == 2

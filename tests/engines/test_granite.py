@@ -109,6 +109,6 @@ def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
     print(
         f"{preset} {sorted(kinds)}: {answer['text']!r}; perplexity {ours:.4f}, and {theirs:.4f} in llama.cpp"
     )
-    assert "moe plugin: 24/24 layers on torch" in log.read_text()
+    assert "moe plugin: 24/24 layers on cpu" in log.read_text()
     assert answer["text"] == tokenizer.decode(their_answer) == " Paris"
     assert abs(ours / theirs - 1) < 0.02

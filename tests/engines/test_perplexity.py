@@ -57,7 +57,7 @@ def test_vllm_equals_transformers_on_the_same_weights(granite, passages, produce
         time_limit=3000,
     )
     print(f"{producer}: vLLM {math.exp(scored['loss']):.4f}, transformers {expected:.4f}")
-    assert "moe plugin: 24/24 layers on torch" in log and tokenizer.decode(answer["tokens"][0]).startswith(
+    assert "moe plugin: 24/24 layers on cpu" in log and tokenizer.decode(answer["tokens"][0]).startswith(
         " Par"
     )
     assert abs(math.exp(scored["loss"]) / expected - 1) < 0.005

@@ -37,7 +37,8 @@ def layers_by_engine(ask, name="vllm_moe_layers"):
 @pytest.mark.parametrize("producer", [None, "CT MXFP4"])
 def test_data_parallel_ranks_give_the_single_rank_tokens(producer, flags, tmp_path):
     model = save_qwen(tmp_path, producer)
-    flags = "-dp=2", "--plugins=moe", "--dtype=bfloat16", *flags
+    # In bf16, one rank too breaks a near tie of the 4-bit model the other way.
+    flags = "-dp=2", "--plugins=moe", f"--dtype={'float16' if producer else 'bfloat16'}", *flags
     with vllm_serve(log := tmp_path / "log", tmp_path, *flags, backend="triton") as ask:
         assert completed(ask) == greedy_tokens(model)
         assert layers_by_engine(ask) == {"0": 2, "1": 2}

@@ -41,9 +41,9 @@ def test_serve_with_the_flag_and_read_the_metrics(ranks, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "flags", "line"),
     [
-        ("deepseek_v3", ["-tp=2", "--plugins=moe"], "2/2 layers on torch"),
-        ("qwen2_moe", ["-tp=2", "--enable-expert-parallel"], "2/2 layers on torch"),
-        ("mixtral", ["-tp=2", "--worker-cls=tests.engines.broken_rank.Worker"], "0/2 layers on torch"),
+        ("deepseek_v3", ["-tp=2", "--plugins=moe"], "2/2 layers on cpu"),
+        ("qwen2_moe", ["-tp=2", "--enable-expert-parallel"], "2/2 layers on cpu"),
+        ("mixtral", ["-tp=2", "--worker-cls=tests.engines.broken_rank.Worker"], "0/2 layers on cpu"),
     ],
     ids=["tp", "tp and ep", "one rank's kernel is wrong"],
 )

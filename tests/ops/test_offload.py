@@ -18,10 +18,10 @@ from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.backends.triton import launch
 from vllm_moe_plugin.ops.formats import FORMATS
 from vllm_moe_plugin.ops.measure.samples import with_static_scales
-from vllm_moe_plugin.ops.offload import Pool, policy
+from vllm_moe_plugin.ops.offload import Pool, transfer
 from vllm_moe_plugin.ops.spec import Work
 
-BOTH = pytest.mark.parametrize("backend", ["torch", "triton"])
+BOTH = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 ON_TRITON_IN_CI = ("bf16", "fp8_block128", "int4", "nvfp4", "MXFP4", "IQ2_XS", "aiter_fp8")
 
 
@@ -217,7 +217,7 @@ def test_an_interrupted_call():
     cached, (call,), is_right = one_token_each(1)
     poisoned(cached.pool)
     with (
-        mock.patch.object(policy.Mover, "admit", side_effect=KeyboardInterrupt),
+        mock.patch.object(transfer.Mover, "admit", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         is_right(cached, call)

@@ -98,7 +98,7 @@ def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_wo
         Worker.load_model(worker)
     else:
         load()
-    assert "1/1 layers on torch" in log[1]
+    assert "1/1 layers on cpu" in log[1]
     assert list(dict.fromkeys(events)) == (["open", "closed", "timed"] if in_a_worker else [])
 
 

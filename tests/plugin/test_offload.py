@@ -19,6 +19,7 @@ from tests.real_vllm import config_for, load, runners_of
 from vllm_moe_plugin import patches, settings
 from vllm_moe_plugin.integrations.vllm import offload
 from vllm_moe_plugin.ops.backends.torch import cpu
+from vllm_moe_plugin.plan import memory
 from vllm_moe_plugin.runners import Host
 from vllm_moe_plugin.settings import RESIDENT, PluginError
 
@@ -229,3 +230,48 @@ def test_a_deep_sleep_and_new_weights(tmp_path, unpatched, monkeypatch):
     )
     assert_blocks_match(model, config, twin)
     patches.undo(["worker"])
+
+
+def test_when_host_memory_is_short_whole_layers_stay_on_the_card(saved, tmp_path, monkeypatch, log):
+    monkeypatch.setenv(RESIDENT, "auto")
+    with_room(monkeypatch, 7)
+    monkeypatch.setattr(offload, "_free_host_bytes", lambda: int(7.5 * LAYER_BYTES))  # a sixth stays free
+    with mock.patch.object(offload.Loading, "in_host_memory", side_effect=lambda table: table) as pinned:
+        model, config = load(tmp_path)
+    assert sum(call.args[0].nbytes for call in pinned.call_args_list) == 6 * LAYER_BYTES
+    assert [each._moe_plugin.kernels.record.offloaded for each in runners_of(model)] == [False] * 2 + [
+        True
+    ] * 6
+    assert offload.pool_of(model).nbytes == 5 * LAYER_BYTES and "2 more layers are on the card" in str(log)
+    assert_blocks_match(model, config, saved)
+
+
+def test_gpt_oss_120b_on_a_radeon_and_a_scale_model_of_it(cli, tmp_path, monkeypatch):
+    from transformers import GptOssConfig
+
+    sizes = dict(architectures=["GptOssForCausalLM"], quantization_config=dict(quant_method="mxfp4"))
+    GptOssConfig(**sizes).save_pretrained(tmp_path / "120b")  # its defaults are that model's
+    monkeypatch.setenv(RESIDENT, "auto")
+    flags = "--device", "RX 7900 XTX", "--host-memory", 64, "--max-model-len", 16384, "--json"
+    plan = cli("explain", tmp_path / "120b", *flags)["memory"]
+    assert plan["expert_bytes"] > 54 << 30 >= plan["host_bytes"] and plan["whole_layers"] == 2
+    assert all(each["cpu"] > 1.3 * each["copy"] for each in plan["modelled_tokens_per_second"][:2])
+
+    build("olmoe", num_hidden_layers=36).save_pretrained(tmp_path)
+    layer = plan["expert_bytes"] / 36
+    with_room(
+        monkeypatch, (plan["usable_bytes"] - plan["other_weight_bytes"] - plan["working_bytes"]) / layer
+    )
+    monkeypatch.setattr(offload, "_free_host_bytes", lambda: (64 << 30) / layer * LAYER_BYTES)
+    monkeypatch.setattr(memory, "HOST_RESERVE", memory.HOST_RESERVE / layer * LAYER_BYTES)
+    pool = offload.pool_of(load(tmp_path)[0])
+    assert len(pool.layers) == 34 and abs(pool.entries - plan["resident_share"] * pool.total) < 1
+
+
+def test_misses_on_the_cpu_need_a_pool_and_the_triton_back_end(saved, tmp_path, monkeypatch):
+    monkeypatch.setenv(settings.MISSES, "cpu")
+    with pytest.raises(PluginError, match="needs the triton back end"):
+        load(tmp_path)
+    monkeypatch.delenv(RESIDENT)
+    with pytest.raises(ValueError, match="nothing is offloaded"):
+        load(tmp_path)

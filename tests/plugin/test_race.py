@@ -127,7 +127,8 @@ def test_ranks_agree_and_a_restart_times_nothing(monkeypatch):
         "all_gather_object",
         lambda into, *_, **__: into.__setitem__(slice(None), [[each] for each in verdicts]),
     )
-    runner = types.SimpleNamespace(moe_config=types.SimpleNamespace(tp_size=2, ep_size=1))
+    sizes = dict(tp_size=2, ep_size=1, dp_size=1, pcp_size=1, is_sequence_parallel=False)
+    runner = types.SimpleNamespace(moe_config=types.SimpleNamespace(**sizes))
     agreed = [adopt._agree([own], [runner])[0] for own in verdicts]
     assert agreed[0] == agreed[1] and forms(agreed[0], 1, 8, 16, 32) == ["vector", "grouped", None, "grouped"]
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from transformers import Qwen3MoeConfig
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import all2all_utils
 
 from tests.producers import PRODUCERS
@@ -68,7 +69,8 @@ def loaded(producer, setting):
             )
         except (ValueError, NotImplementedError, AssertionError):
             return "refused"
-        decision, record, _ = planned(block.experts, Card(timed=False), "triton")
+        with set_current_vllm_config(block.config):
+            decision, record, _ = planned(block.experts, Card(timed=False), "triton")
     if record is None:
         return "refused" if decision.objection.no_fallback else decision.objection.reason
     return json.loads(json.dumps(record_json(record)))
@@ -84,6 +86,8 @@ def explained(folder, capsys, producer, target, setting):
     if producer != "bf16":
         lists = ("ignore", "ignored_layers", "exclude", "exclude_modules", "modules_to_not_convert")
         config["quantization_config"] = SCHEMES[producer] | dict.fromkeys(lists, DENSE)
+    if producer.startswith("GPTQ"):  # vLLM learns from the tensors what is plain, and there are none
+        config["quantization_config"]["dynamic"] = {"-:.*gate$": {}}
     (folder / "config.json").write_text(json.dumps(config))
     capsys.readouterr()
     main(["explain", str(folder), "--device", target, "--dtype", "bf16", "--json", *SETTINGS[setting][0]])

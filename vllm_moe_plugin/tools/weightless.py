@@ -106,7 +106,7 @@ def with_any_linear_kernel() -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     for module in [each for name, each in sys.modules.items() if name.startswith(QUANTISATION)]:
         for name in [each for each in vars(module) if each.endswith("_linear_kernel")]:
-            stack.enter_context(mock.patch.object(module, name))
+            stack.enter_context(mock.patch.object(module, name, return_value=mock.MagicMock(__name__=name)))
     return stack
 
 

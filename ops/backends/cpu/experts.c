@@ -5,7 +5,7 @@
 #include "activation.h"
 #include "project.h"
 
-enum { TASKS_PER_THREAD = 16, LEAST_TASK_ROWS = 16 };
+enum { TASKS_PER_THREAD = 8, LEAST_TASK_ROWS = 16 };
 
 typedef struct {
     const Layer *layer;

@@ -30,7 +30,7 @@ INLINE __m256i five_bits(const uint8_t *at) {
 }
 
 INLINE Piece small_block(Format format, const uint8_t *at) {
-    if (format == MXFP4) return from_nibbles(at + 1, FP4_LEVELS, splat(power_of_two(*at)), NULL);
+    if (format == MXFP4) return from_mxfp4(at + 1, *at);
     const float scale = half_at(at), offset = format == Q4_1 || format == Q5_1 ? half_at(at + 2) : 0;
     switch (format) {
     case Q4_0: return from_nibbles(at + 2, _mm_sub_epi8(INT4_LEVELS, _mm_set1_epi8(8)), splat(scale), NULL);
@@ -69,8 +69,6 @@ INLINE void block_scales(Format format, const uint8_t *at, float *out) {
         __m128 outer = _mm_cvtph_ps(_mm_cvtsi32_si128(bits_at(at, 4)));
         store(out, times(from_int8(all), halves(outer[0], -outer[1])));
     }
-    // Broadcasting from memory is free, where the compiler would shuffle registers.
-    __asm__("" : "+m"(*(float(*)[32])out));
 }
 
 // The `i`th piece of a block of 256.
@@ -92,20 +90,21 @@ INLINE Piece block_piece(Format format, const uint8_t *at, int i, const float *s
     }
 }
 
-INLINE void ggml_row(Format format, const Table *table, int expert, int row, Sink *sink) {
+INLINE void ggml_row(Format format, const Table *table, int expert, int row, float *scales, Sink *sink) {
     const uint8_t *at = row_of(&table->codes, expert, row);
     if (block_values(format) == PIECE) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int left = table->columns / PIECE; left; left--, at += block_bytes(format)) {
             prefetch(at, 1);
             emit(sink, small_block(format, at));
         }
         return;
     }
-    for (int left = table->columns / 256; left; left--, at += block_bytes(format)) {
-        _Alignas(64) float scales[32];
+    // All the scales first, so that they are broadcast from memory, which is free.
+    const int blocks = table->columns / 256;
+    for (int block = 0; block < blocks; block++) block_scales(format, at + block * block_bytes(format), scales + 32 * block);
+    for (int block = 0; block < blocks; block++, at += block_bytes(format), scales += 32) {
         prefetch(at, block_bytes(format));
-        block_scales(format, at, scales);
 #pragma GCC unroll 8
         for (int i = 0; i < 8; i++) emit(sink, block_piece(format, at, i, scales));
     }

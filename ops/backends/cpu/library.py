@@ -19,7 +19,7 @@ SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 # By torch's name for the CPU's instructions, which ATEN_CPU_CAPABILITY can lower.
 INSTRUCTIONS = {"AVX2": AVX2, "AVX512": (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")}
-FLAGS = ("-O3", "-fno-trapping-math", "-fopenmp")
+FLAGS = ("-O3", "-fno-trapping-math", "-march=haswell", "-mtune=icelake-server", "-fopenmp")
 
 
 @functools.cache

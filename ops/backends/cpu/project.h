@@ -16,24 +16,32 @@ INLINE int padded(int columns) { return (columns + PIECE - 1) / PIECE * PIECE; }
 INLINE int scratch_size(const Table *table) { return (TILE_ROWS + 1) * padded(table->columns); }
 
 INLINE void any_row(Format format, const Table *table, int expert, int row, float *scratch, Sink *sink) {
-    if (format < Q4_0) plain_row(format, table, expert, row, scratch, sink);
-    else ggml_row(format, table, expert, row, sink);
+    if (format == MX) mx_row(table, expert, row, sink);
+    else if (format < Q4_0) plain_row(format, table, expert, row, scratch, sink);
+    else ggml_row(format, table, expert, row, scratch, sink);
 }
 
-// The product with `input`; or with none, the row's values are stored in `output`.
-typedef float Row(const Table *table, int expert, int row, float *scratch, const float *input, float *output);
-
-#define DEFINE_ROW(name) \
-    static float row_##name(const Table *table, int expert, int row, float *scratch, const float *input, \
-                            float *output) { \
-        if (!input) return any_row(name, table, expert, row, scratch, &(Sink){.output = output}), 0; \
-        Sink sink = {.input = input}; \
-        any_row(name, table, expert, row, scratch, &sink); \
-        return total(add(add(sink.sums[0], sink.sums[1]), add(sink.sums[2], sink.sums[3]))); \
+// Each row's product with `input`; or with none, each row's values, padded.
+INLINE void some_rows(Format format, const Table table, int expert, int first, int end, float *scratch,
+                      const float *input, float *output) {
+    for (int row = first; !input && row < end; row++, output += padded(table.columns))
+        any_row(format, &table, expert, row, scratch, &(Sink){.stores = 1, .output = output});
+    for (int row = first; input && row < end; row++) {
+        Sink sink = {.input = input};
+        any_row(format, &table, expert, row, scratch, &sink);
+        *output++ = total(add(add(sink.sums[0], sink.sums[1]), add(sink.sums[2], sink.sums[3])));
     }
-#define ROW_NAME(name) row_##name,
-EACH_FORMAT(DEFINE_ROW)
-static Row *const ROWS[] = {EACH_FORMAT(ROW_NAME)};
+}
+
+// Compiled once for each format.
+#define ROWS_OF(name) \
+    static void rows_##name(const Table *table, int expert, int first, int end, float *scratch, \
+                            const float *input, float *output) { \
+        some_rows(name, *table, expert, first, end, scratch, input, output); \
+    }
+#define NAMED(name) rows_##name,
+EACH_FORMAT(ROWS_OF)
+static __typeof__(rows_F32) *const ROWS[] = {EACH_FORMAT(NAMED)};
 
 // Decoded rows times tokens. Where either runs short, the last is computed again.
 static void multiply_tile(const float *rows, int width, int first, int row_count, const Slot *slots, int count) {
@@ -52,15 +60,16 @@ static void multiply_tile(const float *rows, int width, int first, int row_count
 
 static void project(const Table *table, int expert, int first, int end, const Slot *slots, int count,
                     float *scratch) {
-    Row *const row = ROWS[table->format];
     const int width = padded(table->columns);
     if (count <= FEW_TOKENS) {
-        for (int r = first; r < end; r++)
-            for (int t = 0; t < count; t++) slots[t].output[r] = row(table, expert, r, scratch, slots[t].input, NULL);
+        for (int start = first, step = count == 1 ? end : TILE_ROWS; start < end; start += step)
+            for (int t = 0; t < count; t++)
+                ROWS[table->format](table, expert, start, start + step < end ? start + step : end, scratch,
+                                    slots[t].input, slots[t].output + start);
     } else {
         for (int start = first; start < end; start += TILE_ROWS) {
             const int rows = end - start < TILE_ROWS ? end - start : TILE_ROWS;
-            for (int r = 0; r < rows; r++) row(table, expert, start + r, scratch, NULL, scratch + (r + 1) * width);
+            ROWS[table->format](table, expert, start, start + rows, scratch, NULL, scratch + width);
             for (int t = 0; t < count; t += TILE_TOKENS)
                 multiply_tile(scratch + width, width, start, rows, slots + t, count - t);
         }

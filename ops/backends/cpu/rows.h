@@ -2,19 +2,18 @@
 #pragma once
 #include "views.h"
 
-enum { PIECE = 32, PREFETCH_BYTES = 2048 };
-
-#define FP4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  // doubled
+enum { PIECE = 32, PREFETCH_BYTES = 4096 };
 
 typedef struct {
-    const float *input;  // or NULL
+    const int stores;
+    const float *input;
     float *output;
     Vector sums[4];
 } Sink;
 
 // The sums take turns, so that none waits for its last addition.
 INLINE void emit(Sink *sink, Piece piece) {
-    if (!sink->input) {
+    if (sink->stores) {
         store(sink->output, piece.first), store(sink->output + 16, piece.second);
         sink->output += PIECE;
         return;
@@ -58,11 +57,10 @@ INLINE Piece piece_at(Format format, const uint8_t *at, const float *scale, cons
     case F32: return (Piece){load(at), load(at + 64)};
     case F16: return (Piece){from_float16(load32(at)), from_float16(load32(at + 32))};
     case BF16: return from_bfloat16(at);
-    case FP8: return (Piece){from_e4m3(at), from_e4m3(at + 16)};
-    case FP8_BLOCKS: return scaled((Piece){from_e4m3(at), from_e4m3(at + 16)}, splat(*scale));
+    case FP8: return from_e4m3(at);
+    case FP8_BLOCKS: return scaled(from_e4m3(at), splat(*scale));
     case INT4: return from_nibbles(at, INT4_LEVELS, splat(*scale), offset);
     case INT8: return from_bytes(load32(at) ^ _mm256_set1_epi8(is_signed ? 0 : -128), scale, offset, 0);
-    case MX: return from_nibbles(at, FP4_LEVELS, splat(*scale), NULL);
     default: return scaled(from_nibbles(at, FP4_LEVELS, splat(1), NULL), halves(scale[0], scale[1]));
     }
 }
@@ -75,20 +73,36 @@ INLINE void offsets_of(const Table *table, int bits, int expert, int row, int co
         for (int i = 0; i < count; i++) out[i] = bits == 4 ? -8 * scales[i] : 0;
         return;
     }
-    const int place = row % zero->rows_each * bits, mask = (1 << bits) - 1;
+    prefetch(row_of(zero, expert, row), 1);
+    const int place = zero->rows_each == 1 ? 0 : row % zero->rows_each * bits, mask = (1 << bits) - 1;
     const uint8_t *at = row_of(zero, expert, row) + place / 8;
     const int64_t stride = zero->column;
     for (int i = 0; i < count; i++)
         out[i] = ((bits == 8 ? 128 : 0) - (at[i * stride] >> place % 8 & mask)) * scales[i];
 }
 
+INLINE void mx_row(const Table *table, int expert, int row, Sink *sink) {
+    const uint8_t *at = row_of(&table->codes, expert, row), *exponent = row_of(&table->scale, expert, row);
+    const int64_t stride = table->scale.column;
+    prefetch(exponent, 1);
+#pragma GCC unroll 4
+    for (int left = table->columns / PIECE; left; left--, at += 16, exponent += stride) {
+        prefetch(at, 16);
+        emit(sink, from_mxfp4(at, *exponent));
+    }
+}
+
 // `scratch` has room for two floats for each 16 columns, and two more.
 INLINE void plain_row(Format format, const Table *table, int expert, int row, float *scratch, Sink *sink) {
     const int columns = table->columns, bytes = bits_of(format) * PIECE / 8, is_signed = table->is_signed;
-    const int group = format == MX ? 32 : format == NVFP4 ? 16 : table->group;
+    const int group = format == NVFP4 ? 16 : table->group;
     const int groups = format <= FP8 ? 0 : (columns + group - 1) / group;
     float *scale = scratch, *offset = scratch + groups + 1;
-    if (groups) widen(&table->scale, expert, row, groups, scale), scale[groups] = 0;
+    if (groups) {
+        prefetch(row_of(&table->scale, expert, row), 1);
+        widen(&table->scale, expert, row, groups, scale);
+        scale[groups] = 0;
+    }
     if (format == INT4 || format == INT8) offsets_of(table, bits_of(format), expert, row, groups, scale, offset);
 
     const uint8_t *at = row_of(&table->codes, expert, row);
@@ -103,10 +117,15 @@ INLINE void plain_row(Format format, const Table *table, int expert, int row, fl
     } else {
         for (const int each = (group + PIECE - 1) / PIECE; left; scale++, offset++) {
             const int count = each < left ? each : left;
-#pragma GCC unroll 2
-            for (int i = 0; i < count; i++, at += bytes) {
+            const float own_scale = *scale, own_offset = format == FP8_BLOCKS ? 0 : *offset;
+            int i = 0;
+            for (; i + 4 <= count; i += 4, at += 4 * bytes) {  // the usual group
+                prefetch(at, 4 * bytes);
+                for (int j = 0; j < 4; j++) emit(sink, piece_at(format, at + j * bytes, &own_scale, &own_offset, is_signed));
+            }
+            for (; i < count; i++, at += bytes) {
                 prefetch(at, bytes);
-                emit(sink, piece_at(format, at, scale, offset, is_signed));
+                emit(sink, piece_at(format, at, &own_scale, &own_offset, is_signed));
             }
             left -= count;
         }

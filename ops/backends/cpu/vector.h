@@ -1,10 +1,14 @@
 // Sixteen floats, in one AVX-512 register or two of AVX2. Nothing else depends on which.
 #pragma once
 #include <immintrin.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define INT4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#define FP4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  // doubled
+
+static _Alignas(64) float MXFP4_VALUES[256][16];  // FP4_LEVELS, under each scale
 
 INLINE __m128i load16(const void *at) { return _mm_loadu_si128(at); }
 INLINE __m256i load32(const void *at) { return _mm256_loadu_si256(at); }
@@ -32,13 +36,24 @@ INLINE Piece from_bfloat16(const void *at) {
     return (Piece){(Vector)_mm512_slli_epi32(pairs, 16), (Vector)(pairs & _mm512_set1_epi32(~0xFFFF))};
 }
 
-// The low nibbles of 16 bytes, then the high. Each is levels[nibble] * scale + offset.
-INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const float *offset) {
-    Vector table = times(from_int8(levels), scale);
-    if (offset) table = multiply_add(from_int8(levels), scale, splat(*offset));
+// Values 256 times too small: the bits of an e4m3 are those of a float16, less the exponent's highest.
+INLINE Piece from_e4m3(const void *at) {
+    __m512i halves = _mm512_slli_epi16(_mm512_cvtepi8_epi16(load32(at)), 7) & _mm512_set1_epi16(~0x4000);
+    return (Piece){from_float16(_mm512_castsi512_si256(halves)), from_float16(_mm512_extracti64x4_epi64(halves, 1))};
+}
+
+INLINE Piece looked_up(const void *at, Vector table) {
     __m512i bytes = _mm512_cvtepu8_epi32(load16(at));
     return (Piece){_mm512_permutexvar_ps(bytes, table), _mm512_permutexvar_ps(_mm512_srli_epi32(bytes, 4), table)};
 }
+
+// The low nibbles of 16 bytes, then the high. Each is levels[nibble] * scale + offset.
+INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const float *offset) {
+    if (!offset) return looked_up(at, from_int8(levels) * scale);
+    return looked_up(at, multiply_add(from_int8(levels), scale, splat(*offset)));
+}
+
+INLINE Piece from_mxfp4(const void *at, uint8_t exponent) { return looked_up(at, load(MXFP4_VALUES[exponent])); }
 
 // The low or the high nibbles of 32 bytes. Each is nibble * scale + offset.
 INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) {
@@ -97,6 +112,16 @@ INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const fl
     return (Piece){multiply_add(low, scale, splat(*offset)), multiply_add(high, scale, splat(*offset))};
 }
 
+INLINE Piece from_mxfp4(const void *at, uint8_t exponent) {
+    return from_nibbles(at, FP4_LEVELS, splat(MXFP4_VALUES[exponent][1]), NULL);
+}
+
+INLINE Vector sixteen_e4m3(const void *at) {
+    return from_float16(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load16(at)), 7) & _mm256_set1_epi16(~0x4000));
+}
+
+INLINE Piece from_e4m3(const void *at) { return (Piece){sixteen_e4m3(at), sixteen_e4m3((const char *)at + 16)}; }
+
 // A high nibble is left where it is, and its scale makes up for that.
 INLINE __m256 eight_nibbles(const uint8_t *at, int high) {
     __m256i bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)at));
@@ -112,7 +137,10 @@ INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) 
 
 #endif
 
-// A value 256 times too small: the bits of an e4m3 are those of a float16, less the exponent's highest.
-INLINE Vector from_e4m3(const void *at) {
-    return from_float16(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load16(at)), 7) & _mm256_set1_epi16(~0x4000));
+// A scale stays finite, so that a block of zeros is zero under any.
+__attribute__((constructor)) static void fill_mxfp4_values(void) {
+    for (int exponent = 0; exponent < 256; exponent++) {
+        const float scale = exponent ? __builtin_ldexpf(1, (exponent < 254 ? exponent : 254) - 127) : 0;
+        store(MXFP4_VALUES[exponent], times(from_int8(FP4_LEVELS), splat(scale)));
+    }
 }

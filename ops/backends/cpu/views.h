@@ -19,15 +19,12 @@ INLINE float as_float(uint32_t bits) {
 
 INLINE float half_at(const uint8_t *at) { return _cvtsh_ss(bits_at(at, 2)); }
 
-// It stays finite, so that a block of zeros is zero under any scale.
-INLINE float power_of_two(uint8_t exponent) { return as_float((exponent < 254 ? exponent : 254) << 23); }
-
 INLINE float value_at(const uint8_t *at, Type type) {
     switch (type) {
     case FLOAT32: return as_float(bits_at(at, 4));
     case FLOAT16: return half_at(at);
     case BFLOAT16: return as_float(bits_at(at, 2) << 16);
-    case E8M0: return power_of_two(*at);
+    case E8M0: return as_float((uint32_t)*at << 23);
     case E4M3: return 256 * _cvtsh_ss((*at & 128) << 8 | (*at & 127) << 7);
     case INT32: return *(const int32_t *)at;
     case INT64: return *(const int64_t *)at;
@@ -49,13 +46,14 @@ INLINE void widen(const View *view, int expert, int row, int count, float *restr
     const Type type = view->type;
     const int64_t stride = view->column;
     int i = 0;
-    if (type == E8M0 && stride == 1)
-        for (; i < count; i++) out[i] = power_of_two(at[i]);
-    else if (type == BFLOAT16 && stride == 2)
+    if (type == BFLOAT16 && stride == 2)
         for (; i < count; i++) out[i] = as_float((uint32_t)((const uint16_t *)at)[i] << 16);
     else if (type == FLOAT16 && stride == 2)
         for (; i + 16 <= count; i += 16) store(out + i, from_float16(load32(at + 2 * i)));
     else if (type == E4M3 && stride == 1)
-        for (; i + 16 <= count; i += 16) store(out + i, times(from_e4m3(at + i), splat(256)));
+        for (; i + 16 <= count; i += 16) {
+            const __m256i codes = _mm256_castsi128_si256(load16(at + i));
+            store(out + i, times(from_e4m3(&codes).first, splat(256)));
+        }
     for (; i < count; i++) out[i] = value_at(at + i * stride, type);
 }

@@ -29,5 +29,9 @@ def run_on_cpu(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
 
 def _project(rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
     matrix = weight.decode(expert, rows.dtype)
+    if (
+        1 not in matrix.stride()
+    ):  # a BLAS needs a copy, and its own choice of layout would change the rounding
+        matrix = matrix.contiguous()
     product = torch.mv(matrix, rows[0])[None] if len(rows) == 1 else rows @ matrix.T
     return product if bias is None else product.add_(bias[expert])

@@ -95,6 +95,8 @@ class Statistics:
         with contextlib.suppress(RuntimeError):  # outside a loop, only the periodic refresh is left
             self._loop, self._thread = asyncio.get_running_loop(), threading.current_thread()
             instruments().source = weakref.ref(self)
+            # With several API servers, as data parallelism has by default, a scrape does not reach this one.
+            self._pending = asyncio.run_coroutine_threadsafe(self.refresh(), self._loop)
 
     async def refresh(self) -> None:
         async with self._asking:
