@@ -55,12 +55,15 @@ def test_the_wheel_and_the_sdist(dist):
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"vllm_moe_plugin"}
     assert [each for each in about.get_all("Requires-Dist") if "extra" not in each] == [
         "filelock",
+        "joblib",
         "packaging",
         "platformdirs",
         "pydantic>=2",
         "rich",
         "tqdm",
     ]
+    with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
+        assert {each.name for each in library.SOURCES} < {Path(name).name for name in wheel.namelist()}
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         assert any(name.endswith("/py.typed") for name in sdist.getnames())
 

@@ -53,7 +53,7 @@ def test_vllm_equals_transformers_on_the_same_weights(granite, passages, produce
         tmp_path,
         dict(job, prompts=passages.tolist(), scored=True, worker_cls="tests.engines.watched.ScoringWorker"),
         question,
-        backend="torch",
+        backend="cpu",
         time_limit=3000,
     )
     print(f"{producer}: vLLM {math.exp(scored['loss']):.4f}, transformers {expected:.4f}")

@@ -40,7 +40,6 @@ def in_c(kernels, monkeypatch):
     monkeypatch.setattr(library, "load", lambda: kernels)
     monkeypatch.setattr(library, "cores", lambda: 3)
     monkeypatch.setattr(cpu.TorchBackend, "prepare", lambda *_: None)
-    monkeypatch.setattr(cpu, "MATMUL_SLOTS", 1000)
     return lambda threads: monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
 
 
@@ -159,7 +158,7 @@ def test_threads_respect_affinity():
 
 def sanitised(path):
     """In a process that has the sanitiser's runtime."""
-    library.load, library.cores, cpu.MATMUL_SLOTS = lambda: built, lambda: 3, 1000
+    library.load, library.cores = lambda: built, lambda: 3
     built, torch.get_num_threads = ctypes.CDLL(path), lambda: 3
     for format in FORMATS:
         for seed in range(3):

@@ -18,7 +18,7 @@ from tests.quantised import save_fp8
 from tests.real_vllm import config_for, load, runners_of
 from vllm_moe_plugin import patches, settings
 from vllm_moe_plugin.integrations.vllm import offload
-from vllm_moe_plugin.ops.backends.torch import cpu
+from vllm_moe_plugin.ops.backends import cpu
 from vllm_moe_plugin.plan import memory
 from vllm_moe_plugin.runners import Host
 from vllm_moe_plugin.settings import RESIDENT, PluginError
@@ -197,7 +197,7 @@ def test_a_bad_setting(monkeypatch, text):
 
 
 def test_a_wrong_kernel_stops_start_up(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu, "run_on_cpu", lambda experts, x, *_: torch.zeros_like(x))
+    monkeypatch.setattr(cpu, "_run", lambda layer, x, *_: torch.zeros_like(x))
     with pytest.raises(PluginError, match="experts are wrong"):
         load(tmp_path)
 

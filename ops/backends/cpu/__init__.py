@@ -12,8 +12,6 @@ from ..torch import TorchBackend
 from . import library, structs
 
 PIECE_SLOTS = 4096  # bounds the scratch memory
-# From this many tokens for each expert, torch's matrix products are faster on plain weights.
-MATMUL_SLOTS = 16
 
 
 class CpuBackend(TorchBackend):
@@ -24,17 +22,13 @@ class CpuBackend(TorchBackend):
             raise ValueError(f"the cpu backend got tensors on {table.device}; move them, or use 'auto'")
         if reason := library.missing():
             raise Unsupported(f"{reason}; use the torch back end")
-        in_torch = super().prepare(experts, work, profile, kernel)
         try:
             layer = structs.layer_of(experts)
         except Unsupported as error:
             library.say_once(f"{error}, so torch decodes those experts, slowly")
-            return in_torch
-        plain = all(each.format.is_dense for each in experts.matrices)
+            return super().prepare(experts, work, profile, kernel)
 
         def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-            if plain and work.shape.slots_per_expert(len(x)) >= MATMUL_SLOTS:
-                return in_torch(x, weights, ids)
             if ids.numel() <= PIECE_SLOTS:
                 return _run(layer, x, weights, ids)
             pieces = (each.split(PIECE_SLOTS // ids.shape[1]) for each in (x, weights, ids))

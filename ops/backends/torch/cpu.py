@@ -33,5 +33,5 @@ def _project(rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, expe
         1 not in matrix.stride()
     ):  # a BLAS needs a copy, and its own choice of layout would change the rounding
         matrix = matrix.contiguous()
-    product = torch.mv(matrix, rows[0])[None] if len(rows) == 1 else rows @ matrix.T
+    product = rows @ matrix.T
     return product if bias is None else product.add_(bias[expert])
