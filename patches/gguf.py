@@ -59,12 +59,24 @@ def _show_the_model(upstream: Hook, vllm_config: Any, *args: Any, **kwargs: Any)
 
 @PATCHES.around(
     "vllm_gguf_plugin.quantization.config:GGUFConfig.get_quant_method",
-    reason="Some models give their embedding no name, by which the adapter could ask for it decoded",
-    remove_when="Every supported vLLM names OLMoE's embedding, which 0.30 does not",
+    reason="Keeps dense matrices packed under TP and on a CPU, on the plugin's kernels, and decodes the rest",
+    remove_when="The adapter goes",
 )
-def _name_the_embedding(upstream: Hook, self: Any, layer: Any, prefix: str) -> Any:
-    unnamed = not prefix and type(layer).__name__ == "VocabParallelEmbedding"
-    return upstream(self, layer, "embed_tokens" if unnamed else prefix)
+def _choose_a_matrixs_method(upstream: Hook, self: Any, layer: Any, prefix: str) -> Any:
+    from ..integrations.vllm.gguf.adapter import method_for
+
+    return method_for(layer, prefix) or upstream(self, layer, prefix)
+
+
+@PATCHES.around(
+    "vllm_gguf_plugin.loader:download_gguf",
+    reason="For OWNER/REPO:TYPE it finds no file in a subfolder, and may take the vision projector",
+    remove_when="vllm-gguf-plugin chooses as llama.cpp does",
+)
+def _download_the_model(upstream: Hook, repo_id: str, quant_type: str, **options: Any) -> str:
+    from ..integrations.gguf.hub import download
+
+    return download(repo_id, quant_type, **options)
 
 
 @PATCHES.around(

@@ -7,7 +7,7 @@ import gguf
 import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tests.families import build
+from tests.families import GROUPED, LATENT, build
 
 ARCHITECTURES = dict(
     qwen3_moe="qwen3moe",
@@ -19,6 +19,10 @@ ARCHITECTURES = dict(
     qwen3_next="qwen3next",
     qwen2_moe="qwen2moe",
     olmoe="olmoe",
+    qwen3_5_moe_text="qwen35moe",
+    gemma4_text="gemma4",
+    minimax_m2="minimax-m2",
+    glm4_moe_lite="deepseek2",
 )
 YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=64)
 # Whatever a header must carry differs from transformers' default.
@@ -40,7 +44,36 @@ CHANGES = dict(
         linear_key_head_dim=32,
         linear_value_head_dim=32,
     ),
+    gemma4_text=dict(
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=32,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=16,
+        head_dim=32,
+        global_head_dim=64,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=30.0,
+    ),
+    minimax_m2=dict(
+        num_local_experts=6,
+        head_dim=32,
+        rotary_dim=16,
+        partial_rotary_factor=0.5,
+        scoring_func="sigmoid",
+        use_routing_bias=True,
+    ),
+    glm4_moe_lite=GROUPED
+    | LATENT
+    | dict(n_group=1, topk_group=1, first_k_dense_replace=1, num_hidden_layers=3),
 )
+CHANGES["qwen3_5_moe_text"] = CHANGES["qwen3_next"] | dict(
+    rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1], mrope_interleaved=True)
+)
+LATENT_FAMILIES = ("deepseek_v3", "glm4_moe_lite")
 KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -80,15 +113,36 @@ def tiny(family, **changes):
         | changes,
     )
     for name, tensor in model.state_dict().items():
-        if "norm" in name:
+        if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            tensor.add_(1)
+        elif "norm" in name:
             tensor.add_(torch.randn_like(tensor) / 8)
         elif re.search(r"self_attn\.(q|k)\w*_proj", name):
             tensor.mul_(2)  # so that the order of their rows decides the tokens
     return model
 
 
+def gemma_metadata(config):
+    layers, rope = config.per_layer_config, config.rope_parameters
+    sizes = {"_swa": layers[0].head_dim, "": layers[1].head_dim}
+    keys = "attention.key_length", "attention.value_length", "rope.dimension_count"
+    return {key + end: size for key in keys for end, size in sizes.items()} | {
+        "attention.head_count_kv": [layers[each].num_key_value_heads for each in range(2)],
+        "attention.sliding_window_pattern": [True, False],
+        "attention.shared_kv_layers": 0,
+        "embedding_length_per_layer_input": 0,
+        "expert_count": config.num_experts,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "rope.freq_base": rope["full_attention"]["rope_theta"],
+        "rope.freq_base_swa": rope["sliding_attention"]["rope_theta"],
+    }
+
+
 def metadata(config, tensors):
-    found = {key: getattr(config, name, None) for key, name in KEYS.items()}
+    found = {key: config.to_dict().get(name) for key, name in KEYS.items()}
+    if config.model_type == "gemma4_text":
+        return {key: value for key, value in found.items() if value is not None} | gemma_metadata(config)
     count, _, width = next(each for name, each in tensors.items() if "down_exps.weight" in name).shape
     rope, head = (
         config.rope_parameters,
@@ -103,18 +157,24 @@ def metadata(config, tensors):
     if rope["rope_type"] == "yarn":
         found |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
         found["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
-    if config.model_type in ("glm4_moe", "deepseek_v3"):
+    if config.model_type in ("glm4_moe", *LATENT_FAMILIES):
         found |= {"expert_gating_func": 2, "expert_weights_norm": config.norm_topk_prob}
-    if config.model_type == "deepseek_v3":
+    if config.model_type == "minimax_m2":
+        found["expert_gating_func"] = 2
+    if "mrope_section" in rope:
+        found["rope.dimension_sections"] = [*rope["mrope_section"], 0]
+    if config.model_type in LATENT_FAMILIES:
         found |= {
+            "rope.dimension_count": config.qk_rope_head_dim,
+            "leading_dense_block_count": sum(name.endswith("ffn_up.weight") for name in tensors),
             "attention.head_count_kv": 1,
             "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
             "attention.value_length": config.kv_lora_rank,
             "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
             "attention.value_length_mla": config.v_head_dim,
-            "rope.scaling.yarn_log_multiplier": 0.1 * rope["mscale_all_dim"],
+            "rope.scaling.yarn_log_multiplier": 0.1 * rope.get("mscale_all_dim", 0),
         }
-    if config.model_type == "qwen3_next":
+    if config.model_type.startswith(("qwen3_next", "qwen3_5")):
         found["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         found["full_attention_interval"] = config.layer_types.index("full_attention") + 1
     if config.model_type != "gpt_oss":
@@ -122,9 +182,26 @@ def metadata(config, tensors):
     return {key: value for key, value in found.items() if value is not None}
 
 
+def tiled(name, tensor, config):
+    """Qwen3.5's value heads: the first of every key head, then the second."""
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    start = 2 * keys * config.linear_key_head_dim if re.search("qkv|conv1d", name) else 0
+    axis, each = int("out_proj" in name), values // keys
+    heads = torch.arange(start, tensor.shape[axis]).view(values, -1)
+    order = [heads[key * each + place] for place in range(each) for key in range(keys)]
+    return tensor.index_select(axis, torch.cat([torch.arange(start), *order]))
+
+
 def converted(name, tensor, config):
     """Names that the gguf library can map, and views wherever the tensor may be quantised."""
     stem, kind = name.rpartition(".")[0], config.model_type
+    own = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+    if found := (own | {"layer_scalar": "layer_output_scale.weight"}).get(name.split(".", 3)[-1]):
+        return {f"blk.{name.split('.')[2]}.{found}": tensor}
+    if kind == "qwen3_5_moe_text" and "linear_attn" in name and "norm" not in name:
+        tensor = tiled(name, tensor, config)
+    if kind == "gemma4_text" and "gate_up_proj" in name:
+        return {f"blk.{name.split('.')[2]}.ffn_gate_up_exps.weight": tensor}
     if ".experts." in name:
         ending = "bias" if name.endswith("_bias") else "weight"
         tensor = tensor.mT if kind == "gpt_oss" and ending == "weight" else tensor
@@ -159,11 +236,16 @@ def converted(name, tensor, config):
         tensor = -tensor.exp()
     elif stem.endswith(("conv1d", "shared_expert_gate")):
         tensor = tensor.squeeze()
-    elif kind == "qwen3_next" and stem.endswith("norm") and not stem.endswith("linear_attn.norm"):
+    elif (
+        kind.startswith(("qwen3_next", "qwen3_5"))
+        and stem.endswith("norm")
+        and not stem.endswith("linear_attn.norm")
+    ):
         tensor = tensor + 1
     for old, new in (
         ("dt_bias", "dt_proj.bias"),
         ("sinks", "sinks.weight"),
+        ("mlp.e_score", "block_sparse_moe.e_score"),
         ("e_score_correction_bias", "e_score_correction.bias"),
         ("block_sparse_moe.router.weight", "block_sparse_moe.router.layer.weight"),
     ):
@@ -175,16 +257,17 @@ def tensors_of(model):
     config, architecture = model.config, ARCHITECTURES[model.config.model_type]
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
-    return {
+    buffers = [
+        each for each in model.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))
+    ]
+    found = {
         each if each.startswith("blk.") else names.get_name(each, try_suffixes=[".weight", ".bias"]): part
-        for name, tensor in model.named_parameters()
+        for name, tensor in (*model.named_parameters(), *buffers)
         for each, part in converted(name, tensor.data, config).items()
-    } | {
-        names.get_name(each, try_suffixes=[".bias"]): part
-        for name, tensor in model.named_buffers()
-        if name.endswith("e_score_correction_bias")
-        for each, part in converted(name, tensor, config).items()
     }
+    if architecture == "gemma4":
+        found["rope_freqs.weight"] = torch.tensor([1.0] * 8 + [1e30] * 24)
+    return found
 
 
 def add_vocabulary(writer, size, tokenizer, special):
@@ -236,6 +319,7 @@ def save_gguf(
         edit(tensors, values)
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    add[list] = writer.add_array
     for key, value in values.items():
         add[type(value)](f"{architecture}.{key}", value)
     add_vocabulary(writer, model.config.vocab_size, tokenizer, special)

@@ -12,6 +12,7 @@ import pytest
 
 from tests.engines.engine import SMALL
 from tests.families import NEW_TOKENS, PROMPTS, build, greedy_tokens
+from vllm_moe_plugin.ops.backends.cpu import library
 from vllm_moe_plugin.settings import HOST_ENVIRONMENT
 
 ROOT, UV = Path(__file__).parents[1], Path(sys.executable).with_name("uv")

@@ -12,6 +12,7 @@ from ..spec import Experts, Routing, SharedSlots, Work
 DECODE_TOKENS = 64
 JOINED_TOKENS = 16  # up to this many, a back end may route and schedule in one launch
 ANY_COUNT = 1 << 31  # where the last range of token counts ends
+PROJECTION_EDGES = (1, 16, 64, 512)  # one set of tiles serves a projection up to each, and the last beyond
 
 # From x [tokens, H], routing weights and ids [tokens, k], to the weighted sum. There is at least one token.
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -79,6 +80,10 @@ class KernelConfig:
     def __str__(self) -> str:
         name = f"{self.backend} {self.form}".strip()
         return f"{name}, FP8 activations" if self.tiles and self.activation_quant else name
+
+
+def projection_edge(tokens: int) -> int:
+    return next((edge for edge in PROJECTION_EDGES if tokens <= edge), PROJECTION_EDGES[-1])
 
 
 def filled(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:

@@ -178,7 +178,8 @@ def test_clean_under_the_sanitisers(sanitiser, runtime, instructions, tmp_path):
     subprocess.check_call(
         [*library.compiler_command(instructions), Path(__file__).with_name("threads.c"), *flags]
     )
-    preloaded = subprocess.check_output(["cc", f"-print-file-name={runtime}"], text=True).strip()
+    found = subprocess.check_output(["cc", f"-print-file-name={runtime}"], text=True).strip()
+    preloaded = f"{found} libstdc++.so.6"  # it must see that library from the start, for torch's exceptions
     code = f"from tests.ops.test_cpu import sanitised; sanitised('{tmp_path}/built.so')"
     said = in_a_new_process(code, LD_PRELOAD=preloaded, ASAN_OPTIONS="detect_leaks=0")
     assert "Sanitizer" not in said

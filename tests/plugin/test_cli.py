@@ -7,8 +7,8 @@ import torch
 
 from tests.families import build
 from tests.real_vllm import load, runners_of
+from vllm_moe_plugin.ops.backends import cpu
 from vllm_moe_plugin.ops.backends.base import Tile, Tiles
-from vllm_moe_plugin.ops.backends.torch import cpu
 from vllm_moe_plugin.ops.backends.triton import cards
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tuning import tuning_path
@@ -43,7 +43,7 @@ def test_check_passes(cli, backend):
 
 @pytest.mark.parametrize("broken", [lambda _, x, *rest: torch.zeros_like(x), lambda *_: 1 / 0])
 def test_check_fails_on_a_mismatch_or_a_crash(cli, monkeypatch, broken):
-    monkeypatch.setattr(cpu, "run_on_cpu", broken)
+    monkeypatch.setattr(cpu, "_run", broken)
     assert "FAILED" in cli("check", "tiny", status=1)
 
 

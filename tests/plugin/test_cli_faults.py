@@ -13,7 +13,7 @@ from transformers import Qwen3MoeConfig
 
 from tests import explaining
 from vllm_moe_plugin.ops import Routing
-from vllm_moe_plugin.ops.backends.torch import cpu
+from vllm_moe_plugin.ops.backends import cpu
 from vllm_moe_plugin.ops.measure import samples
 from vllm_moe_plugin.ops.spec import Shape, Work, make_activation
 from vllm_moe_plugin.plan.record import LayerRecord
@@ -62,7 +62,7 @@ def test_experts_that_do_not_divide_are_split_as_vllm_splits_them(cli, monkeypat
 def test_a_check_always_reaches_an_expert(cli, monkeypatch, ranks):
     monkeypatch.setitem(samples.MODELS, "sparse", (Shape(64, 64, 32, 1), Routing(1)))
     cli("check", "sparse", "--ep", ranks, "--tokens", 1)
-    monkeypatch.setattr(cpu, "run_on_cpu", lambda experts, x, *_: torch.zeros_like(x))
+    monkeypatch.setattr(cpu, "_run", lambda experts, x, *_: torch.zeros_like(x))
     cli("check", "sparse", "--ep", ranks, "--tokens", 1, status=1)
 
 

@@ -1,22 +1,27 @@
 """Loading GGUF files into real vLLM models, and reading them with the command."""
 
+import itertools
 import os
 import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import pytest
 import torch
-from vllm_gguf_plugin import ops as gguf_ops
+from huggingface_hub import constants
 from vllm_gguf_plugin import weights_adapter
 
 from tests.gguf_files import ARCHITECTURES, save_gguf, tiny
 from tests.plugin.test_quantised import assert_blocks_match
+from tests.ranks import on_ranks
 from tests.real_vllm import config_for, load, step
-from tests.samples import assert_close
+from tests.samples import assert_close, sample
 from vllm_moe_plugin.integrations.vllm.gguf import adapter
+from vllm_moe_plugin.ops.measure import linear
+from vllm_moe_plugin.ops.measure.timing import Timing
 
 
 def typed(gate, up, down):
@@ -45,7 +50,9 @@ def test_gate_and_up_in_one_tensor(path):
     assert_blocks_match(*load(path), twin)
 
 
-@pytest.mark.parametrize("family", [each for each in ARCHITECTURES if each != "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", [each for each in ARCHITECTURES if each not in ("gpt_oss", "glm4_moe_lite")]
+)
 def test_every_parameter_equals_the_one_from_safetensors(family, path, tmp_path):
     save_gguf(twin := tiny(family), path)
     twin.save_pretrained(tmp_path / "original")
@@ -55,27 +62,80 @@ def test_every_parameter_equals_the_one_from_safetensors(family, path, tmp_path)
         torch.testing.assert_close(ours[stored].data, expected.data, msg=name)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_next"])
-def test_on_a_gpu_the_linear_layers_stay_packed(family, path, monkeypatch):
-    def product(data, x, type_id, rows):  # in place of that plugin's GPU kernel
-        return x @ torch.tensor(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType(type_id))).T
+DENSE_TYPES = {"attn_v\\.": "Q5_0", "1.attn_k\\.": "F16", "gate_inp|conv1d|_b\\.": "F32", "": "Q8_0"}
 
-    save_gguf(
-        tiny(family),
-        path,
-        {"attn_v\\.": "Q5_0", "1.attn_k\\.": "F16", "gate_inp|conv1d|_b\\.": "F32", "": "Q8_0"},
-    )
-    decoded = dict(load(path)[0].named_modules())
-    monkeypatch.setattr(adapter, "has_packed_kernels", lambda: True)
-    monkeypatch.setattr(gguf_ops, "ggml_mul_mat_vec_a8", product)
-    from vllm_gguf_plugin import quantization
 
-    monkeypatch.setattr(quantization, "fused_mul_mat_gguf", quantization.linear._fused_mul_mat_gguf)
-    packed = {name: each for name, each in load(path)[0].named_modules() if hasattr(each, "qweight")}
+def packed_beside_decoded(path, **options):
+    """Decoded, the `gguf` library's values go through vLLM's own loader."""
+    with mock.patch.object(adapter, "_packable", lambda *_: {}):
+        decoded = dict(load(path, **options)[0].named_modules())
+    packed = {
+        name: each for name, each in load(path, **options)[0].named_modules() if hasattr(each, "packed_0")
+    }
     assert len(packed) > 2
-    for name, module in packed.items():
-        x = torch.randn(2, decoded[name].weight.shape[1])
+    for (name, module), tokens in zip(packed.items(), itertools.cycle((1, 5, 70))):
+        x = torch.randn(tokens, decoded[name].weight.shape[1])
+        assert not any(matrix.others for matrix in module.quant_method.matrices)
         assert_close(module.quant_method.apply(module, x), x @ decoded[name].weight.T)
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize(
+    "family", ["mixtral", "deepseek_v3", "gpt_oss", "qwen3_next", "qwen3_5_moe_text", "gemma4_text"]
+)
+def test_dense_matrices_stay_packed(family, path, monkeypatch):
+    monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "triton" if family == "mixtral" else "auto")
+    packed_beside_decoded(save_gguf(tiny(family), path, DENSE_TYPES))
+
+
+def packed_on_two_ranks(paths):
+    for path in paths:
+        packed_beside_decoded(path, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("ranks")
+def test_dense_matrices_stay_packed_under_tp(tmp_path):
+    sizes = dict(intermediate_size=64, moe_intermediate_size=64, num_key_value_heads=1)
+    families = "mixtral", "glm4_moe", "qwen3_5_moe_text"
+    paths = [save_gguf(tiny(each, **sizes), tmp_path / f"{each}.gguf", DENSE_TYPES) for each in families]
+    on_ranks(2, packed_on_two_ranks, paths)
+
+
+def test_the_weights_held_are_the_files(path):
+    sizes = dict(hidden_size=256, head_dim=128, moe_intermediate_size=64)
+    model, _ = load(save_gguf(tiny("qwen3_moe", **sizes), path, {"": "Q4_0"}), dtype="bfloat16")
+    held = sum(each.nbytes for name, each in model.named_parameters() if "embed" not in name)
+    stored = sum(each.n_bytes for each in gguf.GGUFReader(path).tensors if "embd" not in each.name)
+    assert stored <= held < 1.1 * stored
+
+
+def test_a_dense_kernel_serves_only_where_it_is_right_and_no_slower(monkeypatch):
+    table = sample(1, 1, format="Q4_K", top_k=1, width=256)[1].down
+    right = table.decode(0, torch.float32).T.__rmatmul__
+    products = dict(plugin=lambda x: right(x) * (len(x) != 16), rival=lambda x: right(x) * (len(x) < 512))
+    times = iter([[Timing(1.04, 0, 0), Timing(1, 0, 0)], [Timing(1.06, 0, 0), Timing(1, 0, 0)]])
+    monkeypatch.setattr(linear, "time_side_by_side", lambda *_: next(times))
+    won = linear.race(table, products, torch.float32, timed=True)
+    assert won == {1: "plugin", 16: "rival", 64: "rival", 512: "plugin"}
+
+
+@pytest.mark.parametrize("folder", ["", "Q8_0"])
+def test_a_hub_name_works_as_a_local_file(folder, tmp_path, monkeypatch, log):
+    repository, commit = tmp_path / "hub/models--owner--tiny-GGUF", "0" * 40
+    (files := repository / "snapshots" / commit / folder).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    save_gguf(twin := tiny("olmoe"), files / "tiny-Q8_0.gguf", {"_exps": "Q8_0"}, split_max_tensors=20)
+    save_gguf(tiny("olmoe"), projector := files / "mmproj-Q8_0.gguf", architecture="clip")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_blocks_match(*load("owner/tiny-GGUF:Q8_0", skip_tokenizer_init=False), twin)
+    assert "moe plugin: mmproj-Q8_0.gguf is not loaded, so the model takes only text" in log
+    with pytest.raises(ValueError, match="has no GGUF file of type Q4_K_M"):
+        config_for("owner/tiny-GGUF:Q4_K_M")
+    with pytest.raises(ValueError, match="is a vision projector"):
+        config_for(projector)
 
 
 def test_draft_layers_are_named(path, log):

@@ -8,7 +8,7 @@ from tests.samples import assert_close
 
 
 def assert_blocks_match(ours, config, twin):
-    assert on_plugin(ours) == [True, True]
+    assert on_plugin(ours) == [True] * len(twin.model.layers)
     for layer, theirs in zip(ours.model.layers, twin.model.layers, strict=True):
         x = torch.randn(1, 9, twin.config.hidden_size, dtype=twin.dtype)
         with step(config):

@@ -27,7 +27,8 @@ class Host(Platform):
         return isinstance(profile, Profile) and profile.interpreted
 
     def choose_backend(self, setting: str) -> str:
-        return library.best_backend() if setting == "auto" else super().choose_backend(setting)
+        chosen = super().choose_backend(setting)
+        return library.best_backend() if (setting, chosen) == ("auto", "cpu") else chosen
 
     def trial_sizes(self, first: int, last: int, most_tokens: int = ANY_COUNT) -> list[int]:
         return [tokens for tokens in TRIAL_TOKENS if first <= tokens <= last] or [first]

@@ -106,9 +106,8 @@ class Build:
 
     def _from_gguf(self) -> Any:
         adapter = get_model_loader(self.config.load_config)._prepare_adapter(self.config.model_config)
-        self.config.quant_config.unquantized_modules.extend(adapter.load_spec.unquantized_modules)
         weights = adapter.weights._replace(file=weightless.HeaderOnly(adapter.weights.file.path))
-        model, self.unbuilt = self._from_config(), weights.packed_bytes
+        self.unbuilt = weights.packed_bytes(model := self._from_config())
         weights.load_experts(weights.checked_layers(model))
         return model
 

@@ -6,8 +6,9 @@ import functools
 import torch
 
 from ...checks import Unsupported
+from ...formats import Weight
 from ...spec import Experts, Work
-from ..base import AnyProfile, KernelConfig, Run
+from ..base import AnyProfile, KernelConfig, Project, Run
 from ..torch import TorchBackend
 from . import library, structs
 
@@ -36,9 +37,18 @@ class CpuBackend(TorchBackend):
 
         return run
 
+    def prepare_projection(
+        self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
+    ) -> Project:
+        try:
+            layer = structs.projection_of(table, bias)
+        except Unsupported:
+            return super().prepare_projection(table, bias, dtype, profile)
+        return lambda x, rows: _run(layer, x, rows, rows)
+
 
 def _run(layer: structs.Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    out = x.new_empty(x.shape, dtype=torch.float32)
+    out = x.new_empty(x.shape if layer.down.rows else (ids.numel(), layer.up.rows), dtype=torch.float32)
     batch, threads = structs.batch_of(x, weights, ids, out), min(torch.get_num_threads(), library.cores())
     if library.load().run_experts(ctypes.byref(layer), ctypes.byref(batch), threads):
         raise MemoryError(f"no memory for {len(x)} tokens on the cpu back end; use a smaller batch")

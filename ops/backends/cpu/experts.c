@@ -85,6 +85,11 @@ static void sum_token(const Job *job, int token, float *scratch) {
     }
 }
 
+static void copy_slot(const Job *job, int slot, float *scratch) {
+    const size_t rows = job->layer->up.rows;
+    if (job->place[slot] >= 0) memcpy(job->batch->out + slot * rows, job->up[job->place[slot]].output, rows * sizeof(float));
+}
+
 static int expert_of(const Layer *layer, float id) {
     if (!(id >= 0 && id < layer->ids)) return -1;
     if (layer->expert_map.data) id = element(&layer->expert_map, 0, id, 0);
@@ -136,9 +141,13 @@ int run_experts(const Layer *layer, const Batch *batch, int threads) {
         schedule(&job, job.starts + experts + 1, output_size);
         in_parallel(&job, read_token, batch->tokens);
         project_all(&job, up, job.up);
-        in_parallel(&job, activate_slot, job.live);
-        project_all(&job, down, job.down);
-        in_parallel(&job, sum_token, batch->tokens);
+        if (down->rows) {
+            in_parallel(&job, activate_slot, job.live);
+            project_all(&job, down, job.down);
+            in_parallel(&job, sum_token, batch->tokens);
+        } else {
+            in_parallel(&job, copy_slot, slots);
+        }
     }
     free(job.inputs), free(job.up);
     return failed;

@@ -40,7 +40,7 @@ typedef struct {
 } Activation;
 
 typedef struct {
-    Table up, down;
+    Table up, down;  // with no rows in `down`, the result is each slot's first projection
     View expert_map;
     Activation activation;
     int32_t experts, ids, weight_on_input;

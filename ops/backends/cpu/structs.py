@@ -126,3 +126,10 @@ def layer_of(experts: Experts) -> Layer:
     )
     layer.tensors = [each.detach() for each in experts.tensors]
     return layer
+
+
+def projection_of(weight: Weight, bias: torch.Tensor | None) -> Layer:
+    """Raises Unsupported."""
+    layer = Layer(up=_table(weight, bias), experts=weight.shape[0], ids=weight.shape[0])
+    layer.tensors = [each.detach() for each in (*weight.tensors.values(), bias) if each is not None]
+    return layer

@@ -6,7 +6,8 @@ import torch
 
 from ...formats import DenseWeight, Weight
 from ...spec import Activation, Experts, Shape
-from . import launch, typical_tokens
+from ..base import projection_edge
+from . import launch
 from .cards import Profile
 from .launches import BoundExperts
 from .tiles import default_tiles
@@ -28,12 +29,13 @@ class Projection:
         self._bound: dict[tuple[int, int], BoundExperts] = {}
 
     def __call__(self, x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        # One set of tiles for each doubling, as the experts have.
-        tokens, top_k = typical_tokens(launch.next_power_of_2(len(x)), self.profile), rows.shape[1]
+        tokens, top_k = projection_edge(len(x)), rows.shape[1]
         if (tokens, top_k) not in self._bound:
             shape = Shape.of(self.experts, top_k, x.dtype)
             tiles = replace(default_tiles(shape, tokens, self.profile), fp8_activations=False)
             self._bound[tokens, top_k] = BoundExperts(self.experts, shape, self.profile, tiles)
         out = x.new_empty((rows.numel(), self.experts.matrices[0].shape[1]))
-        launch.run(self._bound[tokens, top_k].first_launches(x, rows, out), x.device)
+        most = self._bound[tokens, top_k].most_tokens
+        for piece in zip(x.split(most), rows.split(most), out.split(most * top_k), strict=True):
+            launch.run(self._bound[tokens, top_k].first_launches(*piece), x.device)
         return out

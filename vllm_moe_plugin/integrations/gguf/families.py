@@ -15,6 +15,9 @@ class Family(NamedTuple):
     implied: Mapping[str, Any] = {}  # keys that can have only this value
     router: str = "mlp.gate"
     shared: str = "mlp.shared_experts"
+    names: Mapping[str, str] = {}  # of a layer's tensors, where they differ from names.IN_A_LAYER
+    raised_gains: bool = False  # the converter adds 1 to the norms' weights
+    tiled_heads: bool = False  # it orders linear attention's value heads by their place under a key head
     permuted: bool = False  # the converter puts each rotary pair of Q and K rows side by side
 
 
@@ -93,6 +96,38 @@ def _temperature(keys: Keys) -> Config | None:
     )
 
 
+def _multimodal_rope(keys: Keys) -> Config:
+    sections = keys("rope.dimension_sections", kind=list)[:3]
+    return _rope(keys) | dict(mrope_section=sections, mrope_interleaved=True)
+
+
+def _sliding_layers(keys: Keys) -> list[bool]:
+    if len(sliding := keys("attention.sliding_window_pattern", kind=list)) != _layers(keys) or all(sliding):
+        raise keys.refusal("attention.sliding_window_pattern", "which does not fit the model's layers")
+    return sliding
+
+
+def _key_heads(keys: Keys, sliding: bool) -> int:
+    heads = keys("attention.head_count_kv", kind=int | list)
+    if isinstance(heads, int):
+        return heads
+    return next(
+        (count for count, each in zip(heads, _sliding_layers(keys), strict=False) if each == sliding), 1
+    )
+
+
+def _gemma_rope(keys: Keys) -> Config:
+    """Full layers leave some pairs unturned, which the file says with a huge divisor for each."""
+    divisors, full = keys.file.decoded("rope_freqs.weight"), keys("attention.key_length")
+    if keys("rope.dimension_count", full) != full:
+        raise keys.refusal("rope.dimension_count", "which the plugin cannot honour")
+    turned = dict(rope_type="proportional", partial_rotary_factor=float((divisors == 1).double().mean()))
+    return dict(
+        full_attention=dict(turned, rope_theta=keys("rope.freq_base")),
+        sliding_attention=dict(rope_type="default", rope_theta=keys("rope.freq_base_swa", 10000.0)),
+    )
+
+
 COMMON: Config = dict(
     dtype="bfloat16",
     vocab_size=lambda keys: keys.file.tensor("token_embd.weight").shape[0],
@@ -152,9 +187,46 @@ DEEPSEEK: Config = GROUPED | dict(
     rope_parameters=_deepseek_rope,
     llama_4_scaling=_temperature,
 )
+GEMMA: Config = dict(
+    enable_moe_block=True,
+    num_experts=Key("expert_count"),
+    top_k_experts=Key("expert_used_count"),
+    moe_intermediate_size=_width,
+    layer_types=lambda keys: [f"{'sliding' if each else 'full'}_attention" for each in _sliding_layers(keys)],
+    sliding_window=Key("attention.sliding_window"),
+    head_dim=Key("attention.key_length_swa"),
+    global_head_dim=Key("attention.key_length"),
+    num_key_value_heads=lambda keys: _key_heads(keys, sliding=True),
+    num_global_key_value_heads=lambda keys: _key_heads(keys, sliding=False),
+    attention_k_eq_v=lambda keys: (
+        f"blk.{_sliding_layers(keys).index(False)}.attn_v.weight" not in keys.file.tensors
+    ),
+    rope_parameters=_gemma_rope,
+    final_logit_softcapping=lambda keys: keys("final_logit_softcapping", 0) or None,
+    hidden_size_per_layer_input=0,
+)
+GEMMA_NAMES = {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    **{f"post_ffw_norm{end}": f"post_feedforward_layernorm{end}" for end in ("", "_1", "_2")},
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "layer_output_scale.weight": "layer_scalar",
+}
+QWEN_3_5_NAMES = {
+    name: f"linear_attn.in_proj_{part}"
+    for name, part in dict(attn_qkv="qkv", attn_gate="z", ssm_beta="b", ssm_alpha="a").items()
+}
 
 FAMILIES = {
     "deepseek2": Family(("deepseek_v3", "deepseek_v2"), DEEPSEEK),
+    "gemma4": Family(
+        ("gemma4_text",),
+        GEMMA,
+        implied={"attention.shared_kv_layers": 0, "embedding_length_per_layer_input": 0},
+        router="router.proj",
+        names=GEMMA_NAMES,
+    ),
     "glm4moe": Family(
         ("glm4_moe",),
         GROUPED
@@ -192,7 +264,28 @@ FAMILIES = {
         shared="mlp.shared_expert",
     ),
     "qwen3moe": Family(("qwen3_moe",), QWEN),
-    "qwen3next": Family(("qwen3_next",), QWEN_NEXT, shared="mlp.shared_expert"),
+    "qwen3next": Family(("qwen3_next",), QWEN_NEXT, shared="mlp.shared_expert", raised_gains=True),
+    "qwen35moe": Family(
+        ("qwen3_5_moe_text",),
+        QWEN_NEXT | dict(rope_parameters=_multimodal_rope),
+        shared="mlp.shared_expert",
+        names=QWEN_3_5_NAMES,
+        raised_gains=True,
+        tiled_heads=True,
+    ),
+    "minimax-m2": Family(
+        ("minimax_m2",),
+        MIXTRAL
+        | dict(
+            rotary_dim=Key("rope.dimension_count"),
+            partial_rotary_factor=_rotary_share,
+            scoring_func="sigmoid",
+            use_routing_bias=True,
+        ),
+        implied={"expert_gating_func": 2},
+        router="block_sparse_moe.gate",
+        names={"exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias"},
+    ),
 }
 MODEL_TYPES = {name for family in FAMILIES.values() for name in family.model_types}
 
@@ -220,8 +313,11 @@ def config_of(file: GgufFile, other: Mapping[str, Any] = {}) -> Config:
     config = keys.filled({"model_type": family.model_types[0]} | COMMON | family.config)
     keys("feed_forward_length", 0)  # where every layer has experts, it is of none
     whole = {
-        "rope.dimension_count": config["head_dim"],
-        "rope.freq_base_swa": config["rope_parameters"]["rope_theta"],
+        "rope.freq_base_swa": config["rope_parameters"].get("rope_theta"),
+        **dict.fromkeys(
+            ("rope.dimension_count", "rope.dimension_count_swa", "attention.value_length_swa"),
+            config["head_dim"],
+        ),
     }
     keys.refuse_the_unread(whole | dict(family.implied))
     for layer in range(config["num_hidden_layers"]):

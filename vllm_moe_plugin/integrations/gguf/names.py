@@ -42,6 +42,7 @@ EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
 class Origin(NamedTuple):
     tensors: tuple[str, ...]
     restore: Callable[..., torch.Tensor] = lambda tensor: tensor
+    moves_columns: bool = False  # else it can restore packed rows too
 
 
 class Contents(NamedTuple):
@@ -54,6 +55,7 @@ def contents_of(file: GgufFile, config: Any) -> Contents:
     """Every tensor is in the result, or in the error."""
     family, found = family_of(file), Contents({}, {}, [])
     unknown: list[str] = []
+    in_a_layer, partners = IN_A_LAYER | dict(family.names), PARTNERS.keys() - family.names.keys()
     for name in file.tensors:
         inside = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
         layer, rest = (int(inside[1]), inside[2]) if inside else (-1, name)
@@ -66,10 +68,14 @@ def contents_of(file: GgufFile, config: Any) -> Contents:
             )
         elif inside and EXPERTS.fullmatch(rest):
             found.experts.setdefault(layer, set()).add(name)
-        elif inside and (rest in IN_A_LAYER or stem in IN_A_LAYER):
-            original = IN_A_LAYER.get(rest) or f"{IN_A_LAYER[stem].format(family)}.{ending}"
-            names = (name, name.replace(stem, PARTNERS[stem])) if stem in PARTNERS else (name,)
-            found.origins[f"model.layers.{layer}.{original}"] = Origin(names, _restorer(stem, family, config))
+        elif inside and (rest in in_a_layer or stem in in_a_layer):
+            original = in_a_layer.get(rest) or f"{in_a_layer[stem].format(family)}.{ending}"
+            names = (name, name.replace(stem, PARTNERS[stem])) if stem in partners else (name,)
+            found.origins[f"model.layers.{layer}.{original}"] = Origin(
+                names, _restorer(stem, family, config), family.tiled_heads and stem == "ssm_out"
+            )
+        elif (name, config.model_type) == ("rope_freqs.weight", "gemma4_text"):
+            pass  # the config has what it says
         else:
             unknown.append(name)
     used = {name for origin in found.origins.values() for name in origin.tensors}
@@ -86,7 +92,7 @@ def _restorer(stem: str, family: Family, config: Any) -> Callable[..., torch.Ten
         heads = config.num_attention_heads if stem == "attn_q" else config.num_key_value_heads
         # Whole rows move, so this holds for packed ones too.
         return lambda rows: rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
-    if config.model_type == "qwen3_next" and stem.endswith("_norm") and stem != "ssm_norm":
+    if family.raised_gains and stem.endswith("_norm") and stem != "ssm_norm":
         return lambda gain: gain - 1
     restorers: dict[str, Callable[..., torch.Tensor]] = {
         "attn_k_b": lambda keys, values: torch.cat([keys.mT, values], 1).flatten(0, 1),
@@ -95,7 +101,19 @@ def _restorer(stem: str, family: Family, config: Any) -> Callable[..., torch.Ten
         "ssm_conv1d": lambda taps: taps[:, None],
         "ssm_a": lambda decay: (-decay).log(),
     }
-    return restorers.get(stem, lambda tensor: tensor)
+    restore = restorers.get(stem) if stem not in family.names else None
+    restore = restore or (lambda tensor: tensor)
+    if family.tiled_heads and stem.startswith(("ssm_", "attn_qkv", "attn_gate")) and stem != "ssm_norm":
+        return lambda tensor: restore(_untiled(stem, tensor, config))
+    return restore
+
+
+def _untiled(stem: str, tensor: torch.Tensor, config: Any) -> torch.Tensor:
+    """The value heads back under their key heads. Queries and keys, where there are any, come first."""
+    heads, axis = config.linear_num_key_heads, int(stem == "ssm_out")
+    start = 2 * heads * config.linear_key_head_dim if stem in ("attn_qkv", "ssm_conv1d") else 0
+    values = torch.arange(start, tensor.shape[axis]).view(config.linear_num_value_heads // heads, heads, -1)
+    return tensor.index_select(axis, torch.cat([torch.arange(start), values.transpose(0, 1).flatten()]))
 
 
 def _by_key_head(qkv: torch.Tensor, z: torch.Tensor, config: Any) -> torch.Tensor:

@@ -1,40 +1,44 @@
 """An adapter for the MoE families: every tensor is used or named, and every parameter filled."""
 
+import functools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm_gguf_plugin.quantization.utils import DEQUANT_TYPES
 from vllm_gguf_plugin.weights_adapter.base import GGUFLoadSpec
 from vllm_gguf_plugin.weights_adapter.default import GGUFWeightsAdapter
 
+from ....ops.formats.gguf import GGML_TYPES, PLAIN_TYPES
 from ....settings import logger, printable
 from ...gguf.families import MODEL_TYPES, config_of
 from ...gguf.file import GgufFile, opened
-from ...gguf.names import Contents, contents_of
+from ...gguf.names import Contents, Origin, contents_of
 from .. import offload
 from ..budget import runners_of
 from .arguments import file_of
 from .experts import check_experts, expert_bytes, load_experts
+from .linear import PackedLinear, places_of
 
 HEADER = "_moe_plugin_header"  # where a model keeps the config of the file that it was loaded from
-# The matrices that may stay packed, by vLLM's module for them. The rest are decoded as they load.
+PACKED = "_moe_plugin_packed"  # where a model's config keeps the modules that may stay packed
+# The matrices that may, by vLLM's module for them. The rest are decoded as they load.
 PACKABLE = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
     **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z", "in_proj_qkvz"), "in_proj_qkvz"),
     **{name: name for name in ("o_proj", "q_b_proj", "down_proj", "out_proj", "lm_head")},
 }
-
-
-def has_packed_kernels() -> bool:
-    """Those of vllm-gguf-plugin need a GPU, and under TP its fused layers take the wrong rows."""
-    return current_platform.is_cuda_alike() and get_tensor_model_parallel_world_size() == 1
+SPLIT_BY_COLUMNS = ("o_proj", "down_proj", "out_proj")
 
 
 class Weights(NamedTuple):
@@ -42,12 +46,22 @@ class Weights(NamedTuple):
 
     file: GgufFile
     contents: Contents
-    packed: set[str]
 
-    @property
-    def packed_bytes(self) -> int:
-        return sum(
-            self.file.tensor(self.contents.origins[name].tensors[0]).data.nbytes for name in self.packed
+    def packed_in(self, model: torch.nn.Module) -> dict[str, Any]:
+        """The module of each tensor that stays packed. vLLM builds some that could without asking."""
+        modules = dict(model.named_modules())
+        found = {name: modules.get(_module_of(name)) for name in self.contents.origins}
+        return {
+            name: each
+            for name, each in found.items()
+            if isinstance(getattr(each, "quant_method", 0), PackedLinear)
+        }
+
+    def packed_bytes(self, model: torch.nn.Module) -> int:
+        names = [each for name in self.packed_in(model) for each in self.contents.origins[name].tensors]
+        return (
+            sum(self.file.tensor(each).data.nbytes for each in names)
+            // get_tensor_model_parallel_world_size()
         )
 
     def checked_layers(self, model: torch.nn.Module) -> dict[int, Any]:
@@ -61,10 +75,10 @@ class Weights(NamedTuple):
             load_experts(self.file, index, layer)
 
     def load_into(self, model: torch.nn.Module, load: Any) -> set[str]:
-        layers = self.checked_layers(model)
+        layers, packed = self.checked_layers(model), self.packed_in(model)
         if offload.loading is not None:
             sizes = {layer: expert_bytes(self.file, index, layer) for index, layer in layers.items()}
-            offload.loading.make_room(model, sizes, self.packed_bytes)
+            offload.loading.make_room(model, sizes, self.packed_bytes(model))
         unused = [
             name
             for index in self.contents.experts.keys() - layers.keys()
@@ -78,28 +92,27 @@ class Weights(NamedTuple):
         for parameter in plain.values():
             # vLLM skips a name that it does not know, and a shard that is absent.
             parameter.data.fill_(torch.nan)
+        for module in packed.values():
+            module.weight.data.zero_()
         for name, origin in self.contents.origins.items():
+            read = functools.partial(places_of, self.file) if name in packed else self.file.decoded
             try:
-                unused += () if load(self._tensors(name)) else origin.tensors
+                unused += () if load([(name, origin.restore(*map(read, origin.tensors)))]) else origin.tensors
             except (ValueError, KeyError, AssertionError) as error:
                 raise self._mismatch(
                     "vLLM refuses some of its tensors", [f"{origin.tensors[0]} ({error})"]
                 ) from error
         if unused and get_pp_group().world_size == 1:
             raise self._mismatch(f"the model has no place for {len(unused)} of its tensors", unused)
-        if empty := [name for name, each in plain.items() if each.isnan().any()] + _unfilled_packed(model):
+        empty = [name for name, each in plain.items() if each.isnan().any()]
+        for name, module in model.named_modules():
+            if isinstance(method := getattr(module, "quant_method", None), PackedLinear):
+                empty += [] if method.read(module, self.file) else [name]
+        if empty:
             raise self._mismatch(f"it leaves {len(empty)} parameters empty", empty)
         self.load_experts(layers)
         vars(model)[HEADER] = config_of(self.file)
         return {name for name, _ in model.named_parameters()}
-
-    def _tensors(self, name: str) -> list[tuple[str, torch.Tensor]]:
-        origin, stem = self.contents.origins[name], name.removesuffix("weight")
-        if name not in self.packed:
-            return [(name, origin.restore(*map(self.file.decoded, origin.tensors)))]
-        stored = self.file.tensor(origin.tensors[0])
-        data = origin.restore(self.file.stored(origin.tensors[0]))
-        return [(f"{stem}qweight_type", torch.tensor(stored.kind)), (f"{stem}qweight", data)]
 
     def _mismatch(self, what: str, names: list[str]) -> ValueError:
         return self.file.fault(
@@ -111,14 +124,16 @@ def _holds_floats(parameter: torch.Tensor) -> bool:
     return not torch.nn.parameter.is_lazy(parameter) and parameter.is_floating_point()
 
 
-def _unfilled_packed(model: torch.nn.Module) -> list[str]:
-    return [
-        name
-        for name, module in model.named_modules()
-        if hasattr(module, "qweight")
-        and torch.nn.parameter.is_lazy(module.qweight)
-        and len(vars(module.qweight)["data_container"]) < getattr(module.qweight_type, "num_elements", 1)
-    ]
+def method_for(layer: Any, prefix: str) -> Any:
+    """None for experts, and for a model that another adapter loads."""
+    packed = vars(get_current_vllm_config().model_config).get(PACKED)
+    if packed is None or not isinstance(layer, LinearBase | VocabParallelEmbedding):
+        return None
+    if prefix.endswith(SPLIT_BY_COLUMNS) and packed.get(prefix, 0) % get_tensor_model_parallel_world_size():
+        return UnquantizedLinearMethod()  # a rank would hold part of a block
+    if prefix in packed:
+        return PackedLinear()
+    return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else UnquantizedEmbeddingMethod()
 
 
 def load_weights(model: torch.nn.Module, load: Any, weights: Any) -> Any:
@@ -154,26 +169,14 @@ class MoeAdapter(GGUFWeightsAdapter):
 
     def prepare_loading(self, model_path: str, model_config: Any) -> GGUFLoadSpec:
         file, config = opened(model_path), model_config.hf_config
-        tied = "output.weight" not in file.tensors
         contents = contents_of(file, config)
         if contents.drafting:
             logger.info(
                 "moe plugin: not loading the draft layers' tensors: %s",
                 printable(", ".join(contents.drafting)),
             )
-        self.weights = Weights(file, contents, _packed(file, contents, config))
-        decoded = contents.origins.keys() - self.weights.packed
-        plain = {name.removesuffix(".weight") for name in decoded if name.endswith(".weight")}
-        # That plugin asks for some fused modules by their own name, and for others by all of their parts'.
-        fused = {_module_of(name) for name in plain}
-        plain |= {
-            name.removesuffix(whole) + part
-            for name in fused
-            for part, whole in PACKABLE.items()
-            if name.endswith(whole)
-        }
-        plain |= fused | {"fused_qkv_a_proj", "embed_tokens"} | ({"lm_head"} if tied else set())
-        self.load_spec = GGUFLoadSpec(list(map(str, file.parts)), sorted(plain))
+        self.weights, vars(model_config)[PACKED] = Weights(file, contents), _packable(file, contents)
+        self.load_spec = GGUFLoadSpec(list(map(str, file.parts)), [])
         return self.load_spec
 
     def prepare_weights(self, model_config: Any) -> Weights:
@@ -185,16 +188,26 @@ def _module_of(name: str) -> str:
     return parent + dot + PACKABLE.get(own, own)
 
 
-def _packed(file: GgufFile, contents: Contents, config: Any) -> set[str]:
+def _packable(file: GgufFile, contents: Contents) -> dict[str, int]:
+    """For each module, the number of blocks in a row."""
     modules = defaultdict(list)
-    for name in contents.origins:
+    for name, origin in contents.origins.items():
         if name.endswith(".weight") and name.split(".")[-2] in PACKABLE:
-            modules[_module_of(name)].append(name)
-    if config.model_type in ("gpt_oss", "qwen3_next"):
-        modules.pop("lm_head", None)  # vLLM builds it unquantised
+            modules[_module_of(name)].append(origin)
+
+    def blocks(origin: Origin) -> int:
+        first, *others = map(file.tensor, origin.tensors)
+        if (
+            origin.moves_columns
+            or first.kind.name not in GGML_TYPES
+            or any(it.kind != first.kind for it in others)
+        ):
+            return 0
+        return first.shape[-1] // GGML_TYPES[first.kind.name].block_values
+
     return {
-        name
-        for names in (modules.values() if has_packed_kernels() else ())
-        if all(file.tensor(contents.origins[each].tensors[0]).kind in DEQUANT_TYPES for each in names)
-        for name in names
+        module: count
+        for module, origins in modules.items()
+        if (count := min(map(blocks, origins)))
+        and any(file.tensor(each.tensors[0]).kind.name not in PLAIN_TYPES for each in origins)
     }

@@ -8,6 +8,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm_gguf_plugin import plugin
 from vllm_gguf_plugin.loader import GGUFModelLoader
 
+from ....settings import logger, printable
 from ...gguf.families import FAMILIES, describes
 from ...gguf.file import GgufFile, opened
 from ...gguf.folder import folder_for
@@ -36,8 +37,15 @@ def use_header(arguments: Any) -> None:
     reference = arguments.model_weights or arguments.model
     if not plugin._is_gguf_reference(reference):
         return
-    if (file := file_of(reference, arguments.create_load_config(), arguments.revision)).is_dense:
+    file = file_of(reference, arguments.create_load_config(), arguments.revision)
+    if file.architecture == "clip":
+        raise file.fault("is a vision projector; pass the model's own file")
+    if file.is_dense:
         return
+    for projector in file.path.parent.glob("*mmproj*.gguf") if file.architecture in FAMILIES else ():
+        logger.warning(
+            "moe plugin: %s is not loaded, so the model takes only text", printable(projector.name)
+        )
     if plugin._is_gguf_reference(arguments.tokenizer):
         arguments.tokenizer = None
     source = arguments.hf_config_path or arguments.tokenizer or str(file.path.parent)

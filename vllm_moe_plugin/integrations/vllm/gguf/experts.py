@@ -92,7 +92,7 @@ def load_experts(file: GgufFile, index: int, layer: Any) -> None:
         kind = file.tensor(name).kind
         getattr(layer, f"{prefix}_qweight_type").weight_type = int(kind)
         plain = kind.name in PLAIN_TYPES and not (prefix == "w13" and layer.ggml_pair)
-        _keep(layer, f"{prefix}_qweight", table.view(PLAIN_TYPES[kind.name]) if plain else table, device)
+        keep(layer, f"{prefix}_qweight", table.view(PLAIN_TYPES[kind.name]) if plain else table, device)
     if config.has_bias:
         gate_bias, up_bias, down_bias = (
             file.decoded(name.replace(".weight", ".bias"))[here] for name in names
@@ -100,8 +100,8 @@ def load_experts(file: GgufFile, index: int, layer: Any) -> None:
         halves = [
             each[:, start : start + width] for each, start in zip((gate_bias, up_bias), starts, strict=True)
         ]
-        _keep(layer, "w13_bias", joined(halves), device)
-        _keep(
+        keep(layer, "w13_bias", joined(halves), device)
+        keep(
             layer, "w2_bias", down_bias.zero_() if config.tp_rank else down_bias, device
         )  # the ranks' results are summed
     for name in GRIDS.keys() & types:
@@ -110,7 +110,7 @@ def load_experts(file: GgufFile, index: int, layer: Any) -> None:
     vars(layer)[GGUF] = functools.partial(compare_with_file, file, index, layer)
 
 
-def _keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> None:
+def keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> None:
     """In place after a reload, because a captured graph holds its address."""
     held = getattr(layer, name, None)
     if held is None or torch.nn.parameter.is_lazy(held):
@@ -120,5 +120,5 @@ def _keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> N
         held.data.copy_(table)
     else:
         raise ValueError(
-            f"{layer.layer_name}.{name} has another size or type in this file; restart to serve it"
+            f"{getattr(layer, 'layer_name', type(layer).__name__)}.{name} has another size or type in this file; restart to serve it"
         )

@@ -1,0 +1,43 @@
+"""A packed matrix outside any MoE layer, run as a table of one expert."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from ..formats import GgufWeight
+from .base import Backend, projection_edge
+from .prepared import BACKENDS, fingerprint
+
+Product = Callable[[torch.Tensor], torch.Tensor]
+_bound: "weakref.WeakValueDictionary[object, PackedMatrix]" = weakref.WeakValueDictionary()
+
+
+class PackedMatrix:
+    def __init__(self, data: torch.Tensor, ggml_type: str, backend: Backend, dtype: torch.dtype) -> None:
+        self.data, self.table, self.backend = data, GgufWeight(data[None], ggml_type), backend
+        self._project = backend.prepare_projection(self.table, None, dtype, backend.describe(data.device))
+        self.row = data.new_zeros((1, 1), dtype=torch.int32)  # every token's expert
+        self.others: dict[int, Product] = {}  # for the ranges that another kernel has won, by their edges
+        _bound[fingerprint([data])] = self
+
+    def ours(self, x: torch.Tensor) -> torch.Tensor:
+        return self._project(x, self.row.expand(len(x), 1))
+
+    def decoded(self, x: torch.Tensor) -> torch.Tensor:
+        return x @ self.table.decode(0, x.dtype).T
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return _op(x, self.data, self.table.ggml_type, self.table.shape[1], self.backend.name)
+        if not len(x):
+            return x.new_empty((0, len(self.data)))
+        return self.others.get(projection_edge(len(x)), self.ours)(x)
+
+
+@torch.library.custom_op("vllm_moe::packed_linear", mutates_args=())
+def _op(x: torch.Tensor, data: torch.Tensor, ggml_type: str, rows: int, backend: str) -> torch.Tensor:
+    return (_bound.get(fingerprint([data])) or PackedMatrix(data, ggml_type, BACKENDS[backend], x.dtype))(x)
+
+
+_op.register_fake(lambda x, data, ggml_type, rows, backend: x.new_empty((x.shape[0], rows)))
