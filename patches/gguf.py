@@ -69,6 +69,17 @@ def _choose_a_matrixs_method(upstream: Hook, self: Any, layer: Any, prefix: str)
 
 
 @PATCHES.around(
+    "vllm.engine.arg_utils:get_model_path",
+    reason="With `HF_HUB_OFFLINE`, it refuses OWNER/REPO:TYPE as the name of a repository",
+    remove_when="vllm-gguf-plugin passes such names by",
+)
+def _keep_a_hub_name(upstream: Hook, model: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm_gguf_plugin.plugin import _is_gguf_reference
+
+    return model if _is_gguf_reference(str(model)) else upstream(model, *args, **kwargs)
+
+
+@PATCHES.around(
     "vllm_gguf_plugin.loader:download_gguf",
     reason="For OWNER/REPO:TYPE it finds no file in a subfolder, and may take the vision projector",
     remove_when="vllm-gguf-plugin chooses as llama.cpp does",

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import time
 from pydoc_data.topics import topics
 
 import gguf
@@ -66,13 +67,56 @@ def test_it_answers_with_three_eighths_of_its_experts_resident(granite, tmp_path
     assert "37.5% of the experts are resident: 288 of 768" in log and answer["tokens"] == [expected.tolist()]
 
 
+def quantised_file(granite, preset, folder):
+    tokenizer, types = AutoTokenizer.from_pretrained(GRANITE), {"gate_inp": "F32", "": "F16"}
+    source = save_gguf(granite, folder / "f16.gguf", types, tokenizer=tokenizer)
+    llama_cpp.run("llama-quantize", source, path := folder / "model.gguf", preset)
+    source.unlink()
+    return path
+
+
+@pytest.mark.parametrize("preset", ["Q4_K_M", "MXFP4_MOE"])
+def test_a_gguf_file_alone_streams_a_reply_and_calls_a_tool(granite, preset, tmp_path, monkeypatch):
+    """It prints the tokens a second of both engines, on two threads."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    path, log = quantised_file(granite, preset, tmp_path), tmp_path / "server.log"
+    said = llama_cpp.run("llama-bench", "-m", path, "-p", 0, "-n", 64, "-t", 2, "-r", 2)
+    options = dict(max_model_len=1024, enforce_eager=True, max_num_seqs=2, max_num_batched_tokens=512)
+    flags = "--plugins=moe", "--enable-auto-tool-choice", "--tool-call-parser=granite"
+    city = dict(type="object", properties=dict(city=dict(type="string")), required=["city"])
+    tool = dict(name="get_weather", description="Get the current weather in a city", parameters=city)
+    with vllm_serve(log, path, *flags, options=options) as ask:
+
+        def chat(question, **body):
+            messages = [dict(role="user", content=question)]
+            return ask("/v1/chat/completions", dict(body, messages=messages, temperature=0, max_tokens=64))
+
+        def seconds(count):
+            start = time.perf_counter()
+            ask("/v1/completions", dict(prompt="Once", max_tokens=count, temperature=0, ignore_eos=True))
+            return time.perf_counter() - start
+
+        events = chat("What is the capital of France? Answer in one sentence.", stream=True)
+        called = chat("What is the weather in Boston?", tools=[dict(type="function", function=tool)])
+        speed = 32 / (seconds(33) - seconds(1))
+    pieces = [json.loads(each)["choices"][0] for each in re.findall(r"data: (\{.*)", events)]
+    reply = "".join(each["delta"].get("content") or "" for each in pieces)
+    theirs = re.search(r"tg64 \| +([\d.]+)", said)[1]
+    print(f"{preset}: {reply!r}; {speed:.1f} tokens a second, and {theirs} in llama.cpp")
+    assert "Paris" in reply and len(pieces) > 3 and pieces[-1]["finish_reason"] == "stop"
+    (call,) = json.loads(called)["choices"][0]["message"]["tool_calls"]
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+        "get_weather",
+        {"city": "Boston"},
+    )
+    assert "moe plugin: 24/24 layers on cpu" in log.read_text()
+
+
 @pytest.mark.parametrize("preset", ["Q4_K_M", "IQ3_M"])
 def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
     """llama.cpp scores the second half of each passage."""
     tokenizer, half = AutoTokenizer.from_pretrained(GRANITE), PASSAGE // 2
-    source = save_gguf(granite, tmp_path / "f16.gguf", {"gate_inp": "F32", "": "F16"}, tokenizer=tokenizer)
-    llama_cpp.run("llama-quantize", source, path := tmp_path / "model.gguf", preset)
-    source.unlink()
+    path = quantised_file(granite, preset, tmp_path)
     (tmp_path / "text").write_text(text := manual()[:30000])
     said = llama_cpp.run(
         "llama-perplexity", "-m", path, "-f", tmp_path / "text", "-c", PASSAGE, "--chunks", PASSAGES, "-t", 1
@@ -111,4 +155,4 @@ def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
     )
     assert "moe plugin: 24/24 layers on cpu" in log.read_text()
     assert answer["text"] == tokenizer.decode(their_answer) == " Paris"
-    assert abs(ours / theirs - 1) < 0.02
+    assert abs(ours / theirs - 1) < (0.005 if preset == "Q4_K_M" else 0.02)

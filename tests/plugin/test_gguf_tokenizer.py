@@ -17,8 +17,10 @@ LINES = [
     "1 12 123 1234 1234567 3.14159 -42 1,000,000 x86_64 2nd \u0663\u0664\u0665\u0666 \u00bd \u2167",
     "def f(x):\n    return {'a': x[0]->b}  # camelCaseName HTTPServer\r\n\r\n\n  </div>/\n/ a+=b;$var @me",
     "\U0001f680\U0001f680 (ok) \U0001f636\u200d\U0001f32b\ufe0f \u2705 \u2014 \u201cquotes\u201d \u20ac5",
-    "\u6211\u60f3\u5728apple\u5de5\u4f5c1314\u5929\uff0c\u3053\u3093\u306b\u3061\u306f\u30ab\u30ca\u3002 \ud55c\uad6d\uc5b4",
-    "\u041d\u0435\u0449\u043e \u043d\u0430 \u0411\u044a\u043b \u0645\u0631\u062d\u0628\u0627 \u0928\u092e\u0938\u094d\u0924\u0947",
+    "\u6211\u60f3\u5728apple\u5de5\u4f5c1314\u5929\uff0c"
+    "\u3053\u3093\u306b\u3061\u306f\u30ab\u30ca\u3002 \ud55c\uad6d\uc5b4",
+    "\u041d\u0435\u0449\u043e \u043d\u0430 \u0411\u044a\u043b \u0645\u0631\u062d\u0628\u0627 "
+    "\u0928\u092e\u0938\u094d\u0924\u0947",
     "Stra\u00dfe caf\u00e9 cafe\u0301 \u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35 no\u00a0break <end> after<end>\n\n\n ",
 ]
 TEXT = "\n".join(LINES)
@@ -34,6 +36,7 @@ def vocabulary(in_bytes):
     else:
         tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     seen = TEXT if in_bytes else TEXT.replace("\u2705", "")  # which must then fall back to bytes
+    seen = seen.replace("<end>", "")
     stretches = [seen[start : start + size] for start in range(len(seen)) for size in (2, 3, 5)]
     tokenizer.train_from_iterator(
         stretches, trainers.BpeTrainer(initial_alphabet=letters, show_progress=False)

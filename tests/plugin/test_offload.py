@@ -258,7 +258,7 @@ def test_gpt_oss_120b_on_a_radeon_and_a_scale_model_of_it(cli, tmp_path, monkeyp
     assert all(each["cpu"] > 1.3 * each["copy"] for each in plan["modelled_tokens_per_second"][:2])
 
     build("olmoe", num_hidden_layers=36).save_pretrained(tmp_path)
-    layer = plan["expert_bytes"] / 36
+    layer = plan["host_bytes"] / 34
     with_room(
         monkeypatch, (plan["usable_bytes"] - plan["other_weight_bytes"] - plan["working_bytes"]) / layer
     )

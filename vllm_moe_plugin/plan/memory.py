@@ -51,12 +51,13 @@ class Budget:
         card = int(share * self.pooled) + self._beside_the_pool + self.other_weights + self.working
         return self.pooled + card * integrated
 
-    def within(self, free: int, ranks: int, least_share: float, integrated: bool = False) -> "Budget":
+    def within(self, free: int, ranks: int, layers_needed: float, integrated: bool = False) -> "Budget":
         """With as few whole layers as leave the reserve free, or else as many as leave room for a pool."""
         allowed = (free - min(HOST_RESERVE, free * HOST_RESERVE_SHARE)) / ranks
         budget = self
         while budget.host_bytes(budget.share, integrated) > allowed and budget.whole + 1 < len(self.layers):
-            if (more := replace(budget, whole=budget.whole + 1)).share < least_share:
+            more = replace(budget, whole=budget.whole + 1)
+            if more.share * (len(self.layers) - more.whole) < layers_needed:  # a token's experts in one layer
                 break
             budget = more
         return budget

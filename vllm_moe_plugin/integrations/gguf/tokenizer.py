@@ -22,11 +22,14 @@ def _words(digits: int, letters: str = r"\p{L}") -> str:
     return rf"{SUFFIX}|{LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
 
 
-def _cased_words(digits: int, suffix: str = "", after_marks: str = r"\r\n/", but: str = "") -> str:
-    """A capital starts a new word."""
-    upper, lower = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
-    words = f"{LEAD}{upper}*{lower}+{suffix}|{LEAD}{upper}+{lower}*{suffix}"
+def _ending_in(words: str, digits: int, after_marks: str) -> str:
     return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|{SPACES}"
+
+
+def _cased_words(digits: int, suffix: str = "") -> str:
+    """A capital starts a new word. llama.cpp knows only ASCII's capitals, and takes no mark for a letter."""
+    upper, lower = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
+    return _ending_in(f"{LEAD}{upper}*{lower}+{suffix}|{LEAD}{upper}+{lower}*{suffix}", digits, r"\r\n/")
 
 
 class Splitting(NamedTuple):
@@ -47,7 +50,7 @@ SPLITTINGS = {
         ("gpt-4o", "llama4", "minimax-m2", "kanana2"), Splitting((_cased_words(3, f"{SUFFIX}?"),))
     ),
     "tekken": Splitting((_cased_words(1),), True, True),
-    "kimi-k2": Splitting((r"\p{Han}+|" + _cased_words(3, f"{SUFFIX}?", r"\r\n", r"&&[^\p{Han}]"),)),
+    "kimi-k2": Splitting((_ending_in(rf"\p{{Han}}+|{LEAD}[\p{{L}}&&[^\p{{Han}}]]+{SUFFIX}?", 3, r"\r\n"),)),
     "deepseek-v3": Splitting(
         (
             r"\p{N}{1,3}",

@@ -231,8 +231,7 @@ class Loading:
 
 def split(budget: Budget, runners: list[Any], free: int, ranks: int, integrated: bool = False) -> Budget:
     config = runners[0].moe_config
-    least = min(1.0, config.experts_per_token / config.num_experts)  # or the pool could not hold one token's
-    return budget.within(free, ranks, least, integrated)
+    return budget.within(free, ranks, config.experts_per_token / config.num_local_experts, integrated)
 
 
 def check_host_memory(needed: int, free: int, what: str) -> None:

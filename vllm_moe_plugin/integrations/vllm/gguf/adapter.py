@@ -1,6 +1,7 @@
 """An adapter for the MoE families: every tensor is used or named, and every parameter filled."""
 
 import functools
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ class Weights(NamedTuple):
 
     def packed_in(self, model: torch.nn.Module) -> dict[str, Any]:
         """The module of each tensor that stays packed. vLLM builds some that could without asking."""
-        modules = dict(model.named_modules())
+        modules = {_as_in_checkpoints(name): each for name, each in model.named_modules()}
         found = {name: modules.get(_module_of(name)) for name in self.contents.origins}
         return {
             name: each
@@ -129,6 +130,7 @@ def method_for(layer: Any, prefix: str) -> Any:
     packed = vars(get_current_vllm_config().model_config).get(PACKED)
     if packed is None or not isinstance(layer, LinearBase | VocabParallelEmbedding):
         return None
+    prefix = _as_in_checkpoints(prefix)
     if prefix.endswith(SPLIT_BY_COLUMNS) and packed.get(prefix, 0) % get_tensor_model_parallel_world_size():
         return UnquantizedLinearMethod()  # a rank would hold part of a block
     if prefix in packed:
@@ -181,6 +183,10 @@ class MoeAdapter(GGUFWeightsAdapter):
 
     def prepare_weights(self, model_config: Any) -> Weights:
         return self.weights
+
+
+def _as_in_checkpoints(module: str) -> str:
+    return re.sub(r"(\d)\.attn\.", r"\1.self_attn.", module)  # gpt-oss
 
 
 def _module_of(name: str) -> str:

@@ -119,6 +119,4 @@ def keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> No
     elif (held.shape, held.dtype) == (table.shape, table.dtype):
         held.data.copy_(table)
     else:
-        raise ValueError(
-            f"{getattr(layer, 'layer_name', type(layer).__name__)}.{name} has another size or type in this file; restart to serve it"
-        )
+        raise ValueError(f"a layer's {name} has another size or type in this file; restart to serve it")
