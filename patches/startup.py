@@ -18,7 +18,14 @@ PATCHES = Group(
             "vLLM lets plugins declare settings",
             lambda _, name=name: functools.partial(os.getenv, name),  # type: ignore[misc]
         )
-        for name in (settings.BACKEND, settings.HOST, settings.CACHE, settings.RESIDENT, settings.MISSES)
+        for name in (
+            settings.BACKEND,
+            settings.HOST,
+            settings.CACHE,
+            settings.RESIDENT,
+            settings.MISSES,
+            settings.REENCODE,
+        )
     ),
 )
 

@@ -8,11 +8,13 @@ from typing import Any
 
 BACKEND, HOST, CACHE = "VLLM_MOE_PLUGIN_BACKEND", "VLLM_MOE_PLUGIN_HOST", "VLLM_MOE_PLUGIN_CACHE"
 RESIDENT, MISSES = "VLLM_MOE_PLUGIN_RESIDENT", "VLLM_MOE_PLUGIN_MISSES"
+REENCODE = "VLLM_MOE_PLUGIN_REENCODE"
 ASKED = "MOE_PLUGIN_WAS_ASKED_FOR"
 CHOICES = {
     BACKEND: ("auto", "triton", "hpu", "cpu", "torch", "off"),
     HOST: ("0", "1"),
     MISSES: ("copy", "cpu"),
+    REENCODE: ("off", "fp8"),
 }
 
 HOST_ENVIRONMENT = {
@@ -47,6 +49,15 @@ def host() -> bool:
 
 def misses() -> str:
     return _read(MISSES)
+
+
+def reencodes() -> bool:
+    return _read(REENCODE) == "fp8"
+
+
+def takes_weights() -> bool:
+    """Even from a kernel of the platform's own."""
+    return is_forced() or reencodes()
 
 
 def resident() -> float | str:

@@ -5,12 +5,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.samples import ACTIVATIONS, ROUTINGS, assert_close, moved, sample
+from tests.stand_ins import habana
 from vllm_moe_plugin.ops import Experts, Fp8Weight, route, run_experts
+from vllm_moe_plugin.ops.backends.base import KernelConfig
+from vllm_moe_plugin.ops.backends.hpu import GATHERED
 from vllm_moe_plugin.ops.backends.hpu.chip import CHIPS
 from vllm_moe_plugin.ops.backends.plan import Plan
 from vllm_moe_plugin.ops.backends.prepared import BACKENDS, run_traced
 from vllm_moe_plugin.ops.measure.samples import with_static_scales
-from vllm_moe_plugin.ops.spec import Work
+from vllm_moe_plugin.ops.spec import Shape, Work
+from vllm_moe_plugin.plan.record import SILU
 
 both_modes = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 # Five of twelve experts, not in order.
@@ -126,6 +130,11 @@ def test_lazy_mode_is_a_graph(stand_in, monkeypatch):
     assert stand_in.calls[0][0] == "fp8_fused_weights"
 
 
+def gathered(x, experts, weights, ids):
+    hpu, work = BACKENDS["hpu"], Work.of(experts, ids.shape[1], x.dtype)
+    return hpu.prepare(experts, work, hpu.describe(x.device), KernelConfig("hpu", GATHERED))(x, weights, ids)
+
+
 class WeightReads(TorchDispatchMode):
     """Counts the bytes that operations take from the weight tables."""
 
@@ -151,9 +160,10 @@ def test_decode_reads_only_the_chosen_experts(stand_in, tokens, format):
         for table in tables:
             table[expert] = torch.nan
     with WeightReads(*tables) as reads:
-        run_experts(x, experts, weights, ids, "hpu")
+        gathered(x, experts, weights, ids)
     assert reads.bytes == tokens * 8 * sum(table[0].nbytes for table in tables)
-    check(stand_in, True, x, experts, weights, ids)
+    given = x, experts, weights, ids
+    assert_close(on(stand_in, True, gathered, *given), run_experts(*given, "reference"))
 
 
 def test_the_switch_over_follows_the_shape_and_the_chip():
@@ -205,4 +215,42 @@ def test_ungated_experts_and_weights_on_the_input_reach_the_op(gaudi, compiled, 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_block64"])
 def test_gathered_fp8_is_as_exact_as_bf16_on_ragged_edges(gaudi, format):
-    check(gaudi, False, *sample(2, 16, 200, 150, format=format, biased=True))
+    given = sample(2, 16, 200, 150, format=format, biased=True)
+    assert_close(on(gaudi, False, gathered, *given), run_experts(*given, "reference"))
+
+
+@pytest.mark.parametrize(("ranks", "others"), [(1, [GATHERED]), (8, [])])
+def test_intels_op_comes_first_and_no_gather_copies_for_other_ranks(ranks, others):
+    work = Work(Shape(256 // ranks, 7168, 2048, 8, ranks=ranks), SILU, distinct=True)
+    assert [each.form for each in BACKENDS["hpu"].candidates(work, CHIPS["gaudi3"], 1)] == [
+        "fused_weights",
+        *others,
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [dict(limit=2.0), dict(limit=2.0, biased=True), dict(activation="swigluoai", limit=2.0, up_offset=0.5)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("format", "overload"),
+    [("bf16", "bias"), ("fp8", "bias_fp8"), ("static", "bias_fp8"), ("mxfp4", "bias_mxfp4")],
+)
+def test_a_clamp_on_the_fused_op(stand_in, format, overload, options, monkeypatch):
+    x, experts, *choice = sample(9, format=format.replace("static", "fp8"), interleaved=True, **options)
+    given = x * 3, with_static_scales(experts) if format == "static" else experts, *choice
+    check(stand_in, True, *given, fp8_activations="fp8" in overload)
+    assert [name for name, _ in stand_in.calls] == [f"{overload}_fused_weights"]
+    clamping = habana._expert
+    monkeypatch.setattr(
+        habana, "_expert", lambda name, a, *rest: setattr(a, "limit", 1e30) or clamping(name, a, *rest)
+    )
+    with pytest.raises(AssertionError):
+        check(stand_in, True, *given, fp8_activations="fp8" in overload)
+
+
+def test_a_scale_for_each_tensor_is_widened_beside_one_for_each_row(gaudi):
+    x, experts, *choice = sample(9, format="fp8")
+    mixed = Experts(experts.gate_up, Fp8Weight(experts.down.data, experts.down.scale[:, 0]))
+    check(gaudi, False, x, mixed, *choice, fp8_activations=True)

@@ -186,7 +186,8 @@ def test_offloaded_gpt_oss_is_not_padded(explain):
     ],
 )
 def test_a_card_by_its_name(name, target, gib):
-    from vllm_moe_plugin.runners import platform_named
+    from tests.producers import PRODUCERS
+from vllm_moe_plugin.runners import platform_named
 
     assert (platform_named(name).profile.name, platform_named(name).card_bytes) == (target, gib << 30)
 
@@ -204,7 +205,7 @@ def test_r1_on_eight_gaudi_3(cli):
 
 
 def test_what_gaudi_would_refuse(explain, monkeypatch):
-    report = explain("--device", "gaudi3", "--json", quantization_config=AWQ)
+    report = explain("--device", "gaudi3", "--json", quantization_config=PRODUCERS["Quark int8"][1])
     assert (layer_of(report)["path"], report["command"]) == ("refused", None)
     monkeypatch.setenv("VLLM_MOE_PLUGIN_RESIDENT", "0.5")
     assert "cannot read host memory" in explain("--device", "gaudi3", status=2)
@@ -214,3 +215,14 @@ def test_a_size_that_is_unknown_is_said_to_be(explain, cli):
     assert "Memory is not worked out" in explain("--device", "cpu")
     said = cli("explain", "qwen3-30b-a3b", "--device", "gfx942")
     assert "one layer of this shape" in said and "vllm serve" not in said
+
+
+def test_gaudi_widens_gpt_oss_unless_told_and_inc_makes_fp8(cli, tmp_path, monkeypatch):
+    from transformers import GptOssConfig
+
+    options = dict(architectures=["GptOssForCausalLM"], quantization_config=dict(quant_method="mxfp4"))
+    GptOssConfig(num_hidden_layers=2, **options).save_pretrained(tmp_path)
+    report = cli("explain", tmp_path, "--device", "gaudi3", "--json")
+    assert report["memory"]["expert_bytes"] == pytest.approx(2 * 128 * 3 * 2880 * 2880 * 2, rel=0.15)
+    assert "fp8_fused_weights" in cli("explain", "deepseek-v3-tp8", "--device", "gaudi3", "--inc")
+    assert "name a Gaudi" in cli("explain", "deepseek-v3-tp8", "--device", "gfx942", "--inc", status=2)

@@ -79,7 +79,7 @@ def test_incs_converted_op_is_looked_up_on_each_call(config, gaudi, compiled, fi
 
 
 def test_an_option_that_incs_op_would_drop_is_an_error(config):
-    block = Block(config, swiglu_limit=3.0).adopted()
+    block = Block(config, activation="swiglustep").adopted()
     block.layer.moe_op = vllm_gaudi.ConvertedOp(block.layer)
     with pytest.raises(RuntimeError, match=r"w13_weight is an empty placeholder.*QUANT_CONFIG"):
         block(block.tokens(9))

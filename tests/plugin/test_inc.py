@@ -15,8 +15,13 @@ from tests.real_vllm import Block, config_for, on_plugin
 from tests.samples import assert_close
 from tests.stand_ins import habana, vllm_gaudi
 from vllm_moe_plugin import patches
+from vllm_moe_plugin.integrations.vllm import adopt
+from vllm_moe_plugin.integrations.vllm.upstream import Upstream
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.ops.backends import hpu
 from vllm_moe_plugin.plan import trial
+from vllm_moe_plugin.runners import platform_on
+from vllm_moe_plugin.runners.gaudi import GaudiLayer
 from vllm_moe_plugin.settings import PluginError
 
 pytestmark = pytest.mark.seam
@@ -45,7 +50,7 @@ def serve(gaudi, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "hpu")
     monkeypatch.setattr(type(current_platform), "device_name", "hpu")
 
-    def load(*options, blocked=None, measuring=False):
+    def load(*options, blocked=None, measuring=False, adopted=True):
         loader = Loader(config.load_config)
         loader.blocks = [Block(config, **each) for each in options]
         for block in loader.blocks:
@@ -60,7 +65,9 @@ def serve(gaudi, monkeypatch, tmp_path):
         steps = dict(prepare=functools.partial(real_inc.prepare_all, folder=tmp_path)) if measuring else steps
         with set_current_vllm_config(config):
             model = vllm_gaudi.HPUModelRunner().load_model(loader, config, **steps)
-        assert all(on_plugin(model)), [block.experts._moe_plugin.plan.objection for block in model]
+        assert set(on_plugin(model)) == {adopted}, [
+            block.experts._moe_plugin.plan.objection for block in model
+        ]
         return model
 
     yield load
@@ -110,10 +117,10 @@ def test_a_deepseek_block_is_tried_as_converted_and_is_right(serve, gaudi, tried
     assert_right(gaudi, block, GROUPED, bias, fp8="fp8" in overload)
 
 
-def test_a_wrong_converted_op_stops_start_up(serve, monkeypatch):
+def test_a_wrong_converted_op_stops_start_up_where_the_plugin_was_asked_for(serve, monkeypatch):
     right = habana._expert
     monkeypatch.setattr(habana, "_expert", lambda *arguments: 2 * right(*arguments))
-    with pytest.raises(PluginError, match=r"experts are wrong.*vLLM cannot run this layer here either"):
+    with pytest.raises(PluginError, match=r"experts are wrong.*to leave the layer to vLLM"):
         serve(DEEPSEEK, blocked=[])
 
 
@@ -134,8 +141,60 @@ def test_llama_4_runs_on_the_converted_op_with_its_own_logits(serve, gaudi):
 def test_what_the_op_cannot_serve_is_read_from_its_lists_and_held_once(serve, gaudi, options, blocked):
     (block,) = serve(options, blocked=blocked)
     assert_right(gaudi, block, Routing(2), limit=options.get("swiglu_limit"))
-    table = block.experts._moe_plugin.kernels.source.experts().down.data
-    assert block.layer.moe_op.w2_list[3].weight.data_ptr() == table[3].data_ptr()
+    assert gaudi.calls[-1][0] == "bias_fp8_fused_weights" or not options
+    assert block.layer.moe_op.w2_list[3].weight.numel() == 0
+    assert block.to("meta").experts._moe_plugin.kernels.source.experts().down.data.is_meta
+
+
+@pytest.mark.parametrize("options", [DEEPSEEK, dict(DEEPSEEK, swiglu_limit=0.5)], ids=["plain", "clamped"])
+def test_a_converted_model_is_one_graph_with_one_gate_and_survives_sleep(serve, gaudi, options):
+    (block,) = serve(dict(options, shared_experts=torch.nn.Linear(64, 64).bfloat16()), blocked=[])
+    x, graphs = block.tokens(9), []
+    compiled = torch.compile(block, backend=lambda *given: graphs.append(given[0]) or gaudi._backend(*given))
+    with torch.no_grad():
+        before = compiled(x)
+        (graph,) = graphs
+        assert (
+            sum(node.target is torch.nn.functional.linear for node in graph.graph.nodes) == 2
+        )  # and the shared
+        held = sum(each.nbytes for each in (*block.parameters(), *block.buffers()))
+        block._apply(torch.Tensor.clone)._apply(torch.Tensor.clone)  # as moves to the CPU and back are
+        assert torch.equal(compiled(x), before)
+    assert (
+        held
+        == sum(each.nbytes for each in (*block.parameters(), *block.buffers()))
+        < 1.5 * 8 * 3 * 64 * 32 + 9000
+    )
+
+
+def breaking_the_graph(right):
+    return lambda *given, **named: torch._dynamo.graph_break(msg="a new bug") or right(*given, **named)
+
+
+def raising(right):
+    def broken(*_, **__):
+        raise ValueError("a new bug")
+
+    return broken
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "options"),
+    [
+        (hpu, "route_torch", raising, DEEPSEEK),
+        (hpu, "run_op", raising, dict(swiglu_limit=0.5)),
+        (GaudiLayer, "_result", breaking_the_graph, DEEPSEEK),
+    ],
+    ids=["router", "form", "compile"],
+)
+def test_with_no_flag_a_fault_of_ours_leaves_the_layer(serve, owner, name, fault, options, monkeypatch, log):
+    monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "auto")
+    monkeypatch.setattr(adopt, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
+    monkeypatch.setattr(Upstream, "run", lambda own, batch: batch.x)  # the lane runs vllm-gaudi's own
+    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
+    (block,) = serve(options, blocked=[], adopted=False)
+    assert "1/1 layers left to vLLM" in log[-1] and "a new bug" in log[-1]
+    assert torch.equal(block.layer.moe_op.w13_list[3].weight.T.bfloat16(), block.before[0][3])
 
 
 @pytest.mark.parametrize(
@@ -175,4 +234,4 @@ def test_every_trial_is_compiled_as_serving_compiles(serve, gaudi, tried, monkey
     with torch._dynamo.config.patch(recompile_limit=2):
         serve(dict(width=32), dict(width=64))
     assert len(asked) == len(tried) == 6
-    assert [in_graph for each in tried for _, in_graph in each] == [True] * 4
+    assert [in_graph for each in tried for _, in_graph in each] == [True] * 6

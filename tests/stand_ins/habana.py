@@ -39,8 +39,7 @@ for fused, name in {
     "fp8_fused_weights_blockwise": "fp8_blockwise",
 }.items():
     OVERLOADS[name] = re.sub(r"(Tensor\[\] \w*w)12", r"\g<1>1, \g<1>2", OVERLOADS[fused])
-# Newer builds have this. Here one overload does, so that layers meet both kinds.
-OVERLOADS["fp8_fused_weights_blockwise"] += ", bool is_gated=True"
+OVERLOADS["fp8_fused_weights_dynamic"] += ", bool is_gated=True"
 # From the bridge's int4 test and vllm-gaudi's MXFP4 calls, which show the order and the keywords.
 ZS, MX = "Tensor[]? zeros_w12, Tensor[]? zeros_w3", "int block_size, bool is_fp4"
 OVERLOADS["int4_fused_weights"] = f"{IN}, {WS}, {ZS}, *, {TAIL}, bool is_signed, {CH}"
@@ -119,7 +118,7 @@ def _define_ops():
     for key in ("CPU", "Meta"):
         _library.impl("cast_to_fp8_v2", _cast, key)
         _library.impl("fp8_gemm_v2", _fp8_gemm, key)
-    torch._dynamo.register_backend(lambda graph, inputs: chip._backend(graph, inputs), "hpu_backend")
+    torch._dynamo.register_backend(lambda graph, inputs, **_: chip._backend(graph, inputs), "hpu_backend")
 
 
 def _cast(x, scale=None, *_):
@@ -225,6 +224,8 @@ def _check(overload, a):
         _require(weight.dtype == (FP8 if _takes_fp8(overload) else x.dtype), "wrong weight dtype")
         _require(weight.dtype != FP8 or weight.float().abs().max() <= chip.fp8_max, "FP8 beyond the range")
     if _takes_fp8(overload):
+        scales = [each[0] for name, each in vars(a).items() if name.startswith("d_scale_w")]
+        _require(len({each.dim() > 0 for each in scales}) == 1, "scales are for each row, or none is")
         _require(x.dtype == (torch.bfloat16 if "blockwise" in overload else FP8), "wrong activation dtype")
 
 

@@ -28,17 +28,16 @@ class Guard:
 
     def judge(self, record: LayerRecord, source: Source, plan: Plan, rival: Rival) -> Plan:
         if (case := (record, plan.backend, rival.name)) not in self._judged:
-            timed = self.timed and self.platform.has_rival(record, source)
             races = races_of(
                 self.platform, record, source, plan.up_to(self.most_tokens), rival, self.most_tokens
             )
             entrants = [(race.span, race.sizes) for race in races]
-            key = verdicts.key_of(self.platform.profile, record, entrants, timed and rival.name)
+            key = verdicts.key_of(self.platform.profile, record, entrants, self.timed and rival.name)
             verdict = verdicts.recall(key)
-            if not timed and (default_winner := self.platform.default_winner(record)):
+            if not self.timed and (default_winner := self.platform.default_winner(record)):
                 verdict = Plan.left(f"{default_winner} keeps what cannot be timed", True)
             elif verdict is None or not _is_possible(verdict, races):
-                verdict, self._unstored[record] = strictest([Plan(tuple(run_races(races, timed)))]), key
+                verdict, self._unstored[record] = strictest([Plan(tuple(run_races(races, self.timed)))]), key
                 self.trials += 1
             self._judged[case] = verdict
         return self._judged[case]

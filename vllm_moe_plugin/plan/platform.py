@@ -28,6 +28,7 @@ class Platform:
     surveyed: ClassVar[tuple[Sequence[tuple[str, str]], Sequence[int]]]
     offloads = True  # whether its kernels can read host memory
     dispatches_itself = False  # inside its experts, so that ours cannot run between the collectives
+    reencodes = False  # 4-bit experts as FP8, if it is asked to
     needs = ""  # what a user must set for the plugin to act here
 
     def __init__(self, profile: AnyProfile, device: torch.device) -> None:
@@ -83,9 +84,13 @@ class Platform:
         """The token counts that stand for a range."""
         return [max(first, min(last, most_tokens, LONG_BATCH))]
 
-    def has_rival(self, record: LayerRecord, source: Source) -> bool:
-        """Whether a range may go to upstream for being faster."""
+    def may_try_upstream(self, source: Source) -> bool:
+        """Whether its kernels can be given random tokens, on the weights as they now lie."""
         return True
+
+    def settle(self, module: Any, source: Source | None, plan: Plan) -> Plan:
+        """Once the ranks have agreed: leave the layer's weights as whoever will run it needs them."""
+        return plan
 
     def default_winner(self, record: LayerRecord) -> str:
         """Upstream's kernel, if it is so good that the plugin takes only what it is seen to win."""

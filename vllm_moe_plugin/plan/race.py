@@ -23,6 +23,15 @@ SLOWER = 1.05  # timing noise must not flip a plan
 Forward = Callable[[Batch], Any]
 
 
+def _cause_of(error: Exception) -> str:
+    """Triton puts it after the source. Dynamo puts it first, or among its advice."""
+    error = getattr(error, "inner_exception", error)
+    lines = [each.strip() for each in str(error).strip().splitlines()] or [""]
+    if type(error).__module__.startswith("torch._dynamo"):
+        lines = ["; ".join([lines[0], *(each for each in lines if each.startswith("Developer debug"))])]
+    return f"{type(error).__name__}: {lines[-1]}"
+
+
 class Rival:
     """Upstream's way to run the same layer. This one stands for none."""
 
@@ -84,16 +93,14 @@ class Race:
             return self._left(str(error))
         except Exception as error:
             logger.debug("moe plugin: the trial failed", exc_info=True)
-            said = str(error).strip().splitlines() or [""]
-            reason = f"the plugin's kernels fail at {tokens} tokens ({type(error).__name__}: {said[-1]})"
+            reason = f"the plugin's kernels fail at {tokens} tokens ({_cause_of(error)})"
             # The device's errors, such as a full card, may pass. Triton's own will not.
             passing = isinstance(error, RuntimeError | OSError | MemoryError)
             return self._left(reason, no_fallback=self._has_no_fallback(trial, tokens), unsettled=passing)
         return None
 
     def _has_no_fallback(self, trial: Trial, tokens: int) -> bool:
-        # Upstream would call the same converted op.
-        return bool(self.record.work.converted) or not self.rival.can_run(trial.batch(tokens))
+        return self.platform.may_try_upstream(self.source) and not self.rival.can_run(trial.batch(tokens))
 
     def _race(self, trials: list[Trial]) -> Span:
         rounds = [
@@ -156,10 +163,13 @@ class Race:
 
     def _right_rival(self, trial: Trial, rounds: list[list[Batch]]) -> list[Forward]:
         """A wrong upstream has no time: vllm-gaudi ignores some routing options, and the GGUF plugin, EP."""
-        if not self.rival.name:
+        if not (self.rival.name and self.platform.may_try_upstream(self.source)):
             return []
         theirs = self.platform.as_served(self.rival.run, whole=False)
-        error = max(trial.typical_error(theirs(first), first) for first, *_ in rounds)
+        batches = [first for first, *_ in rounds]
+        if limit := self.record.work.activation.limit:  # usual tokens would not show that it is dropped
+            batches.append(batches[0]._replace(x=batches[0].x * 2 * limit))
+        error = max(trial.typical_error(theirs(each), each) for each in batches)
         return [theirs] if error <= FP8_ACTIVATION_TOLERANCE else []
 
     def _times(self, runs: list[Forward], rounds: list[list[Batch]]) -> list[float]:

@@ -5,26 +5,30 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from .. import settings
 from ..ops.backends.base import ANY_COUNT, AnyProfile, filled
 from ..ops.backends.hpu.chip import CHIPS, Chip, is_lazy, this_chip
-from ..ops.backends.hpu.op import OP_ACTIVATIONS, weighing_inputs
+from ..ops.backends.hpu.op import OP_ACTIVATIONS, is_clamped, overload_for, weighing_inputs
 from ..ops.backends.hpu.table import routing_table
 from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import run_traced
 from ..ops.checks import Unservable, Unsupported
-from ..ops.spec import local_rows
+from ..ops.spec import Work, local_rows
 from ..plan.layer import PreparedLayer
 from ..plan.platform import Platform
 from ..plan.record import LayerRecord
+from ..settings import REENCODE
+from . import gaudi_tables
 from .inc import IncWeights, is_measuring, is_patched, op_computes
 
+INTEGERS_STAY = f"vllm-gaudi repacks integer experts; set {settings.BACKEND}=hpu for Intel's int4 op"
 # By the method that vLLM gives them elsewhere.
 NOT_LOADED = {
-    "MoeWNA16Method": "AWQ or GPTQ",
     "GGUFMoEMethod": "GGUF",
     **dict.fromkeys(("QuarkW8A8Fp8MoEMethod", "QuarkW8A8Int8MoEMethod"), "Quark"),
     **dict.fromkeys(("QuarkW4A16Int4MoEMethod", "QuarkOCP_MX_MoEMethod"), "Quark"),
@@ -38,7 +42,7 @@ class Gaudi(Platform):
         (("qwen3-30b-a3b", "bf16"), ("deepseek-v3-tp8", "fp8"), ("olmoe", "bf16")),
         (1, 16, 64, 512, 4096),
     )
-    inlines_everything = dispatches_itself = True
+    inlines_everything = dispatches_itself = reencodes = True
     offloads = False
     late_adoption = "gaudi"
     _on_trial = False
@@ -56,7 +60,38 @@ class Gaudi(Platform):
         return this_chip(graph=is_lazy() or not eager)
 
     def source_of(self, weights: Any) -> IncWeights:
-        return IncWeights(weights)
+        source, module = IncWeights(weights), weights.module
+        experts = source.experts()
+        if (
+            settings.reencodes()
+            and experts.matrices[0].format.bits == 4
+            and not experts.matrices[0].data.is_meta
+        ):
+            if not weights.owned:
+                raise Unservable(
+                    f"vllm-gaudi holds these experts, so they cannot be re-encoded; unset {REENCODE}"
+                )
+            gaudi_tables.reencode(module, experts.matrices, self.profile.fp8_max)
+            experts = source.experts()
+        if is_clamped(experts.nonlinearity) and not (experts.interleaved or is_measuring(_op_of(source))):
+            work = Work.of(replace(experts, interleaved=True), 1, module.moe_config.in_dtype)
+            if overload_for(work, self.profile) and gaudi_tables.can_interleave(
+                module, work.shape.up.outputs
+            ):
+                gaudi_tables.set_interleaved(module, True)
+                weights.activation = work.activation
+        return source
+
+    def settle(self, module: Any, source: Any, plan: Plan) -> Plan:
+        interleaved = getattr(module, "rows_interleaved", False)
+        if plan.objection is None:
+            source.empty_the_lists()
+            if interleaved or gaudi_tables.kept_fp8(module):
+                gaudi_tables.refuse_reloads(module)
+        elif interleaved:  # vllm-gaudi cannot read such rows, so the two cannot share the layer
+            gaudi_tables.set_interleaved(module, False)
+            return Plan((replace(plan.objection, last=ANY_COUNT),))
+        return plan
 
     def prepare(self, record: LayerRecord, source: Any, plan: Plan) -> PreparedLayer:
         op = _op_of(source)
@@ -68,12 +103,10 @@ class Gaudi(Platform):
         layer.on_trial = self._on_trial
         return layer
 
-    def has_rival(self, record: LayerRecord, source: Any) -> bool:
-        """vllm-gaudi drops the options that its op lacks, and a measuring op must see only real tokens."""
-        exact = (
-            op_computes(record.work.activation, record.work.expert_bias) and not record.work.weight_on_input
-        )
-        return exact and not is_measuring(_op_of(source))
+    def may_try_upstream(self, source: Any) -> bool:
+        """A measuring op must see only real tokens."""
+        interleaved = getattr(getattr(source, "module", None), "rows_interleaved", False)
+        return not (interleaved or is_measuring(_op_of(source)))
 
     def as_served(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
         """The compiled op is another implementation, and it is the one that will serve."""
@@ -108,11 +141,16 @@ class Gaudi(Platform):
     def as_loaded(self, record: LayerRecord, method: str) -> LayerRecord:
         if reason := NOT_LOADED.get(method):
             raise Unservable(f"vllm-gaudi does not load {reason} experts")
-        if record.shape.up.format.family == "int":
-            raise Unsupported("vllm-gaudi repacks integer experts for a kernel of its own")
-        by_channel = os.environ.get("VLLM_HPU_FORCE_CHANNEL_FP8", "1").lower() in ("1", "true")
-        if record.shape.fp8_encoding and by_channel:
-            return record.with_shape(up_format="fp8", down_format="fp8")
+        format, dtype = record.shape.up.format, record.shape.dtype
+        if method == "CompressedTensorsWNA16MoEMethod" and not settings.takes_weights():
+            raise Unsupported(INTEGERS_STAY)
+        if method == "GptOssMxfp4MoEMethod" and os.environ.get("HPU_MXFP4_NATIVE") != "1":
+            return record.with_shape(up_format=dtype, down_format=dtype)
+        forced = os.environ.get("VLLM_HPU_FORCE_CHANNEL_FP8", "1").lower() in ("1", "true")
+        if (format.is_fp8 and forced and "QUANT_CONFIG" not in os.environ) or (
+            format.bits == 4 and settings.reencodes()
+        ):
+            return record.with_shape(up_format="fp8", down_format="fp8", fp8_encoding=str(self.profile.fp8))
         return record
 
     @property

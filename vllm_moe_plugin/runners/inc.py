@@ -16,8 +16,8 @@ from ..ops.formats import Fp8Weight
 from ..ops.formats.base import Index
 from ..ops.formats.fp8 import Fp8WeightByExpert
 from ..ops.spec import Activation, Experts, make_activation
+from .gaudi_tables import PREFIXES, keep_fp8, kept_fp8
 
-PREFIXES = ("w13", "w2")
 # With biases, the converted op always computes this.
 BIASED_ACTIVATION = make_activation("swigluoai", True, True)
 BLOCK_IT = "add the layer's experts to the blocklist in QUANT_CONFIG"
@@ -57,7 +57,7 @@ class IncWeights:
     def __init__(self, loaded: Any) -> None:
         self.loaded, self.module, self.selection_bias = loaded, loaded.module, loaded.selection_bias
         self.tensors, self.converted, self.bypasses_op = loaded.tensors, "", False
-        self._tables: dict[str, Fp8Weight] = {}  # converted matrices that the op cannot serve
+        self._stacked: list[Any] = []  # the lists whose matrices are now views of one table
         self._listed: dict[str, Fp8Weight] = {}
         op = getattr(self.module, "moe_op", None)
         if type(op).__name__ == "PatchedUnmeasuredModule":
@@ -68,7 +68,13 @@ class IncWeights:
             self._read(op)
 
     def experts(self) -> Experts:
-        return self.loaded.experts(**self._tables, **self._listed)
+        return self.loaded.experts(**kept_fp8(self.module), **self._listed)
+
+    def empty_the_lists(self) -> None:
+        """Once nothing will call the op. A move to the CPU and back would make a copy of each view."""
+        for matrices in () if is_measuring(getattr(self.module, "moe_op", None)) else self._stacked:
+            for matrix in matrices:
+                matrix.weight.data = matrix.weight.new_empty(0)
 
     def _read(self, op: Any) -> None:
         lists = {prefix: getattr(op, f"{prefix}_list") for prefix in PREFIXES}
@@ -84,9 +90,12 @@ class IncWeights:
         self.bypasses_op = is_patched(op)
         for prefix, matrices in lists.items():
             table = getattr(self.module, f"{prefix}_weight")
+            if hasattr(self.module, f"{prefix}_fp8"):
+                continue
             if True in states[prefix]:
                 data = torch.stack([each.weight.data.T for each in matrices])
-                self._tables[prefix], views = Fp8Weight(data, _scales(matrices)), data.mT
+                keep_fp8(self.module, prefix, data, _scales(matrices))
+                views = data.mT
             elif table.numel() == 0:
                 table.data = views = torch.stack([each.weight.data for each in matrices])
             else:
@@ -95,6 +104,7 @@ class IncWeights:
             for matrix, view in zip(matrices, views, strict=True):
                 matrix.weight.data = view
             vars(op)[f"_cached_{prefix}_views"] = None
+            self._stacked.append(matrices)
 
     def _as_listed(self, op: Any, prefix: str, matrices: Any) -> Fp8Weight:
         first, inputs = matrices[0].weight.data.T, None

@@ -132,6 +132,8 @@ def parser() -> argparse.ArgumentParser:
     survey = verb("survey", "check and time a standard set of layers on this device, for a report")
     survey.add_argument("--budget", type=_count, default=600, metavar="SECONDS", help="default: 600")
     survey.add_argument("--plot", metavar="FILE", help="also draw the times to this image file")
+    for sub in (explain, check, bench):
+        sub.add_argument("--inc", action="store_true", help="on Gaudi, as with QUANT_CONFIG")
     for sub in (check, bench):
         sub.add_argument("--backend", choices=CHOICES[BACKEND][1:-1], help="default: as when serving")
 

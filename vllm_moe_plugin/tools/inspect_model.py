@@ -83,6 +83,7 @@ def _inspect(question: Question, platform: Platform) -> Built:
 class Build:
     def __init__(self, question: Question, platform: Platform, offloaded: bool) -> None:
         self.question, self.platform, self.offloaded, self.unbuilt = question, platform, offloaded, 0
+        self.growth: dict[Any, float] = {}  # of a layer's experts, as the platform loads them
         self.config = config = _engine_config(question)
         if offloaded:
             offload.check_options(config, type(platform))
@@ -125,7 +126,8 @@ class Build:
         if record is None:
             return Layer(None, decision.spans[0].reason, refused=decision.spans[0].no_fallback)
         try:
-            record = self.platform.as_loaded(record, type(experts.quant_method).__name__)
+            stored, record = record, self.platform.as_loaded(record, type(experts.quant_method).__name__)
+            self.growth[runner] = record.shape.expert_bytes / stored.shape.expert_bytes
         except Unsupported as error:
             return Layer(None, str(error), refused=isinstance(error, Unservable))
         return Layer(
@@ -136,7 +138,10 @@ class Build:
         )
 
     def budget(self, context: int) -> Budget:
-        sizes = [table_bytes(runner.routed_experts) for runner in runners_of(self.model)]
+        sizes = [
+            int(table_bytes(each.routed_experts) * self.growth.get(each, 1))
+            for each in runners_of(self.model)
+        ]
         whole, self.config.model_config.max_model_len = self.config.model_config.max_model_len, context
         budget = budget_of(self.model, self.config, self.question.card_bytes, sizes, self.unbuilt)
         self.config.model_config.max_model_len = whole

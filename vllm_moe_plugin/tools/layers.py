@@ -10,6 +10,7 @@ from ..ops.measure.samples import MODELS, in_format
 from ..ops.spec import Shape
 from ..plan.platform import Platform
 from ..plan.record import LayerRecord
+from ..runners import Gaudi
 from . import child
 from .config import located
 from .output import progress
@@ -39,6 +40,10 @@ class Model:
             if getattr(self.options, "eplb", None) is not None:
                 record = LayerRecord(replace(record.work, distinct=False), None, "vLLM's")
             built = Built([Layer(record)])
+        if getattr(self.options, "inc", False):
+            if format or not isinstance(platform, Gaudi):
+                raise ValueError("--inc stands for FP8 on a Gaudi; drop it, or name a Gaudi and no --format")
+            return built._replace(layers=[_under_inc(layer, platform) for layer in built.layers])
         if not format:
             return built
         # The other weights' format is not known, so neither is the memory.
@@ -98,6 +103,13 @@ def _in_format(layer: Layer, format: str, platform: Platform) -> Layer:
             f"blocks of {values}; use another --format"
         )
     return replace(layer, record=layer.record.with_shape(shape))
+
+
+def _under_inc(layer: Layer, platform: Platform) -> Layer:
+    """INC's op calls the static FP8 overload."""
+    if (record := _in_format(layer, "fp8", platform).record) is None:
+        return layer
+    return replace(layer, record=replace(record, work=replace(record.work, static_scales=True)))
 
 
 def _ask(question: Question) -> Built:

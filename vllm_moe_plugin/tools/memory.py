@@ -105,6 +105,8 @@ def serve_command(model: Model, built: Built, platform: Platform) -> str | None:
         f"{settings.BACKEND}={settings.backend()}": settings.backend() != "auto",
         f"{settings.RESIDENT}={share}": share != 1,
         f"{settings.MISSES}=cpu": share != 1 and settings.misses() == "cpu",
+        f"{settings.REENCODE}=fp8": settings.reencodes(),
+        "QUANT_CONFIG=maxabs_quant.json": options.inc,
         "VLLM_ROCM_USE_AITER=1": options.aiter,
         f"vllm serve {shlex.quote(model.name.removesuffix('/config.json'))}": True,
         "--plugins moe": "--plugins" in platform.needs,
@@ -115,6 +117,7 @@ def serve_command(model: Model, built: Built, platform: Platform) -> str | None:
         f"--dtype {DTYPES.get(options.dtype)}": options.dtype,
         "--language-model-only": built.text_only,
         f"--enable-eplb --eplb-config.num_redundant_experts {options.eplb}": options.eplb is not None,
+        "--quantization inc": options.inc and not built.layers[0].rounds_to,
         "--enable-lora": options.lora,
         "--trust-remote-code": options.trust_remote_code,
     }

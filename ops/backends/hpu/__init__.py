@@ -30,18 +30,17 @@ class HpuBackend(Backend):
     def candidates(self, work: Work, profile: Chip, tokens: int) -> list[KernelConfig]:
         if work.converted:
             return [KernelConfig(self.name, CONVERTED, activation_quant=work.converted)]
-        if profile.gathers(tokens * work.shape.top_k, work.shape.experts):
-            return [KernelConfig(self.name, GATHERED)]
-        form = overload_for(work, profile) or DENSE
-        return [
-            KernelConfig(
-                self.name, form, activation_quant="static" if form in STATIC else "dynamic" * ("fp8" in form)
-            )
-        ]
+        gathers = profile.gathers(tokens * work.shape.top_k, work.shape.experts)
+        if (form := overload_for(work, profile)) is None:
+            return [KernelConfig(self.name, GATHERED if gathers else DENSE)]
+        rounding = "static" if form in STATIC and work.static_scales else "dynamic" * ("fp8" in form)
+        op = KernelConfig(self.name, form, activation_quant=rounding)
+        # Only a race may put the gather first. Its shapes are static, so it would copy for other ranks' slots.
+        return [op, KernelConfig(self.name, GATHERED)] if gathers and work.shape.ranks == 1 else [op]
 
     def prepare(self, experts: Experts, work: Work, profile: Chip, kernel: KernelConfig) -> Run:
         form: str | None = kernel.form
-        if (kernel.activation_quant == "static" or form in profile.low_bit) and not in_graph():
+        if (form in STATIC or form in profile.low_bit) and not in_graph():
             form = overload_for(work, profile._replace(graph=False))  # a draft model may never be compiled
         for scales, dtype in [(weight.fp8_scales, weight.data.dtype) for weight in experts.matrices]:
             if scales is not None and dtype != profile.fp8:

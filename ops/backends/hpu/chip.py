@@ -18,7 +18,7 @@ class Chip(NamedTuple):
     fp8: torch.dtype = torch.float8_e4m3fn
 
     def gathers(self, slots: int, experts: int) -> bool:
-        """Whether to copy out the chosen experts. A copy moves their bytes thrice; the op reads all."""
+        """Whether copying out the chosen experts may pay. It moves their bytes thrice."""
         return slots <= self.most_gathered(experts)
 
     def most_gathered(self, experts: int) -> int:
@@ -28,7 +28,8 @@ class Chip(NamedTuple):
         for most_tokens, size in self.chunks:
             if tokens <= most_tokens:
                 return size
-        return self.chunk_size if tokens > self.chunk_size else 0  # 0 leaves it to the op
+        # 0 leaves it to the op, which is reported to be slower on Gaudi 2.
+        return self.chunk_size if tokens > self.chunk_size or self.name == "gaudi2" else 0
 
 
 CHIPS = {"gaudi2": Chip("gaudi2", 240.0, 256, 64), "gaudi3": Chip("gaudi3", 448.0, 512, 128)}

@@ -25,7 +25,7 @@ def low_bit_overload(work: Work, chip: Chip, kind: str | None) -> str | None:
 
 
 def call_low_bit(form: str, up: Weight, down: Weight, arguments: dict[str, Any]) -> torch.Tensor:
-    """By position: Intel's callers pass the tensors so, and the schemas' names are not published."""
+    """The tensors go by position, as Intel's own callers pass them."""
     x, table, shares = (
         arguments.pop(name) for name in ("hidden_states", "expert_routing_table", "router_weights")
     )

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ...formats import Weight
 from ...spec import Activation, Experts, Work
 from .chip import Chip
 from .low_bit import call_low_bit, low_bit_overload
@@ -28,10 +27,22 @@ def fused_kind(activation: Activation, biased: bool) -> str | None:
     """Which family of overloads computes exactly this: "plain", "bias", "ungated", or none."""
     if not activation.gated:
         return None if biased else "ungated"
-    if activation.name == "swigluoai":
-        return "bias" if activation.interleaved and activation.up_offset == 1.0 else None
-    plain = activation.name in OP_ACTIVATIONS and activation.limit is None
+    if is_clamped(activation):
+        return "bias" if activation.interleaved and (activation.up_offset or 0) >= 0 else None
+    plain = activation.name in OP_ACTIVATIONS
     return "plain" if plain and not activation.interleaved and not biased else None
+
+
+def is_clamped(activation: Activation) -> bool:
+    return activation.name in ("silu", "swigluoai") and activation.limit is not None
+
+
+def _stretch(activation: Activation) -> float:
+    """The biased overloads compute gate * sigmoid(alpha * gate) * (up + 1), with both clamped.
+
+    With gate and up this many times as large, the 1 stands for the activation's own offset, or for none.
+    """
+    return 1 / activation.up_offset if activation.up_offset else 2.0**14
 
 
 def overload_for(work: Work, chip: Chip) -> str | None:
@@ -48,6 +59,8 @@ def _fused_overload(work: Work, kind: str, graph: bool) -> str | None:
     shape = work.shape
     if shape.up.format.shuffled or (shape.dtype == "fp32" and work.activation.name.startswith("gelu")):
         return None
+    if kind == "bias" and shape.dtype == "fp16" and _stretch(work.activation) != 1:
+        return None  # it lacks the range
     if shape.up_format == shape.down_format == shape.dtype:
         return "bias_fused_weights" if kind == "bias" else "fused_weights"
     if not shape.fp8_encoding or shape.up_format != shape.down_format or shape.dtype != "bf16":
@@ -56,7 +69,7 @@ def _fused_overload(work: Work, kind: str, graph: bool) -> str | None:
     blocks = shape.up.format.scale_block
     static = work.static_scales and graph and not blocks
     if kind == "bias":
-        return "bias_fp8_fused_weights" if static else None
+        return "bias_fp8_fused_weights" if graph and not blocks else None  # the clamp gives it a scale
     if blocks:
         return "fp8_fused_weights_blockwise"
     return "fp8_fused_weights" if static else "fp8_fused_weights_dynamic"
@@ -82,10 +95,11 @@ def run_op(
     sharded = experts.expert_map is not None
     local = ids.long() if work.distinct and not sharded else experts.local(ids)
     table, shares = routing_table(local, weights, count, sharded, work.distinct)
+    stretch = _stretch(activation) if form.startswith("bias") else 1
     arguments: dict[str, Any] = dict(
-        hidden_states=x,
+        hidden_states=x if stretch == 1 or work.shape.fp8_encoding else x * stretch,
         expert_routing_table=table,
-        router_weights=shares.to(x.dtype),
+        router_weights=(shares if stretch == 1 else shares / stretch**2).to(x.dtype),
         w12=up.data.unbind(),
         w3=down.data.unbind(),
         permuted_weights=True,
@@ -95,18 +109,21 @@ def run_op(
         total_experts=experts.id_count,
     )
     if form.startswith("bias"):
-        for name, bias, matrix in (
-            ("w12_bias", experts.gate_up_bias, up),
-            ("w3_bias", experts.down_bias, down),
+        for name, bias, matrix, times in (
+            ("w12_bias", experts.gate_up_bias, up, stretch),
+            ("w3_bias", experts.down_bias, down, stretch**2),
         ):
-            arguments[name] = (x.new_zeros(matrix.shape[:2]) if bias is None else bias.to(x.dtype)).unbind()
-        arguments.update(alpha=activation.alpha, limit=activation.limit)
+            if bias is None:
+                arguments[name] = [x.new_zeros(matrix.shape[1])] * count
+            else:
+                arguments[name] = (bias if times == 1 else bias * times).to(x.dtype).unbind()
+        arguments.update(alpha=(activation.alpha or 1) / stretch, limit=(activation.limit or 0) * stretch)
     else:
         arguments["activation"] = OP_ACTIVATIONS.get(activation.name, activation.name)
     if up.format.bits:
         return call_low_bit(form, up, down, arguments)
     if work.shape.fp8_encoding:
-        arguments.update(_fp8_arguments(x, up, down, form, chip))
+        arguments.update(_fp8_arguments(x, experts, form, chip, stretch))
     if "fused" not in form:
         for name in ("w", "d_scale_w"):
             if f"{name}12" in arguments:
@@ -117,8 +134,11 @@ def run_op(
     return getattr(torch.ops.hpu.mixture_of_experts, form)(**arguments)
 
 
-def _fp8_arguments(x: torch.Tensor, up: Weight, down: Weight, form: str, chip: Chip) -> dict[str, Any]:
+def _fp8_arguments(
+    x: torch.Tensor, experts: Experts, form: str, chip: Chip, stretch: float
+) -> dict[str, Any]:
     """Scales go through as they are: on Gaudi 2, the loader has already fitted the weights to 240."""
+    (up, down), activation = experts.matrices, experts.nonlinearity
     first, second = up.fp8_scales, down.fp8_scales
     assert first is not None and second is not None
     if first.block is not None:
@@ -127,11 +147,20 @@ def _fp8_arguments(x: torch.Tensor, up: Weight, down: Weight, form: str, chip: C
             d_scale_w3=second.given.to(x.dtype).unbind(),
             block_size=first.block[0],
         )
-    arguments: dict[str, Any] = dict(d_scale_w12=first.given.unbind(), d_scale_w3=second.given.unbind())
-    if form not in STATIC or up.static_scale is None or down.static_scale is None:
+    scales = [each.given for each in (first, second)]
+    if scales[0].dim() != scales[1].dim():  # the op takes both for each row, or neither
+        scales = [each.grid[:, :, 0].contiguous() for each in (first, second)]
+    arguments: dict[str, Any] = dict(d_scale_w12=scales[0].unbind(), d_scale_w3=scales[1].unbind())
+    if form not in STATIC:
         scale = x.abs().amax(1, keepdim=True).float().clamp(min=1e-20) / chip.fp8_max
     else:
-        scale, each_experts = up.static_scale.reshape(()), down.static_scale.flatten().expand(len(down.data))
-        arguments["d_scale_intermediate_hidden_states"] = each_experts.unbind()
+        if up.static_scale is None or down.static_scale is None:
+            limit, scale = activation.limit or 0, x.abs().amax().float().clamp(min=1e-20) / chip.fp8_max
+            middle = scale.new_full((1,), limit * (limit + (activation.up_offset or 0)) / chip.fp8_max)
+        else:
+            scale, middle = up.static_scale.reshape(()), down.static_scale.flatten()
+        middle = middle if stretch == 1 else middle * stretch**2
+        arguments["d_scale_intermediate_hidden_states"] = middle.expand(len(down.data)).unbind()
     quantised = torch.ops.hpu.cast_to_fp8_v2(x, 1.0 / scale, False, False, chip.fp8)[0]
+    scale = scale if stretch == 1 else scale * stretch
     return dict(arguments, hidden_states=quantised, d_scale_hidden_states=scale)

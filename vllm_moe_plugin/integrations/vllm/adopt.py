@@ -27,6 +27,7 @@ from .describe import describe
 from .fast_path import AdoptedLayer
 from .features import ON_THE_CPU, RUNNERS, Way, dispatches, obstacle
 from .gate import GateSite
+from .gaudi import lend_router
 from .methods import method_of
 from .offload import pool_of, race_misses
 from .report import REPORT, Report
@@ -72,6 +73,8 @@ def _adopt(
         device, settings.backend(), getattr(vllm_config.model_config, "enforce_eager", False)
     )
     backend, start = platform.choose_backend(settings.backend()), time.monotonic()
+    if settings.reencodes() and not platform.reencodes:
+        raise PluginError(f"moe plugin: {settings.REENCODE} is fp8, which is only for Gaudi; unset it")
 
     first = next(iter(sites)).moe_config
     # A range counts the rows that arrive after dispatch.
@@ -83,6 +86,10 @@ def _adopt(
     for decision, (_, record, _) in zip(plans, judged, strict=True):
         if record:
             guard.store(record, decision)
+    plans = [
+        _settled(runner, each.source, decision, platform)
+        for runner, each, decision in zip(sites, judged, plans, strict=True)
+    ]
     _stop_if_need_be(dict(zip(sites, plans, strict=True)), required)
 
     for runner, decision, (_, record, source) in zip(sites, plans, judged, strict=True):
@@ -109,6 +116,13 @@ def _adopt(
             race_misses(pool, pooled, platform.can_time())
         pool.clear()  # the trials' random tokens say nothing of real ones
         pool.forget_counts()
+
+
+def _settled(runner: Any, source: Source | None, decision: Plan, platform: Platform) -> Plan:
+    left = platform.dispatches_itself and dispatches(runner) and not decision.spans[0].no_fallback
+    if left and lend_router(runner, platform):
+        return Plan.left(f"{decision.spans[0].reason}; the plugin's router chooses", by_choice=True)
+    return platform.settle(runner.routed_experts, source, decision)
 
 
 def _stop_if_need_be(plans: dict[Any, Plan], required: bool) -> None:

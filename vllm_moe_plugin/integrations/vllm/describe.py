@@ -20,7 +20,7 @@ def describe(
     config = runner.moe_config
     source = source_of(weights_of(runner.routed_experts, runner.router))
     experts = _checked(source)
-    routing, foreign_router = _routing_of(runner.router, config.num_experts)
+    routing, foreign_router = routing_of(runner.router, config.num_experts)
     # Only vLLM knows which replica a token goes to, and which rows of a split sequence are padding.
     if routing and (config.moe_parallel_config.enable_eplb or splits_sequences(runner)):
         routing, foreign_router = None, f"vLLM's {type(runner.router).__name__}"
@@ -99,7 +99,7 @@ def activation_of(layer: Any) -> Activation:
     return make_activation(name.removesuffix("_no_mul"), not name.endswith("_no_mul"), False, **options)
 
 
-def _routing_of(router: Any, experts: int) -> tuple[Routing | None, str]:
+def routing_of(router: Any, experts: int) -> tuple[Routing | None, str]:
     """Our routing, or the name of the router that stays in charge and feeds our experts."""
     name = type(router).__name__
     if name == "CustomRoutingRouter":

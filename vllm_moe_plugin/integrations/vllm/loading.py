@@ -1,6 +1,7 @@
 """What the plugin adds to vLLM's loading of a model, and of each of its layers."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 
 from ...ops.checks import Unsupported
-from . import gptq, offload, owning
+from . import gaudi, gptq, offload, owning
 from .checkpoint import compare, watch
 from .mends import mend_loading
 from .methods import method_of, row_of
@@ -20,6 +21,8 @@ def method_for(layer: Any, vllms: Callable[[], Any]) -> Any:
     choose: Callable[[Any, Callable[[], Any]], Any] = owning.method_for
     if offload.loading is not None:
         choose = offload.loading.method_for
+    elif current_platform.device_name == "hpu" and "vllm_gaudi.ops" in sys.modules:
+        choose = gaudi.method_for
     elif type(current_platform).__name__ == "HostPlatform":
         choose = owning.plain_method_for
     method = choose(layer, lambda: gptq.with_its_rule(layer, vllms()))

@@ -6,6 +6,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from ...ops.checks import Unsupported
+from ...runners.gaudi import INTEGERS_STAY
 from .stored import Convention
 
 
@@ -63,6 +64,8 @@ def method_of(layer: Any) -> Any:
 def row_of(method: Any) -> Method:
     """Raises Unsupported, also for a variant of a known method."""
     name = type(method).__name__
+    if name == "HPUCompressedTensorsWNA16MoEMethod":
+        raise Unsupported(INTEGERS_STAY)
     if name not in METHODS:
         raise Unsupported(f"the plugin has no decoder for the weights of {name}")
     row = METHODS[name]

@@ -63,9 +63,12 @@ def _has_aiters_plain_layout(layer: Any) -> bool:
 class LayerWeights:
     def __init__(self, module: Any, activation: Activation, router: Any = None) -> None:
         self.module, self.router, self.storage = module, router, find_storage(module)
-        self.activation, self.converted = activation, ""
+        interleaved = activation.interleaved or getattr(
+            module, "rows_interleaved", False
+        )  # by Gaudi's runner
+        self.activation, self.converted = activation._replace(interleaved=interleaved), ""
+        self.owned = getattr(method_of(module), "owned", False)
         self.cached_layer = getattr(module, "cached_layer", None)  # if its tables are in host memory
-        self.options = activation.keywords() | {"weight_on_input": module.apply_router_weight_on_input}
         self._names = [
             name for name in (*vars(module), *module._parameters, *module._buffers) if _is_read(name)
         ]
@@ -86,7 +89,8 @@ class LayerWeights:
             gate_up_bias=getattr(layer, "w13_bias", None),
             down_bias=getattr(layer, "w2_bias", None),
             expert_map=layer._expert_map,  # `expert_map` may be AITER's mask
-            **self.options,
+            weight_on_input=layer.apply_router_weight_on_input,
+            **self.activation.keywords(),
         )
 
     def selection_bias(self) -> torch.Tensor | None:

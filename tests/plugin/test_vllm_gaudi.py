@@ -1,0 +1,151 @@
+"""Beside vllm-gaudi's own MoE methods. `ci/gaudi CHECKOUT` runs these, and test_inc.py on its real op."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from vllm.platforms import current_platform
+
+from tests import real_inc, real_vllm_gaudi
+from tests.producers import PRODUCERS
+from tests.quantised import FP8_LAYOUTS
+from tests.real_vllm import Block, config_for, step
+from tests.rocm.layers import Checkpoint, Layer
+from tests.samples import assert_close
+from tests.stand_ins import vllm_gaudi
+from vllm_moe_plugin import settings
+from vllm_moe_plugin.integrations.vllm import adopt
+from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.ops.measure.compare import row_error
+from vllm_moe_plugin.ops.measure.timing import Timing
+from vllm_moe_plugin.plan import race
+from vllm_moe_plugin.runners import Gaudi, platform_on
+
+pytestmark = pytest.mark.skipif(not real_vllm_gaudi.CHECKOUT, reason="needs a checkout of vllm-gaudi")
+
+
+@pytest.fixture(autouse=True)
+def on_gaudi(gaudi, monkeypatch):
+    with step(config_for()):
+        real_vllm_gaudi.install()
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
+    monkeypatch.setattr(type(current_platform), "device_name", "hpu")
+    monkeypatch.setattr(adopt, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
+
+
+def adopted(block):
+    with step(block.config):
+        adopt.adopt(block, block.config)
+    return block.experts._moe_plugin
+
+
+def assert_right(block, rounded=False):
+    x, logits = block.batch_of(9)
+    with step(block.config):
+        assert_close(block.experts(x, logits), block.expected(x, logits), fp8_activations=rounded)
+
+
+@pytest.mark.parametrize("converted", [False, True], ids=["plain", "INC"])
+@pytest.mark.parametrize("layout", ["bf16", *FP8_LAYOUTS])
+def test_its_methods_are_adopted_and_equal_the_checkpoint(layout, converted, tmp_path, monkeypatch):
+    if converted:
+        monkeypatch.setenv("QUANT_CONFIG", "given")
+    block = Layer(layout)
+    if converted and layout == "bf16":
+        vllm_gaudi.detach(block)
+        real_inc.convert_all(block, tmp_path)
+    assert type(block.layer.quant_method).__name__.startswith("HPU")
+    assert adopted(block).whole, block.experts._moe_plugin.plan
+    assert_right(block, rounded=converted or layout != "bf16")
+
+
+@pytest.mark.parametrize(
+    ("producer", "setting", "overload"),
+    [
+        ("CT W4A16", {settings.BACKEND: "hpu"}, "int4_fused_weights"),
+        ("CT W4A16", {settings.REENCODE: "fp8"}, "fp8_fused_weights_dynamic"),
+        ("AWQ", {}, "int4_fused_weights"),
+        ("GPTQ symmetric", {}, "int4_fused_weights"),
+        ("store_dtype", {}, "mxfp4_fused_weights"),
+        ("store_dtype", {settings.REENCODE: "fp8"}, "fp8_fused_weights_dynamic"),
+    ],
+)
+def test_four_bit_experts_reach_intels_overloads(producer, setting, overload, gaudi, monkeypatch):
+    for name, value in setting.items():
+        monkeypatch.setenv(name, value)
+    engine = dict(quantization=f"{producer.split()[0].lower()}_hpu") if producer[0] in "AG" else {}
+    block = Checkpoint(*PRODUCERS[producer][1:], engine=engine)
+    assert adopted(block).whole
+    assert_right(block, rounded="fp8" in overload)
+    assert gaudi.calls[-1][0] == overload
+
+
+def test_its_integer_experts_are_left_by_name():
+    assert (
+        "vllm-gaudi repacks integer experts"
+        in adopted(Checkpoint(*PRODUCERS["CT W4A16"][1:])).plan.objection.reason
+    )
+
+
+def block_with(**options):
+    block = Block(config_for(dtype="bfloat16"), **options)
+    block.before = block.layer.w13_weight.clone(), block.layer.w2_weight.clone()
+    with step(block.config):
+        block.layer.quant_method.process_weights_after_loading(block.layer)
+    return block
+
+
+def expected(block, x, routing=Routing(2), bias=None, **options):  # noqa: B008
+    return run_experts(
+        x, Experts(*block.before, **options), *route(block.gate(x)[0], routing, bias), "reference"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [
+        (dict(swiglu_limit=0.5), dict(limit=0.5)),
+        (
+            dict(activation="swigluoai_uninterleave", swiglu_limit=7.0, swiglu_alpha=1.702, swiglu_beta=1.0),
+            dict(activation="swigluoai"),
+        ),
+    ],
+    ids=["clamped SiLU", "MiniMax-M3"],
+)
+def test_clamps_run_on_the_fused_op_and_a_fault_gives_the_layer_back(options, keywords, gaudi):
+    block = block_with(**options)
+    x = block.tokens(9)
+    with step(block.config):
+        theirs = block(x)
+        with mock.patch("vllm_moe_plugin.ops.backends.hpu.run_op", side_effect=ValueError("a new bug")):
+            assert "a new bug" in adopted(block).plan.objection.reason
+        assert torch.equal(block(x), theirs)
+        assert adopted(block).whole
+        assert_close(block(x), expected(block, x, **keywords))
+    assert gaudi.calls[-1][0] == "bias_fused_weights"
+
+
+@pytest.mark.parametrize(("options", "stays_ours"), [({}, False), (dict(renormalize=False), True)])
+def test_it_wins_by_speed_only_where_it_is_measured_right(options, stays_ours, monkeypatch):
+    def timed(contenders, *_, **__):
+        return [Timing(2 if place else 1, 0, 0) for place in reversed(range(len(contenders)))]
+
+    monkeypatch.setattr(Gaudi, "can_time", lambda _: True)
+    monkeypatch.setattr(race, "time_side_by_side", timed)
+    assert adopted(block_with(**options)).whole == stays_ours
+
+
+def test_under_data_parallelism_its_dispatch_takes_our_routing(monkeypatch):
+    bias, routing = torch.randn(8), Routing(2, "sigmoid", False, scale=1.5)
+    options = dict(scoring_func="sigmoid", renormalize=False, routed_scaling_factor=1.5)
+    block = block_with(e_score_correction_bias=bias, **options)
+    x, layer = block.tokens(9), block.layer
+    run = functools.partial(layer.forward_monolithic, x=x, router_logits=block.gate(x)[0])
+    monkeypatch.setattr(block.experts.moe_config.moe_parallel_config, "dp_size", 2)
+    monkeypatch.setattr("vllm_gaudi.ops.hpu_fused_moe.dispatch_tensor", lambda tensor, *_: tensor)
+    monkeypatch.setattr("vllm_gaudi.ops.hpu_fused_moe.get_hpu_dp_metadata", lambda: None)
+    with step(block.config):
+        assert row_error(run(), expected(block, x, routing, bias)) > 0.3
+        assert "the plugin's router chooses" in adopted(block).plan.objection.reason
+        assert_close(run(), expected(block, x, routing, bias))
