@@ -9,7 +9,8 @@ import torch
 
 from ..checks import DTYPES
 from ..offload import Pool
-from ..offload.mailbox import MOST_TOKENS, Mailbox
+from ..offload.mailbox import Mailbox
+from ..offload.protocol import MOST_TOKENS
 from ..spec import Shape
 from .compare import row_error, tolerance
 from .samples import Sampler

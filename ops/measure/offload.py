@@ -13,7 +13,7 @@ from ..backends.prepared import BACKENDS, Prepared
 from ..backends.triton.launch import Launch
 from ..checks import DTYPES
 from ..front import route
-from ..offload import Pool, mailbox
+from ..offload import Pool, mailbox, protocol
 from ..offload.policy import Admit
 from ..offload.tables import as_rows, carved, held_in, layout_of, tables_of
 from ..spec import Experts, Routing, Shape, Work
@@ -99,7 +99,7 @@ def meta_launches(shape: Shape, share: float, amd: bool) -> tuple[list[Launch], 
     mover, ids = layer.mover(in_triton=True), torch.empty(1, shape.top_k, dtype=torch.int32, device=meta)
     assert isinstance(mover, TritonMover) and layer.staging
     x, entries = torch.empty(1, shape.hidden, dtype=DTYPES[shape.dtype], device=meta), mover.state.entry_of[0]
-    box = mailbox.contents_for(shape.hidden, meta), ids.new_empty(3)
+    box = protocol.contents_for(shape.hidden, meta), ids.new_empty(3)
     return [
         mover.planning(ids, Admit.EVERY_MISS, False),
         mover.admitting,

@@ -3,7 +3,7 @@
 tables    a layer's tensors as rows of bytes, one row for each expert
 policy    which experts hold entries, in torch
 transfer  the copies, in torch; `kernels` has these two in Triton
-mailbox   misses that the CPU computes; `handover` has the card's side
+mailbox   misses that the CPU computes; `handover` has the card's side, and `protocol` what they share
 compute   one call, through those three
 pool      entries that layers share, and the staging memory for what they cannot hold
 cached    the public class, for one layer

@@ -1,6 +1,6 @@
 """One call of an offloaded layer: from the pool, with the CPU's help, or from staging memory."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
@@ -10,15 +10,14 @@ from ..backends.prepared import Prepared, backend_of
 from .policy import Admit
 from .tables import held_in
 
-if TYPE_CHECKING:
-    from .pool import CachedLayer
-
 # The next layer's routes are not known yet, so it is copied ahead only if it needs nearly every expert.
 PREFETCH_SHARE = 0.9
 
 
 class Call:
-    def __init__(self, layer: "CachedLayer", plan: Plan) -> None:
+    """Of a pool's `CachedLayer`."""
+
+    def __init__(self, layer: Any, plan: Plan) -> None:
         self.layer, self.plan, self.pool, backend = layer, plan, layer.pool, backend_of(plan)
         self.in_triton = self.pool.device.type == "cuda" or backend.name == "triton"
         self.mover, self.entries = layer.mover(self.in_triton), layer.partition.state.entry_of[layer.index]

@@ -10,15 +10,15 @@ from ..backends.triton import launch as launch
 from ..backends.triton.kernels.operands import Slots, to_local
 from ..backends.triton.launch import Launch
 from ..backends.triton.launches import empty_slots
-from . import mailbox
-from .mailbox import Contents
+from . import protocol
+from .protocol import Contents
 
 const = tl.constexpr
 POSTED, LAYER, TOKENS, TOP_K, ANSWERED = map(
-    const, (mailbox.POSTED, mailbox.LAYER, mailbox.TOKENS, mailbox.TOP_K, mailbox.ANSWERED)
+    const, (protocol.POSTED, protocol.LAYER, protocol.TOKENS, protocol.TOP_K, protocol.ANSWERED)
 )
-WAITING, AWAITED, OK = map(const, (mailbox.WAITING, mailbox.AWAITED, mailbox.OK))
-MOST_TOKENS, MAX_TOP_K = const(mailbox.MOST_TOKENS), const(mailbox.MAX_TOP_K)
+WAITING, AWAITED, OK = map(const, (protocol.WAITING, protocol.AWAITED, protocol.OK))
+MOST_TOKENS, MAX_TOP_K = const(protocol.MOST_TOKENS), const(protocol.MAX_TOP_K)
 # Ticks in a second. The interpreter has no clock, so its ticks are polls.
 CLOCKS = {"amd": 10**8, "nvidia": 10**9, "polls": 10**4}
 

@@ -1,68 +1,30 @@
-"""Misses on the CPU: a mailbox in host memory, and the threads that answer it.
-
-The card writes a request and then its number, POSTED. The worker writes the sum and then the same number,
-ANSWERED. The card waits for exactly that number, so a late answer to an earlier request is never taken.
-A wait that runs out gives NaN, ends all later waits, and fails the step.
-"""
+"""Misses on the CPU: the threads that answer the card. `protocol` says how."""
 
 import ctypes
 import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..backends.cpu import library, structs
-from ..checks import MAX_TOP_K, Unsupported
+from ..checks import Unsupported
 from ..spec import Experts
+from .protocol import MOST_TOKENS, OK, STOP, Contents, contents_for
 from .tables import tables_of
 
-MOST_TOKENS = 4
 WAIT_SECONDS = 1.0
 SPARE_CORES = 2  # for the process that drives the card, and for the server
-POSTED, LAYER, TOKENS, TOP_K, ANSWERED, STOP, HEADER_WORDS = 0, 1, 2, 3, 32, 64, 96  # as in mailbox.c
-WAITING, AWAITED, OK = range(3)
-HIP_HOST_MALLOC_COHERENT = 0x40000000
 NO_ANSWER = (
     f"moe plugin: the CPU gave no experts' sum within {WAIT_SECONDS:g} s; "
     "free some cores, or copy the misses (VLLM_MOE_PLUGIN_MISSES=copy)"
 )
 
 
-class Contents(NamedTuple):
-    header: Any
-    rows: Any  # [MOST_TOKENS, MAX_TOP_K]; -1 for a slot that is not the CPU's
-    weights: Any
-    x: Any  # [MOST_TOKENS, the largest hidden size]
-    sums: Any  # packed at the layer's own hidden size
-
-
 def worker_threads(ranks: int = 1) -> int:
     return max(1, (library.cores() - SPARE_CORES) // ranks)
-
-
-def _shared_words(count: int, device: torch.device) -> torch.Tensor:
-    if device.type != "cuda" or not torch.version.hip:
-        where = "meta" if device.type == "meta" else "cpu"
-        return torch.zeros(count, dtype=torch.int32, device=where, pin_memory=device.type == "cuda")
-    # A Radeon's kernel may never see the host's writes to torch's pinned memory. It is small, and stays.
-    address, hip = ctypes.c_void_p(), ctypes.CDLL(torch._C.__file__)
-    if error := hip.hipHostMalloc(
-        ctypes.byref(address), ctypes.c_size_t(4 * count), HIP_HOST_MALLOC_COHERENT
-    ):
-        raise Unsupported(f"there is no coherent host memory (HIP error {error})")
-    return torch.frombuffer(
-        (ctypes.c_int32 * count).from_address(address.value or 0), dtype=torch.int32
-    ).zero_()
-
-
-def contents_for(hidden: int, device: torch.device) -> Contents:
-    sizes = [HEADER_WORDS, *(MOST_TOKENS * width for width in (MAX_TOP_K, MAX_TOP_K, hidden, hidden))]
-    header, *tables = _shared_words(sum(sizes), device).split(sizes)
-    rows, *floats = (each.view(MOST_TOKENS, -1) for each in tables)
-    return Contents(header, rows, *(each.view(torch.float32) for each in floats))
 
 
 def _check_readable(tensor: torch.Tensor) -> None:

@@ -32,6 +32,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         path = save_gguf(tiny("olmoe"), Path(folder, "model.gguf"), extra=add_vocabulary)
         for name, root in (("0.2", sys.argv[1]), ("now", Path(__file__).parents[2])):
-            print(
-                f"{name}: {float(subprocess.check_output([sys.executable, '-c', TIMED, path], cwd=root)):.3f} s"
-            )
+            seconds = float(subprocess.check_output([sys.executable, "-c", TIMED, path], cwd=root))
+            print(f"{name}: {seconds:.3f} s")

@@ -16,7 +16,7 @@ from vllm_moe_plugin.ops.backends.cpu import structs
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.measure import misses
 from vllm_moe_plugin.ops.measure.assembly import wait_breaches
-from vllm_moe_plugin.ops.offload import Pool, mailbox, policy
+from vllm_moe_plugin.ops.offload import Pool, mailbox, policy, protocol
 from vllm_moe_plugin.ops.spec import Shape
 
 SHARDED = dict(expert_map=torch.tensor([3, -1, 0, 5, -1, 1, 2, 4]))
@@ -60,24 +60,24 @@ def test_when_all_hit_nothing_is_posted():
     check(cached := cached_on_cpu(experts, slots=6), x, *choice, slice(12))
     cached.pool.mailbox.stop()
     check(cached, x, *choice, slice(2))
-    assert cached.pool.mailbox.contents.header[mailbox.POSTED] == 0
+    assert cached.pool.mailbox.contents.header[protocol.POSTED] == 0
 
 
 def test_a_late_reply_is_waited_for_also_as_the_numbers_wrap():
     x, experts, *choice = small()
     check(cached := cached_on_cpu(experts, slots=1), x, *choice, slice(1))
     (box := cached.pool.mailbox).stop()
-    box.contents.header[[mailbox.POSTED, mailbox.ANSWERED]] = 2**31 - 1
+    box.contents.header[[protocol.POSTED, protocol.ANSWERED]] = 2**31 - 1
 
     def start_late():
-        while box.contents.header[mailbox.POSTED] > 0:
+        while box.contents.header[protocol.POSTED] > 0:
             threading.Event().wait(0.01)
         threading.Event().wait(0.5)
         box.point_at([experts])
 
     threading.Thread(target=start_late, daemon=True).start()
     check(cached, x, *choice, slice(1, 2))
-    assert box.contents.header[mailbox.ANSWERED] == -(2**31)
+    assert box.contents.header[protocol.ANSWERED] == -(2**31)
 
 
 def test_a_stopped_worker_fails_the_step_and_its_late_reply_is_not_taken(monkeypatch):
@@ -90,7 +90,7 @@ def test_a_stopped_worker_fails_the_step_and_its_late_reply_is_not_taken(monkeyp
         assert all(run(x[:1], weights[:1], ids[:1]).isnan().all() for run in runs[:2])
         with pytest.raises(RuntimeError, match=r"the CPU gave no experts' sum within 1 s; .*MISSES=copy"):
             runs[2](x[:1], weights[:1], ids[:1])
-    assert box.contents.header[mailbox.POSTED] == 1, "only the first layer waited"
+    assert box.contents.header[protocol.POSTED] == 1, "only the first layer waited"
     box.point_at(layers)
     for run, experts in zip(runs, layers, strict=True):
         given = weights[1:3], ids[1:3]

@@ -186,8 +186,7 @@ def test_offloaded_gpt_oss_is_not_padded(explain):
     ],
 )
 def test_a_card_by_its_name(name, target, gib):
-    from tests.producers import PRODUCERS
-from vllm_moe_plugin.runners import platform_named
+    from vllm_moe_plugin.runners import platform_named
 
     assert (platform_named(name).profile.name, platform_named(name).card_bytes) == (target, gib << 30)
 

@@ -21,7 +21,8 @@ LINES = [
     "\u3053\u3093\u306b\u3061\u306f\u30ab\u30ca\u3002 \ud55c\uad6d\uc5b4",
     "\u041d\u0435\u0449\u043e \u043d\u0430 \u0411\u044a\u043b \u0645\u0631\u062d\u0628\u0627 "
     "\u0928\u092e\u0938\u094d\u0924\u0947",
-    "Stra\u00dfe caf\u00e9 cafe\u0301 \u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35 no\u00a0break <end> after<end>\n\n\n ",
+    "Stra\u00dfe caf\u00e9 cafe\u0301 \u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35 no\u00a0break "
+    "<end> after<end>\n\n\n ",
 ]
 TEXT = "\n".join(LINES)
 KINDS = [*SPLITTINGS, "gemma4", "llama"]

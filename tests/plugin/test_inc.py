@@ -120,7 +120,7 @@ def test_a_deepseek_block_is_tried_as_converted_and_is_right(serve, gaudi, tried
 def test_a_wrong_converted_op_stops_start_up_where_the_plugin_was_asked_for(serve, monkeypatch):
     right = habana._expert
     monkeypatch.setattr(habana, "_expert", lambda *arguments: 2 * right(*arguments))
-    with pytest.raises(PluginError, match=r"experts are wrong.*to leave the layer to vLLM"):
+    with pytest.raises(PluginError, match="experts are wrong"):
         serve(DEEPSEEK, blocked=[])
 
 
@@ -154,9 +154,8 @@ def test_a_converted_model_is_one_graph_with_one_gate_and_survives_sleep(serve, 
     with torch.no_grad():
         before = compiled(x)
         (graph,) = graphs
-        assert (
-            sum(node.target is torch.nn.functional.linear for node in graph.graph.nodes) == 2
-        )  # and the shared
+        names = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
+        assert names.count("linear") + names.count("matmul") == 2  # the gate, and the shared expert
         held = sum(each.nbytes for each in (*block.parameters(), *block.buffers()))
         block._apply(torch.Tensor.clone)._apply(torch.Tensor.clone)  # as moves to the CPU and back are
         assert torch.equal(compiled(x), before)

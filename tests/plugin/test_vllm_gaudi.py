@@ -1,4 +1,4 @@
-"""Beside vllm-gaudi's own MoE methods. `ci/gaudi CHECKOUT` runs these, and test_inc.py on its real op."""
+"""Beside vllm-gaudi's own MoE methods. `ci/gaudi CHECKOUT` runs these."""
 
 import functools
 from unittest import mock
@@ -81,7 +81,8 @@ def test_four_bit_experts_reach_intels_overloads(producer, setting, overload, ga
     assert gaudi.calls[-1][0] == overload
 
 
-def test_its_integer_experts_are_left_by_name():
+def test_its_integer_experts_are_left_by_name(monkeypatch):
+    monkeypatch.setattr(adopt, "_upstream_has_kernel", lambda _: True)  # as outside CPU mode
     assert (
         "vllm-gaudi repacks integer experts"
         in adopted(Checkpoint(*PRODUCERS["CT W4A16"][1:])).plan.objection.reason

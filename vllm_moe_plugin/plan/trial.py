@@ -81,8 +81,10 @@ class Trial:
         logits = self.sampler.logits(tokens, record.logit_count)
         if shape.id_count > shape.experts:
             routed = shape.id_count - (record.shared.experts if record.shared else 0)
-            routing, bias = record.routing or Routing(shape.top_k), self.source.selection_bias()
-            logits[0, :routed] = self.sampler.reaching(experts, routing, record.routing and bias, routed)
+            bias = self.source.selection_bias() if record.routing else None  # EPLB has more ids than biases
+            logits[0, :routed] = self.sampler.reaching(
+                experts, record.routing or Routing(shape.top_k), bias, routed
+            )
         if record.routing is not None:
             return Batch(x, logits, None)
         shares, ids = logits.softmax(1).topk(shape.top_k)

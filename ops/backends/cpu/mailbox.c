@@ -1,4 +1,4 @@
-// Compute what a card posts in host memory. offload/mailbox.py has the protocol.
+// Compute what a card posts in host memory. offload/protocol.py has the rules.
 #include <stdatomic.h>
 #include <time.h>
 

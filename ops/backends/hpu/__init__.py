@@ -35,7 +35,7 @@ class HpuBackend(Backend):
             return [KernelConfig(self.name, GATHERED if gathers else DENSE)]
         rounding = "static" if form in STATIC and work.static_scales else "dynamic" * ("fp8" in form)
         op = KernelConfig(self.name, form, activation_quant=rounding)
-        # Only a race may put the gather first. Its shapes are static, so it would copy for other ranks' slots.
+        # Only a race may put the gather first. With static shapes, it would copy for other ranks too.
         return [op, KernelConfig(self.name, GATHERED)] if gathers and work.shape.ranks == 1 else [op]
 
     def prepare(self, experts: Experts, work: Work, profile: Chip, kernel: KernelConfig) -> Run:

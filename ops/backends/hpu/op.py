@@ -1,5 +1,6 @@
 """Calls to Intel's `mixture_of_experts` op."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,12 @@ def _stretch(activation: Activation) -> float:
     With gate and up this many times as large, the 1 stands for the activation's own offset, or for none.
     """
     return 1 / activation.up_offset if activation.up_offset else 2.0**14
+
+
+def _largest_result(activation: Activation) -> float:
+    limit, alpha = activation.limit or 0, activation.alpha or 1
+    gate = max(limit / (1 + math.exp(-alpha * limit)), 0.28 / alpha)  # the second is SiLU's dip below zero
+    return gate * (limit + (activation.up_offset or 0))
 
 
 def overload_for(work: Work, chip: Chip) -> str | None:
@@ -155,8 +162,8 @@ def _fp8_arguments(
         scale = x.abs().amax(1, keepdim=True).float().clamp(min=1e-20) / chip.fp8_max
     else:
         if up.static_scale is None or down.static_scale is None:
-            limit, scale = activation.limit or 0, x.abs().amax().float().clamp(min=1e-20) / chip.fp8_max
-            middle = scale.new_full((1,), limit * (limit + (activation.up_offset or 0)) / chip.fp8_max)
+            scale = x.abs().amax().float().clamp(min=1e-20) / chip.fp8_max
+            middle = scale.new_full((1,), _largest_result(activation) / chip.fp8_max)
         else:
             scale, middle = up.static_scale.reshape(()), down.static_scale.flatten()
         middle = middle if stretch == 1 else middle * stretch**2

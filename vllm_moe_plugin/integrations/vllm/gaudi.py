@@ -37,7 +37,7 @@ def _owned(build: Callable[[], Any]) -> Any:
 
 
 def lend_router(runner: Any, platform: Platform) -> bool:
-    """Its methods call a layer's own routing function before they dispatch. Only grouped routing is right there."""
+    """Its methods call a layer's own routing function before they dispatch. Grouped routing is right."""
     layer, router, experts = runner.routed_experts, runner.router, runner.moe_config.num_experts
     routing, _ = routing_of(router, experts)
     if routing is None or layer.use_grouped_topk or runner.moe_config.moe_parallel_config.enable_eplb:

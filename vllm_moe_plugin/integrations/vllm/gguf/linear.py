@@ -6,6 +6,7 @@ What arrives says which rows this rank needs, in which order.
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def places_of(file: GgufFile, name: str) -> torch.Tensor:
 
 
 class PackedLinear(LinearMethodBase):
-    kinds: list[Any]  # of each run of rows that have one ggml type
+    kinds: Sequence[Any] = ()  # of each run of rows that have one ggml type
 
     def create_weights(
         self,
@@ -68,7 +69,8 @@ class PackedLinear(LinearMethodBase):
             index = (own % (1 << ROW_BITS)).numpy(), self._columns(stored, layer)
             pieces.append((stored.kind, file.stored(name, index).view(torch.uint8)))
         runs = [(kind, list(run)) for kind, run in itertools.groupby(pieces, lambda piece: piece[0])]
-        if vars(self).setdefault("kinds", kinds := [kind for kind, _ in runs]) != kinds:
+        self.kinds = self.kinds or [kind for kind, _ in runs]
+        if self.kinds != [kind for kind, _ in runs]:
             raise file.fault(f"has {name} in another type than the model has; restart to serve it")
         for part, (kind, run) in enumerate(runs):
             keep(layer, f"packed_{part}", torch.cat([rows for _, rows in run]), layer.weight.device)
