@@ -69,6 +69,20 @@ def _choose_a_matrixs_method(upstream: Hook, self: Any, layer: Any, prefix: str)
 
 
 @PATCHES.around(
+    "vllm_gguf_plugin.loader:GGUFModelLoader.load_model",
+    reason="Loads a file's MTP layers as the draft, where it would build the target a second time",
+    remove_when="vllm-gguf-plugin loads drafts",
+)
+def _load_the_draft(upstream: Hook, self: Any, vllm_config: Any, model_config: Any, **rest: Any) -> Any:
+    from ..integrations.vllm.gguf.adapter import PACKED, load_draft
+
+    target = vllm_config.model_config
+    if model_config is not target and PACKED in vars(target) and model_config.model == target.model:
+        return load_draft(vllm_config, model_config)
+    return upstream(self, vllm_config, model_config, **rest)
+
+
+@PATCHES.around(
     "vllm.engine.arg_utils:get_model_path",
     reason="With `HF_HUB_OFFLINE`, it refuses OWNER/REPO:TYPE as the name of a repository",
     remove_when="vllm-gguf-plugin passes such names by",

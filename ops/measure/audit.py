@@ -17,9 +17,10 @@ from ..formats import KINDS
 from ..spec import Routing, Shape
 from . import offload
 from .assembly import Statistics, Step, statistics, wait_breaches
-from .offline import compile_for, meta_launches
+from .offline import compile_for, dense_launches, meta_launches
 from .traffic import read_ratios
 
+DENSE = "dense"  # in place of a model's name: a packed matrix outside any MoE layer
 HANDOVER = ("post", "collect")  # they talk to the host, so they need their fences
 
 
@@ -76,7 +77,9 @@ def audit_case(case: Case) -> list[Finding]:
     )
     if case.resident:  # the pool needs the ids before the schedule does
         launches += meta_launches(shape, tokens, offered[0], profile, routing=case.routing)[:1]
-    for tiles in offered if case.candidates else offered[:1]:
+    if case.model == DENSE:
+        launches = dense_launches(shape, tokens, profile)
+    for tiles in offered[: 0 if case.model == DENSE else None if case.candidates else 1]:
         launches += meta_launches(
             shape, tokens, tiles, profile, entries, None if case.resident else case.routing
         )

@@ -10,6 +10,7 @@ from ..backends.base import Tiles
 from ..backends.triton.cards import Profile
 from ..backends.triton.launch import Launch
 from ..backends.triton.launches import BoundExperts
+from ..backends.triton.projection import Projection
 from ..backends.triton.routing import FusedRouter
 from ..checks import DTYPES
 from ..spec import Routing, Shape
@@ -57,3 +58,12 @@ def meta_launches(
         router = FusedRouter(routing).launch(logits, logits[0] if routing.scoring == "sigmoid" else None)
     bound = BoundExperts(sampler.experts(shape, **options), shape, profile, tiles, entries)
     return list(bound.launches(x, weights, weights.int(), torch.empty_like(x), router))
+
+
+def dense_launches(shape: Shape, tokens: int, profile: Profile) -> list[Launch]:
+    """Of a packed matrix outside any MoE layer: the first GEMM of `shape`, which has one expert."""
+    sampler, dtype = Sampler("meta"), DTYPES[shape.dtype]
+    x, table = sampler.normal(tokens, shape.hidden, dtype=dtype), sampler.experts(shape).matrices[0]
+    rows = x.new_empty((1, 1), dtype=torch.int32).expand(tokens, 1)
+    bound = Projection(table, None, dtype, profile).bound_for(x, 1)
+    return bound.first_launches(x, rows, x.new_empty((tokens, shape.width)))

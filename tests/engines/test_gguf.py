@@ -1,6 +1,7 @@
 """A GGUF file, with nothing beside it, gives transformers' tokens in real vLLM and in llama.cpp."""
 
 import pytest
+import torch
 
 from tests import llama_cpp
 from tests.engines.engine import assert_kernels_ran, generate, served_tokens
@@ -48,3 +49,27 @@ def test_two_ranks(flags, tmp_path):
     )
     tokens, log = served_tokens(tmp_path, path, "--plugins=moe", *flags)
     assert tokens == greedy_tokens(twin) and log.count("2/2 layers on cpu") == 2
+
+
+def with_a_draft(tensors, values):
+    """The last layer once more."""
+    last = values["block_count"] - 1
+    own = {name: each.clone() for name, each in tensors.items() if name.startswith(f"blk.{last}.")}
+    own |= {
+        f"blk.{last}.nextn.{name}.weight": torch.ones(64) for name in ("enorm", "hnorm", "shared_head_norm")
+    }
+    own[f"blk.{last}.nextn.eh_proj.weight"] = torch.randn(64, 128) / 8
+    tensors |= {name.replace(f"blk.{last}.", f"blk.{last + 1}."): each for name, each in own.items()}
+    values |= dict(block_count=last + 2, nextn_predict_layers=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "qwen3_5_moe_text"])
+def test_a_files_mtp_layer_drafts(family, tmp_path):
+    """CPU mode cannot speculate with linear attention, so Qwen's draft is only loaded."""
+    path = save_gguf(twin := tiny(family), tmp_path / "model.gguf", types_for(family), edit=with_a_draft)
+    count = 1 if "qwen" in family else NEW_TOKENS
+    job = dict(model=path, new_tokens=count, speculative_config=dict(method="mtp", num_speculative_tokens=1))
+    answer, _ = generate(tmp_path, job)
+    assert answer["tokens"] == [each[:count] for each in greedy_tokens(twin)]
+    assert answer["report"][0]["draft_layers"]["triton"] == 1

@@ -25,6 +25,7 @@ from vllm_moe_plugin.ops.measure.offline import compile_for, meta_launches
 from vllm_moe_plugin.ops.measure.samples import MODELS, Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape, SharedSlots
 from vllm_moe_plugin.tools import floors, main
+from vllm_moe_plugin.tools.audit import DENSE_SHAPE
 from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side, tuned_configs
 
 pytestmark = pytest.mark.xdist_group("audit")
@@ -210,3 +211,12 @@ def compiled_rarities():
 
 def test_rare_layouts_and_options_compile(in_child):
     assert set(in_child(compiled_rarities)) == {0}
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+def test_the_wait_for_the_cpu_and_a_dense_matrix(in_child, arch):
+    pooled = dataclasses.replace(case(arch, "bf16", 1), resident=0.4)
+    dense = Case(PROFILES[arch], "dense", in_format(DENSE_SHAPE, "Q4_K"), pooled.routing, 64)
+    findings = [each for given in (pooled, dense) for each in in_child(audit_case, given)]
+    assert {"post", "collect", "grouped_up"} <= {each.kernel for each in findings}
+    assert not any(each.breaches for each in findings)

@@ -144,7 +144,7 @@ def test_draft_layers_are_named(path, log):
         tensors["blk.3.nextn.enorm.weight"] = torch.ones(64)
 
     load(save_gguf(tiny("glm4_moe"), path, edit=add))
-    assert any("not loading" in line and "blk.3.nextn.enorm.weight" in line for line in log)
+    assert any("only as an MTP draft" in line and "blk.3.nextn.enorm.weight" in line for line in log)
 
 
 @pytest.mark.parametrize(

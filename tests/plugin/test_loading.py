@@ -117,3 +117,13 @@ def test_a_failed_capture_restores_the_stream(monkeypatch):
 def test_a_build_without_tags_is_judged_by_its_seams(unpatched, monkeypatch):
     monkeypatch.setattr(patches.metadata, "version", lambda _: "0.1.dev1+gabcdef0.rocm700")
     assert patches.apply(["runner"]) is None and all(each.applied for each in patches.GROUPS["runner"])
+
+
+def test_cpu_mode_samples_by_the_probabilities_and_repeats_for_a_seed():
+    from vllm_moe_plugin.integrations.vllm.host.worker import gumbel_sample
+
+    logits, requests = torch.tensor([0.6, 0.3, 0.1]).log().expand(4000, 3), torch.arange(4000) % 2
+    given = logits, requests, torch.tensor([0.0, 1.0]), torch.tensor([5, -7]), torch.arange(4000)
+    tokens = gumbel_sample(*given)
+    assert not tokens[::2].any() and torch.equal(tokens, gumbel_sample(*given))
+    torch.testing.assert_close(tokens[1::2].bincount() / 2000, logits[0].exp(), atol=0.035, rtol=0)

@@ -2,11 +2,13 @@ import argparse
 import dataclasses
 
 from ..ops import Routing
+from ..ops.backends.base import PROJECTION_EDGES
 from ..ops.backends.triton.cards import AMD_TARGETS, PROFILES
 from ..ops.checks import check_choice
 from ..ops.formats import usual_formats
-from ..ops.measure.audit import Case, Finding, audit
-from ..ops.measure.samples import MODELS
+from ..ops.measure.audit import DENSE, Case, Finding, audit
+from ..ops.measure.samples import MODELS, in_format
+from ..ops.spec import Shape
 from ..runners import platform_named
 from ..versions import versions
 from . import floors
@@ -17,6 +19,7 @@ TOKENS = (1, 64, 512, 4096)
 # With no arguments, the usual quantised formats get one shape at one size for each form, and one of prefill.
 SAMPLE_MODEL, SAMPLE_TOKENS = "qwen3-30b-a3b", (1, 16, 4096)
 SAMPLE_FORMATS = ("fp8", "fp8_block128", "Q4_K", "Q6_K", "Q8_0", "int4", "mxfp4", "nvfp4")
+DENSE_SHAPE, DENSE_FORMATS = Shape(1, 2048, 4096, 1, gated=False), ("Q4_K", "Q6_K", "Q8_0")
 TITLE = "Compile statistics, not speeds. Tiles are BLOCK_M x BLOCK_N x BLOCK_K, warps, stages."
 CASE = ("target", "model", "format", "tokens", "kernel", "tile")
 FIGURES = (
@@ -73,7 +76,14 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     for platform in platforms:
         check_choice("--device", platform.profile.name, PROFILES)
     formats = usual_formats() if options.format == ["all"] else options.format or [None]
-    models = [Model(name, options) for name in options.models or MODELS]
+    models = [Model(name, options) for name in options.models or MODELS if name != DENSE]
+    asked = DENSE in options.models or not (options.models or options.format or options.beside_vllm)
+    dense = [
+        Case(platform.profile, DENSE, in_format(DENSE_SHAPE, format), Routing(1), tokens)
+        for platform in platforms
+        for format in (filter(None, formats) if options.format else DENSE_FORMATS)
+        for tokens in (options.tokens or PROJECTION_EDGES) * asked
+    ]
     wanted = [
         (model, format, options.tokens or TOKENS, options.resident) for model in models for format in formats
     ]
@@ -83,7 +93,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
             (sample, format, options.tokens or SAMPLE_TOKENS, options.resident) for format in SAMPLE_FORMATS
         ]
         wanted.append((sample, "mxfp4", options.tokens or SAMPLE_TOKENS[:2], options.resident or 0.375))
-    return [
+    return dense + [
         Case(
             platform.profile,
             model.name,

@@ -6,10 +6,11 @@ import torch
 
 from ...formats import DenseWeight, Weight
 from ...spec import Activation, Experts, Shape
-from ..base import projection_edge
+from ..base import DECODE_TOKENS, projection_edge
 from . import launch
 from .cards import Profile
 from .launches import BoundExperts
+from .problem import MATRIX_SIDE
 from .tiles import default_tiles
 
 
@@ -28,14 +29,20 @@ class Projection:
         self.experts, self.profile = _FirstGemm(table, never_run, gated=False, gate_up_bias=bias), profile
         self._bound: dict[tuple[int, int], BoundExperts] = {}
 
-    def __call__(self, x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        tokens, top_k = projection_edge(len(x)), rows.shape[1]
+    def bound_for(self, x: torch.Tensor, top_k: int) -> BoundExperts:
+        tokens = projection_edge(len(x))
         if (tokens, top_k) not in self._bound:
             shape = Shape.of(self.experts, top_k, x.dtype)
-            tiles = replace(default_tiles(shape, tokens, self.profile), fp8_activations=False)
+            # A lone matrix is cut into narrow tiles to fill the card, and tall ones would then spill.
+            planned = min(tokens, MATRIX_SIDE) if shape.experts == 1 and tokens <= DECODE_TOKENS else tokens
+            tiles = replace(default_tiles(shape, planned, self.profile), fp8_activations=False)
             self._bound[tokens, top_k] = BoundExperts(self.experts, shape, self.profile, tiles)
+        return self._bound[tokens, top_k]
+
+    def __call__(self, x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        bound = self.bound_for(x, top_k := rows.shape[1])
         out = x.new_empty((rows.numel(), self.experts.matrices[0].shape[1]))
-        most = self._bound[tokens, top_k].most_tokens
+        most = bound.most_tokens
         for piece in zip(x.split(most), rows.split(most), out.split(most * top_k), strict=True):
-            launch.run(self._bound[tokens, top_k].first_launches(*piece), x.device)
+            launch.run(bound.first_launches(*piece), x.device)
         return out

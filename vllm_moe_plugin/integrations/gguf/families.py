@@ -16,6 +16,7 @@ class Family(NamedTuple):
     router: str = "mlp.gate"
     shared: str = "mlp.shared_experts"
     names: Mapping[str, str] = {}  # of a layer's tensors, where they differ from names.IN_A_LAYER
+    draft_layers: str = ""  # the config's key for the number of MTP layers, where vLLM can draft with them
     raised_gains: bool = False  # the converter adds 1 to the norms' weights
     tiled_heads: bool = False  # it orders linear attention's value heads by their place under a key head
     permuted: bool = False  # the converter puts each rotary pair of Q and K rows side by side
@@ -219,7 +220,7 @@ QWEN_3_5_NAMES = {
 }
 
 FAMILIES = {
-    "deepseek2": Family(("deepseek_v3", "deepseek_v2"), DEEPSEEK),
+    "deepseek2": Family(("deepseek_v3", "deepseek_v2"), DEEPSEEK, draft_layers="num_nextn_predict_layers"),
     "gemma4": Family(
         ("gemma4_text",),
         GEMMA,
@@ -234,6 +235,7 @@ FAMILIES = {
             use_qk_norm=lambda keys: keys.file.has("attn_q_norm.weight"), partial_rotary_factor=_rotary_share
         ),
         implied={"expert_gating_func": 2},
+        draft_layers="num_nextn_predict_layers",
     ),
     "gpt-oss": Family(
         ("gpt_oss",),
@@ -272,6 +274,7 @@ FAMILIES = {
         names=QWEN_3_5_NAMES,
         raised_gains=True,
         tiled_heads=True,
+        draft_layers="mtp_num_hidden_layers",
     ),
     "minimax-m2": Family(
         ("minimax_m2",),
@@ -311,6 +314,8 @@ def config_of(file: GgufFile, other: Mapping[str, Any] = {}) -> Config:
     """`other` is another config, which only fills in what the header lacks."""
     family, keys = family_of(file), Keys(file, other if describes(other, file) else {})
     config = keys.filled({"model_type": family.model_types[0]} | COMMON | family.config)
+    if family.draft_layers:
+        config[family.draft_layers] = keys("nextn_predict_layers", 0) * file.has(".nextn.eh_proj.weight")
     keys("feed_forward_length", 0)  # where every layer has experts, it is of none
     whole = {
         "rope.freq_base_swa": config["rope_parameters"].get("rope_theta"),

@@ -35,6 +35,13 @@ IN_A_LAYER = {
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
 }
+# What a draft layer has beside a layer's usual tensors: as DeepSeek and GLM name them, and as Qwen does.
+IN_A_DRAFT = {
+    "eh_proj": ("eh_proj", "fc"),
+    "enorm": ("enorm", "pre_fc_norm_embedding"),
+    "hnorm": ("hnorm", "pre_fc_norm_hidden"),
+    "shared_head_norm": ("shared_head.norm", "norm"),
+}
 PARTNERS = {"attn_k_b": "attn_v_b", "attn_qkv": "attn_gate"}  # two tensors that were one
 EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
 
@@ -51,16 +58,35 @@ class Contents(NamedTuple):
     drafting: list[str]  # tensors of layers that only draft tokens
 
 
-def contents_of(file: GgufFile, config: Any) -> Contents:
-    """Every tensor is in the result, or in the error."""
+def draft_contents_of(file: GgufFile, config: Any) -> Contents:
+    """`config` is the target's, whose embedding and output matrix the draft shares."""
+    first, is_qwen = config.num_hidden_layers, family_of(file).raised_gains
+    own = contents_of(file, config).drafting
+    found = contents_of(file, config, [name for name in own if ".nextn." not in name])
+    origins = {
+        re.sub(r"^model\.layers\.(\d+)", lambda at: f"mtp.layers.{int(at[1]) - first}", name)
+        if is_qwen
+        else name: origin
+        for name, origin in found.origins.items()
+    }
+    for name in own:
+        if (stem := name.split(".")[-2]) in IN_A_DRAFT:
+            where = "mtp" if is_qwen else f"model.layers.{name.split('.')[1]}"
+            restore = _restorer("draft_norm" if "norm" in stem else stem, family_of(file), config)
+            origins[f"{where}.{IN_A_DRAFT[stem][is_qwen]}.weight"] = Origin((name,), restore)
+    return found._replace(origins=origins)
+
+
+def contents_of(file: GgufFile, config: Any, only: list[str] | None = None) -> Contents:
+    """Every tensor, or each of `only`, is in the result or in the error."""
     family, found = family_of(file), Contents({}, {}, [])
     unknown: list[str] = []
     in_a_layer, partners = IN_A_LAYER | dict(family.names), PARTNERS.keys() - family.names.keys()
-    for name in file.tensors:
+    for name in file.tensors if only is None else only:
         inside = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
         layer, rest = (int(inside[1]), inside[2]) if inside else (-1, name)
         stem, _, ending = rest.partition(".")
-        if layer >= config.num_hidden_layers:
+        if layer >= config.num_hidden_layers and only is None:
             (found.drafting if file.option("nextn_predict_layers") else unknown).append(name)
         elif not inside and stem in OUTSIDE_LAYERS:
             found.origins[f"{OUTSIDE_LAYERS[stem]}.{ending}"] = Origin(

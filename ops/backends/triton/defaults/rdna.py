@@ -30,7 +30,9 @@ def _prefill(problem: Problem) -> list[Tile]:
     format, rows = problem.gemm.format, problem.rows(64)
     shorter = tile(min(rows, 32), 128, 128, 4, 2, waves_per_eu=2, non_temporal=problem.rows(128) <= 32)
     if format.is_packed:
-        return [tile(rows, 128, 128, 8, 1), tile(rows, 128, 64, 8, 2), shorter]
+        deep, shallow = tile(rows, 128, 128, 8, 1), tile(rows, 128, 64, 8, 2)
+        spills = format.name == "Q3_K" and not problem.profile.fp8  # on RDNA 3, at the deep tile
+        return [shallow, deep, shorter] if spills else [deep, shallow, shorter]
     if format.is_fp8:
         stages = 2 if problem.fp8_activations else 1  # widened weights leave no registers for a second
         return [tile(min(rows, 32), 128, 128, 8, stages), tile(rows, 128, 128, 8, 1), shorter]

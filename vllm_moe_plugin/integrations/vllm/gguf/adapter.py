@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_gguf_plugin.weights_adapter.base import GGUFLoadSpec
@@ -23,7 +23,7 @@ from ....ops.formats.gguf import GGML_TYPES, PLAIN_TYPES
 from ....settings import logger, printable
 from ...gguf.families import MODEL_TYPES, config_of
 from ...gguf.file import GgufFile, opened
-from ...gguf.names import Contents, Origin, contents_of
+from ...gguf.names import Contents, Origin, contents_of, draft_contents_of
 from .. import offload
 from ..budget import runners_of
 from .arguments import file_of
@@ -47,6 +47,7 @@ class Weights(NamedTuple):
 
     file: GgufFile
     contents: Contents
+    is_draft: bool = False
 
     def packed_in(self, model: torch.nn.Module) -> dict[str, Any]:
         """The module of each tensor that stays packed. vLLM builds some that could without asking."""
@@ -67,6 +68,8 @@ class Weights(NamedTuple):
 
     def checked_layers(self, model: torch.nn.Module) -> dict[int, Any]:
         layers = {extract_layer_index(each.layer_name): each.routed_experts for each in runners_of(model)}
+        if self.is_draft:  # Qwen numbers its draft's layers afresh
+            layers = dict(zip(sorted(self.contents.experts), layers.values(), strict=False))
         for index, layer in layers.items():
             check_experts(self.file, index, self.contents.experts.get(index, set()), layer)
         return layers
@@ -109,6 +112,11 @@ class Weights(NamedTuple):
         for name, module in model.named_modules():
             if isinstance(method := getattr(module, "quant_method", None), PackedLinear):
                 empty += [] if method.read(module, self.file) else [name]
+        empty = [
+            name
+            for name in empty
+            if not (self.is_draft and re.search(r"embed_tokens|[._]head\b(?!\.norm)", name))
+        ]
         if empty:
             raise self._mismatch(f"it leaves {len(empty)} parameters empty", empty)
         self.load_experts(layers)
@@ -146,6 +154,21 @@ def load_weights(model: torch.nn.Module, load: Any, weights: Any) -> Any:
     return loaded
 
 
+def load_draft(vllm_config: Any, draft_config: Any) -> torch.nn.Module:
+    """From the target's file. vllm-gguf-plugin's loader would build the target again."""
+    target, device = vllm_config.model_config, torch.device(vllm_config.device_config.device)
+    file = file_of(target.model_weights, vllm_config.load_config)
+    if not (contents := draft_contents_of(file, target.hf_config)).experts:
+        raise file.fault("has no MTP layers; drop --speculative-config")
+    vars(target)[PACKED] = {}  # the draft's few dense matrices are decoded
+    with set_default_torch_dtype(draft_config.dtype):
+        with device:
+            model = initialize_model(vllm_config, model_config=draft_config)
+        load_weights(model, model.load_weights, Weights(file, contents, is_draft=True))
+        process_weights_after_loading(model, draft_config, device)
+    return model
+
+
 def reload(model: torch.nn.Module, vllm_config: Any, path: str | None) -> None:
     """In place. vLLM's own way needs a loader that lists its tensors."""
     config = vllm_config.model_config
@@ -174,7 +197,7 @@ class MoeAdapter(GGUFWeightsAdapter):
         contents = contents_of(file, config)
         if contents.drafting:
             logger.info(
-                "moe plugin: not loading the draft layers' tensors: %s",
+                "moe plugin: these tensors load only as an MTP draft: %s",
                 printable(", ".join(contents.drafting)),
             )
         self.weights, vars(model_config)[PACKED] = Weights(file, contents), _packable(file, contents)

@@ -64,6 +64,10 @@ def use_header(arguments: Any) -> None:
     )
     if arguments.model != reference:
         arguments.model = arguments.hf_config_path
+    drafting = arguments.speculative_config or {}
+    if "mtp" in (drafting.get("method") or getattr(arguments, "spec_method", None) or ""):
+        # vLLM would look for the draft's config beside the file.
+        arguments.speculative_config = dict(model=arguments.hf_config_path, quantization="gguf") | drafting
 
 
 def _check_beside(config: dict[str, Any], file: GgufFile) -> None:

@@ -26,7 +26,8 @@ def gated_delta_rule(
     decays, rates = (-layer.A_log.exp() * F.softplus(a.float() + layer.dt_bias)).exp(), b.float().sigmoid()
     edges = step.non_spec_query_start_loc.tolist()
     for request, slot in enumerate(step.non_spec_state_indices_tensor.tolist()):
-        recent, memory = layer.kv_cache[0][slot].view(len(taps) - 1, -1), layer.kv_cache[1][slot]
+        recent = layer.kv_cache[0][slot].view(-1, taps.shape[1])[: len(taps) - 1]  # a draft adds rows
+        memory = layer.kv_cache[1][slot]
         if step.has_initial_state is not None and not step.has_initial_state[request]:
             recent.zero_(), memory.zero_()
         for token in range(edges[request], edges[request + 1]):

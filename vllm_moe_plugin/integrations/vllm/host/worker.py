@@ -10,10 +10,28 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.sample import sampler
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from .linear_attention import gated_delta_rule
+
+
+def gumbel_sample(
+    logits: torch.Tensor,
+    requests: torch.Tensor,
+    temperatures: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    **_: Any,
+) -> torch.Tensor:
+    """Of logits that have had their temperature. Interpreted, vLLM's kernel takes longer than the model."""
+    noise = torch.zeros_like(logits, dtype=torch.float32)
+    for row, (request, position) in enumerate(zip(requests.tolist(), positions.tolist(), strict=True)):
+        if temperatures[request]:
+            stream = torch.Generator().manual_seed(hash((int(seeds[request]), position)))
+            noise[row].exponential_(generator=stream).log_()
+    return (logits - noise).argmax(1)
 
 
 class HostWorker(CPUWorker):
@@ -21,6 +39,7 @@ class HostWorker(CPUWorker):
         Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+        sampler.gumbel_sample = gumbel_sample
 
     def init_device(self) -> None:
         super().init_device()
