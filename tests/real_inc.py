@@ -9,7 +9,11 @@ from neural_compressor.torch.algorithms.fp8_quant._quant_common import helper_mo
 from neural_compressor.torch.quantization import FP8Config, convert, prepare
 
 GATES = ["ReplicatedLinear", "GateLinear"]
-EXPERTS = ["MoeMatmul", "VllmMixtureOfExpertsOp"]
+EXPERTS = [
+    "MoeMatmul",
+    "MoeFP8Matmul",
+    *(f"VllmMixtureOfExpertsOp{end}" for end in ("", "FP8", "FP8PerChannel")),
+]
 
 
 def _static_moe(d_scale_hidden_states, hidden_states, **arguments):

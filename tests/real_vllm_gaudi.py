@@ -75,4 +75,6 @@ def _import_it():
     for name in MODULES:
         importlib.import_module(f"vllm_gaudi.ops.{name}")
     _bridge_to_this_vllm()
+    one_rank = dict(dispatch_tensor=lambda tensor, *_: tensor, get_hpu_dp_metadata=lambda: None)
+    vars(sys.modules["vllm_gaudi.ops.hpu_fused_moe"]).update(one_rank)
     sys.modules["vllm_gaudi"].register_ops = mock.Mock()  # the rest need the card

@@ -5,6 +5,7 @@ import torch
 
 from tests import llama_cpp
 from tests.engines.engine import assert_kernels_ran, generate, served_tokens
+from tests.engines.test_offload import COMPILED
 from tests.families import NEW_TOKENS, PROMPTS, greedy_tokens
 from tests.gguf_files import ARCHITECTURES, save_gguf, tiny
 
@@ -21,12 +22,14 @@ def types_for(family):
     [IN_CI, *(pytest.param([each], marks=pytest.mark.slow) for each in ARCHITECTURES if each not in IN_CI)],
     ids=" ".join,
 )
-def test_vllm_gives_transformers_tokens(families, tmp_path):
+def test_vllm_gives_transformers_tokens(families, tmp_path, monkeypatch):
     twins = {tmp_path / f"{family}.gguf": tiny(family) for family in families}
     paths = [
         save_gguf(twin, path, types_for(path.stem), split_max_tensors=20) for path, twin in twins.items()
     ]
-    *answers, log = generate(tmp_path, *(dict(model=path) for path in paths))
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
+    jobs = [dict(model=path) | (COMPILED if "granite" in path.name else {}) for path in paths]
+    *answers, log = generate(tmp_path, *jobs)
     assert_kernels_ran(log, steps=NEW_TOKENS * len(families))
     assert [each["tokens"] for each in answers] == list(map(greedy_tokens, twins.values()))
 

@@ -1,6 +1,7 @@
-"""Beside vllm-gaudi's own MoE methods. `ci/gaudi CHECKOUT` runs these."""
+"""Beside vllm-gaudi's MoE methods: a stand-in for them, or under `ci/gaudi CHECKOUT` the real ones."""
 
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -8,12 +9,12 @@ import torch
 from vllm.platforms import current_platform
 
 from tests import real_inc, real_vllm_gaudi
-from tests.producers import PRODUCERS
+from tests.producers import PRODUCERS, mxfp4
 from tests.quantised import FP8_LAYOUTS
 from tests.real_vllm import Block, config_for, step
 from tests.rocm.layers import Checkpoint, Layer
 from tests.samples import assert_close
-from tests.stand_ins import vllm_gaudi
+from tests.stand_ins import vllm_gaudi, vllm_gaudi_methods
 from vllm_moe_plugin import settings
 from vllm_moe_plugin.integrations.vllm import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
@@ -22,13 +23,11 @@ from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.plan import race
 from vllm_moe_plugin.runners import Gaudi, platform_on
 
-pytestmark = pytest.mark.skipif(not real_vllm_gaudi.CHECKOUT, reason="needs a checkout of vllm-gaudi")
-
 
 @pytest.fixture(autouse=True)
 def on_gaudi(gaudi, monkeypatch):
     with step(config_for()):
-        real_vllm_gaudi.install()
+        real_vllm_gaudi.install() if real_vllm_gaudi.CHECKOUT else vllm_gaudi_methods.install(monkeypatch)
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
     monkeypatch.setattr(type(current_platform), "device_name", "hpu")
     monkeypatch.setattr(adopt, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
@@ -46,14 +45,22 @@ def assert_right(block, rounded=False):
         assert_close(block.experts(x, logits), block.expected(x, logits), fp8_activations=rounded)
 
 
-@pytest.mark.parametrize("converted", [False, True], ids=["plain", "INC"])
-@pytest.mark.parametrize("layout", ["bf16", *FP8_LAYOUTS])
+# With a scale for each tensor, vllm-gaudi's own code fails as INC converts the layer.
+@pytest.mark.parametrize(
+    ("layout", "converted"),
+    [
+        each
+        for each in itertools.product(["bf16", *FP8_LAYOUTS], [False, True])
+        if each != ("static tensor", True)
+    ],
+)
 def test_its_methods_are_adopted_and_equal_the_checkpoint(layout, converted, tmp_path, monkeypatch):
     if converted:
         monkeypatch.setenv("QUANT_CONFIG", "given")
     block = Layer(layout)
-    if converted and layout == "bf16":
-        vllm_gaudi.detach(block)
+    if converted and (layout == "bf16" or real_vllm_gaudi.CHECKOUT):
+        if layout == "bf16":
+            vllm_gaudi.detach(block)
         real_inc.convert_all(block, tmp_path)
     assert type(block.layer.quant_method).__name__.startswith("HPU")
     assert adopted(block).whole, block.experts._moe_plugin.plan
@@ -79,6 +86,28 @@ def test_four_bit_experts_reach_intels_overloads(producer, setting, overload, ga
     assert adopted(block).whole
     assert_right(block, rounded="fp8" in overload)
     assert gaudi.calls[-1][0] == overload
+
+
+def test_gpt_oss_stays_in_mxfp4(gaudi):
+    from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+
+    options = dict(quant_config=GptOssMxfp4Config(), activation="swigluoai", has_bias=True)
+    block = Block(config_for(dtype="bfloat16"), hidden=256, width=256, **options)
+    block.before, layer = [], block.layer
+    for table, scales in (
+        (layer.w13_weight, layer.w13_weight_scale),
+        (layer.w2_weight, layer.w2_weight_scale),
+    ):
+        stored, values = mxfp4(torch.randn(table.shape[0] * table.shape[1], 256) / 16)
+        table.copy_(stored["weight"].view_as(table))
+        scales.copy_(stored["weight_scale"].view_as(scales))
+        block.before.append(values.unflatten(0, table.shape[:2]).bfloat16())
+    biases, x = dict(gate_up_bias=layer.w13_bias.clone(), down_bias=layer.w2_bias.clone()), block.tokens(9)
+    with step(block.config):
+        layer.quant_method.process_weights_after_loading(layer)
+        assert type(layer.quant_method).__name__.startswith("HPU") and adopted(block).whole
+        assert_close(block(x), expected(block, x, activation="swigluoai", interleaved=True, **biases))
+    assert gaudi.calls[-1][0] == "bias_mxfp4_fused_weights"
 
 
 def test_its_integer_experts_are_left_by_name(monkeypatch):
@@ -144,8 +173,6 @@ def test_under_data_parallelism_its_dispatch_takes_our_routing(monkeypatch):
     x, layer = block.tokens(9), block.layer
     run = functools.partial(layer.forward_monolithic, x=x, router_logits=block.gate(x)[0])
     monkeypatch.setattr(block.experts.moe_config.moe_parallel_config, "dp_size", 2)
-    monkeypatch.setattr("vllm_gaudi.ops.hpu_fused_moe.dispatch_tensor", lambda tensor, *_: tensor)
-    monkeypatch.setattr("vllm_gaudi.ops.hpu_fused_moe.get_hpu_dp_metadata", lambda: None)
     with step(block.config):
         assert row_error(run(), expected(block, x, routing, bias)) > 0.3
         assert "the plugin's router chooses" in adopted(block).plan.objection.reason

@@ -37,13 +37,10 @@ static void in_parallel(const Job *job, Task *task, int count) {
 static void arrange(float *values, const Table *table, float *restrict out) {
     const int width = padded(table->columns);
     memset(values + table->columns, 0, (width - table->columns) * sizeof(float));
-    if (!evens_first(table->format)) {
-        memcpy(out, values, width * sizeof(float));
-        return;
-    }
+    int columns[PIECE];
+    for (int place = 0; place < PIECE; place++) columns[place] = column_at(table->format, place);
     for (int start = 0; start < width; start += PIECE)
-        for (int i = 0; i < PIECE / 2; i++)
-            out[start + i] = values[start + 2 * i], out[start + PIECE / 2 + i] = values[start + 2 * i + 1];
+        for (int place = 0; place < PIECE; place++) out[start + place] = values[start + columns[place]];
 }
 
 static void read_token(const Job *job, int token, float *scratch) {

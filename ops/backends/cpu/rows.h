@@ -43,13 +43,15 @@ INLINE Piece from_bytes(__m256i codes, const float *scale, const float *offset, 
     };
 }
 
-// Whether a piece has its even columns first. The tokens are then put in that order too.
-INLINE int evens_first(Format format) {
-    return format == BF16 || format == INT4 || format == MX || format == NVFP4;
+// Which column a place in a piece holds. The tokens are put in that order too.
+INLINE int column_at(Format format, int place) {
+    if (format == MX || format == MXFP4) place = mxfp4_nibble(place);
+    const int evens_first = format == BF16 || format == INT4 || format == MX || format == NVFP4;
+    return evens_first ? place % 16 * 2 + place / 16 : place;
 }
 
 INLINE int bits_of(Format format) {
-    return format == F32 ? 32 : format <= BF16 ? 16 : evens_first(format) ? 4 : 8;
+    return format == F32 ? 32 : format <= BF16 ? 16 : format == INT4 || format == NVFP4 ? 4 : 8;
 }
 
 INLINE Piece piece_at(Format format, const uint8_t *at, const float *scale, const float *offset, int is_signed) {

@@ -8,7 +8,8 @@
 #define INT4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define FP4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  // doubled
 
-static _Alignas(64) float MXFP4_VALUES[256][16];  // FP4_LEVELS, under each scale
+// It stays finite, so that a block of zeros is zero under any scale.
+static float mxfp4_scale(int exponent) { return __builtin_ldexpf(1, (exponent < 254 ? exponent : 254) - 127); }
 
 INLINE __m128i load16(const void *at) { return _mm_loadu_si128(at); }
 INLINE __m256i load32(const void *at) { return _mm256_loadu_si256(at); }
@@ -53,7 +54,16 @@ INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const fl
     return looked_up(at, multiply_add(from_int8(levels), scale, splat(*offset)));
 }
 
-INLINE Piece from_mxfp4(const void *at, uint8_t exponent) { return looked_up(at, load(MXFP4_VALUES[exponent])); }
+static Vector MXFP4_VALUES[256];  // FP4_LEVELS, under each scale
+
+__attribute__((constructor)) static void fill_mxfp4_values(void) {
+    for (int i = 1; i < 256; i++) MXFP4_VALUES[i] = from_int8(FP4_LEVELS) * mxfp4_scale(i);
+}
+
+INLINE Piece from_mxfp4(const void *at, uint8_t exponent) { return looked_up(at, MXFP4_VALUES[exponent]); }
+
+// Which nibble each place of that piece holds: a byte's number, plus 16 for its high one.
+INLINE int mxfp4_nibble(int place) { return place; }
 
 // The low or the high nibbles of 32 bytes. Each is nibble * scale + offset.
 INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) {
@@ -112,9 +122,28 @@ INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const fl
     return (Piece){multiply_add(low, scale, splat(*offset)), multiply_add(high, scale, splat(*offset))};
 }
 
-INLINE Piece from_mxfp4(const void *at, uint8_t exponent) {
-    return from_nibbles(at, FP4_LEVELS, splat(MXFP4_VALUES[exponent][1]), NULL);
+static uint8_t MXFP4_BYTES[256][2][16];  // FP4_LEVELS under each scale, as the low and high bytes of a bfloat16
+
+__attribute__((constructor)) static void fill_mxfp4_bytes(void) {
+    for (int i = 1; i < 256; i++) {
+        union { float values[16]; uint8_t bytes[16][4]; } all;
+        store(all.values, times(from_int8(FP4_LEVELS), splat(mxfp4_scale(i))));
+        for (int code = 0; code < 16; code++)
+            MXFP4_BYTES[i][0][code] = all.bytes[code][2], MXFP4_BYTES[i][1][code] = all.bytes[code][3];
+    }
 }
+
+INLINE __m256i twice(const void *at) { return _mm256_broadcastsi128_si256(load16(at)); }
+
+INLINE Piece from_mxfp4(const void *at, uint8_t exponent) {
+    __m256i codes = _mm256_srlv_epi64(twice(at), _mm256_setr_epi64x(0, 0, 4, 4)) & _mm256_set1_epi8(15);
+    __m256i low = _mm256_shuffle_epi8(twice(MXFP4_BYTES[exponent][0]), codes);
+    __m256i high = _mm256_shuffle_epi8(twice(MXFP4_BYTES[exponent][1]), codes);
+    __m256i values[] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
+    return from_bfloat16(values);
+}
+
+INLINE int mxfp4_nibble(int place) { return place / 16 + place % 4 * 2 + (place & 8) + (place & 4) * 4; }
 
 INLINE Vector sixteen_e4m3(const void *at) {
     return from_float16(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load16(at)), 7) & _mm256_set1_epi16(~0x4000));
@@ -136,11 +165,3 @@ INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) 
 }
 
 #endif
-
-// A scale stays finite, so that a block of zeros is zero under any.
-__attribute__((constructor)) static void fill_mxfp4_values(void) {
-    for (int exponent = 0; exponent < 256; exponent++) {
-        const float scale = exponent ? __builtin_ldexpf(1, (exponent < 254 ? exponent : 254) - 127) : 0;
-        store(MXFP4_VALUES[exponent], times(from_int8(FP4_LEVELS), splat(scale)));
-    }
-}

@@ -246,7 +246,7 @@ def _places(model: torch.nn.Module) -> dict[int, list[tuple[torch.nn.Module, str
 def _mark_compile_cache(model: torch.nn.Module, vllm_config: Any, plans: list[Plan]) -> None:
     """vLLM keys its compiled graphs by its config, and another plan traces to another graph."""
     outline = [
-        pool_of(model) is not None,
+        len(pool.layers) if (pool := pool_of(model)) else 0,
         *([(span.last, span.kernels[:1]) for span in each.spans] for each in plans),
     ]
     # A multimodal model's language model is compiled under a copy of the config.

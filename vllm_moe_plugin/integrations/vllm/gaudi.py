@@ -27,7 +27,7 @@ def method_for(layer: Any, build: Callable[[], Any]) -> Any:
         vllms = next(
             kind for kind in type(method).__mro__ if kind.__name__ == "CompressedTensorsWNA16MoEMethod"
         )
-        return _owned(lambda: vllms(method.weight_quant, method.input_quant, method.moe, method.layer_name))
+        return _owned(lambda: vllms(method.weight_quant, method.input_quant, method.moe, layer.layer_name))
     return method
 
 
