@@ -11,7 +11,7 @@ RESIDENT, MISSES = "VLLM_MOE_PLUGIN_RESIDENT", "VLLM_MOE_PLUGIN_MISSES"
 REENCODE = "VLLM_MOE_PLUGIN_REENCODE"
 ASKED = "MOE_PLUGIN_WAS_ASKED_FOR"
 CHOICES = {
-    BACKEND: ("auto", "triton", "hpu", "cpu", "torch", "off"),
+    BACKEND: ("auto", "triton", "hpu", "torch", "cpu", "off"),
     HOST: ("0", "1"),
     MISSES: ("copy", "cpu"),
     REENCODE: ("off", "fp8"),

@@ -62,7 +62,9 @@ def test_every_format_bit_for_bit(backend, format):
     assert expected.isfinite().all() and cached.hits and cached.misses
 
 
-@BOTH
+@pytest.mark.parametrize(
+    "backend", ["torch", "triton"]
+)  # on `cpu`, only the pool's copy would reach the C kernels
 def test_strided_tables_and_static_scales(backend):
     x, experts, *choice = sample(3, 4, 64, 32, dtype="fp32")
     padded = torch.nn.functional.pad(experts.gate_up, (0, 3))[..., :-3]

@@ -156,10 +156,10 @@ GGUF_BREAKAGES = {
 
 @pytest.mark.parametrize("breakage", GGUF_BREAKAGES)
 def test_a_broken_gguf_loader_stops_start_up(breakage, tmp_path, monkeypatch):
-    (table, spoil, tensor), keep = GGUF_BREAKAGES[breakage], experts._keep
+    (table, spoil, tensor), keep = GGUF_BREAKAGES[breakage], experts.keep
     monkeypatch.setattr(
         experts,
-        "_keep",
+        "keep",
         lambda layer, name, given, *rest: keep(layer, name, spoil(given) if name == table else given, *rest),
     )
     with pytest.raises(

@@ -136,7 +136,7 @@ def test_llama_4_runs_on_the_converted_op_with_its_own_logits(serve, gaudi):
 
 
 @pytest.mark.parametrize(
-    ("options", "blocked"), [(dict(swiglu_limit=0.5), []), ({}, ["moe_op$"])], ids=["clamp", "op skipped"]
+    ("options", "blocked"), [(dict(swiglu_limit=1.5), []), ({}, ["moe_op$"])], ids=["clamp", "op skipped"]
 )
 def test_what_the_op_cannot_serve_is_read_from_its_lists_and_held_once(serve, gaudi, options, blocked):
     (block,) = serve(options, blocked=blocked)

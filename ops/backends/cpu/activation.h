@@ -12,7 +12,8 @@ INLINE float within(float x, float limit) { return x < -limit ? -limit : at_most
 INLINE float sigmoid(float x) {
     const float power = within(-x, 87), whole = __builtin_rintf(power * 1.44269504f);
     const float r = power - whole * 0.693359375f + whole * 2.12194440e-4f;
-    const float series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r / 720)))));
+    const float series =
+        1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r / 720)))));
     return 1 / (1 + series * as_float((uint32_t)((int32_t)whole + 127) << 23));
 }
 

@@ -76,7 +76,8 @@ static void sum_token(const Job *job, int token, float *scratch) {
     for (int choice = 0; choice < top_k; choice++) {
         const int place = job->place[token * top_k + choice];
         if (place < 0) continue;
-        const float weight = job->layer->weight_on_input ? 1 : element(&job->batch->weights, 0, token, choice);
+        const float weight =
+            job->layer->weight_on_input ? 1 : element(&job->batch->weights, 0, token, choice);
         const float *result = job->down[place].output;
         for (int i = 0; i < hidden; i++) out[i] += weight * result[i];
     }
@@ -84,7 +85,8 @@ static void sum_token(const Job *job, int token, float *scratch) {
 
 static void copy_slot(const Job *job, int slot, float *scratch) {
     const size_t rows = job->layer->up.rows;
-    if (job->place[slot] >= 0) memcpy(job->batch->out + slot * rows, job->up[job->place[slot]].output, rows * sizeof(float));
+    if (job->place[slot] >= 0)
+        memcpy(job->batch->out + slot * rows, job->up[job->place[slot]].output, rows * sizeof(float));
 }
 
 static int expert_of(const Layer *layer, float id) {
@@ -100,7 +102,8 @@ static void schedule(Job *job, int *ends, int output_size) {
     const int slots = batch->tokens * batch->top_k;
     memset(ends, 0, layer->experts * sizeof(int));
     for (int slot = 0; slot < slots; slot++) {
-        job->place[slot] = expert_of(layer, element(&batch->ids, 0, slot / batch->top_k, slot % batch->top_k));
+        job->place[slot] =
+            expert_of(layer, element(&batch->ids, 0, slot / batch->top_k, slot % batch->top_k));
         if (job->place[slot] >= 0) ends[job->place[slot]]++;
     }
     for (int expert = 0; expert < layer->experts; expert++) {
@@ -112,7 +115,8 @@ static void schedule(Job *job, int *ends, int output_size) {
     for (int slot = 0; slot < slots; slot++) {
         if (job->place[slot] < 0) continue;
         const size_t token = slot / batch->top_k, place = job->place[slot] = ends[job->place[slot]]++;
-        const float factor = layer->weight_on_input ? element(&batch->weights, 0, token, slot % batch->top_k) : 1;
+        const float factor =
+            layer->weight_on_input ? element(&batch->weights, 0, token, slot % batch->top_k) : 1;
         float *output = job->outputs + place * output_size;
         job->up[place] = (Slot){job->inputs + token * padded(layer->up.columns), output, factor};
         job->down[place] = (Slot){job->middles + place * padded(layer->down.columns), output, 1};
@@ -125,7 +129,8 @@ int run_experts(const Layer *layer, const Batch *batch, int threads) {
     const int output_size = padded(up->rows > down->rows ? up->rows : down->rows);
     Job job = {layer, batch, threads, .scratch_each = scratch_size(up->columns > down->columns ? up : down)};
 
-    const size_t inputs = (size_t)batch->tokens * padded(up->columns), middles = slots * padded(down->columns);
+    const size_t inputs = (size_t)batch->tokens * padded(up->columns),
+                 middles = slots * padded(down->columns);
     const size_t floats = inputs + middles + slots * output_size + (size_t)threads * job.scratch_each;
     job.inputs = aligned_alloc(64, floats * sizeof(float));
     job.up = malloc(2 * slots * sizeof(Slot) + (slots + 3 * experts + 1) * sizeof(int));

@@ -8,7 +8,7 @@ INLINE int block_values(Format format) { return format >= Q2_K ? 256 : 32; }
 
 INLINE int block_bytes(Format format) {
     const uint8_t sizes[] = {
-        [Q4_0] = 18, [Q4_1] = 20, [Q5_0] = 22, [Q5_1] = 24, [Q8_0] = 34, [IQ4_NL] = 18, [MXFP4] = 17,
+        [Q4_0] = 18, [Q4_1] = 20,  [Q5_0] = 22,  [Q5_1] = 24,  [Q8_0] = 34,  [IQ4_NL] = 18,  [MXFP4] = 17,
         [Q2_K] = 84, [Q3_K] = 110, [Q4_K] = 144, [Q5_K] = 176, [Q6_K] = 210, [IQ4_XS] = 136,
     };
     return sizes[format];
@@ -16,7 +16,8 @@ INLINE int block_bytes(Format format) {
 
 // `bits` bits of each of 32 bytes, from bit `from`, moved to bit `to`.
 INLINE __m256i field(const uint8_t *at, int from, int bits, int to) {
-    __m256i moved = from > to ? _mm256_srli_epi16(load32(at), from - to) : _mm256_slli_epi16(load32(at), to - from);
+    __m256i moved =
+        from > to ? _mm256_srli_epi16(load32(at), from - to) : _mm256_slli_epi16(load32(at), to - from);
     return moved & _mm256_set1_epi8(((1 << bits) - 1) << to);
 }
 
@@ -24,7 +25,8 @@ INLINE __m256i field(const uint8_t *at, int from, int bits, int to) {
 INLINE __m256i five_bits(const uint8_t *at) {
     const __m256i spread = _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
     const __m256i bit = _mm256_set1_epi64x(0x8040201008040201);
-    __m256i set = _mm256_cmpeq_epi8(_mm256_shuffle_epi8(_mm256_set1_epi32(bits_at(at, 4)), spread) & bit, bit);
+    __m256i set =
+        _mm256_cmpeq_epi8(_mm256_shuffle_epi8(_mm256_set1_epi32(bits_at(at, 4)), spread) & bit, bit);
     __m256i nibbles = _mm256_set_m128i(_mm_srli_epi16(load16(at + 4), 4), load16(at + 4));
     return (nibbles & _mm256_set1_epi8(15)) | (set & _mm256_set1_epi8(16));
 }
@@ -51,8 +53,8 @@ INLINE void block_scales(Format format, const uint8_t *at, float *out) {
     } else if (format == Q3_K) {
         __m128i low = _mm_loadl_epi64((const void *)(at + 96));
         __m128i high = _mm_srlv_epi32(_mm_set1_epi32(bits_at(at + 104, 4)), _mm_setr_epi32(0, 2, 4, 6));
-        __m128i six = (_mm_unpacklo_epi64(low, _mm_srli_epi16(low, 4)) & nibble)
-                    | _mm_slli_epi16(high & _mm_set1_epi8(3), 4);
+        __m128i six = (_mm_unpacklo_epi64(low, _mm_srli_epi16(low, 4)) & nibble) |
+                      _mm_slli_epi16(high & _mm_set1_epi8(3), 4);
         store(out, times(from_int8(_mm_sub_epi8(six, _mm_set1_epi8(32))), splat(half_at(at + 108))));
     } else if (format == Q6_K) {
         store(out, times(from_int8(load16(at + 192)), splat(half_at(at + 208))));
@@ -75,7 +77,9 @@ INLINE void block_scales(Format format, const uint8_t *at, float *out) {
 INLINE Piece block_piece(Format format, const uint8_t *at, int i, const float *scales) {
     __m256i codes;
     switch (format) {
-    case Q2_K: return from_bytes(field(at + 16 + i / 4 * 32, i % 4 * 2, 2, 0), scales + 2 * i, scales + 16 + 2 * i, 1);
+    case Q2_K:
+        return from_bytes(field(at + 16 + i / 4 * 32, i % 4 * 2, 2, 0), scales + 2 * i, scales + 16 + 2 * i,
+                          1);
     case Q3_K:
         codes = field(at + 32 + i / 4 * 32, i % 4 * 2, 2, 0) | field(at, i, 1, 2);
         return from_bytes(_mm256_sub_epi8(codes, _mm256_set1_epi8(4)), scales + 2 * i, NULL, 1);
@@ -84,7 +88,8 @@ INLINE Piece block_piece(Format format, const uint8_t *at, int i, const float *s
         codes = field(at + 48 + i / 2 * 32, i % 2 * 4, 4, 0) | field(at + 16, i, 1, 4);
         return from_bytes(codes, scales + i, scales + 8 + i, 0);
     case Q6_K:
-        codes = field(at + i / 4 * 64 + i % 2 * 32, i / 2 % 2 * 4, 4, 0) | field(at + 128 + i / 4 * 32, i % 4 * 2, 2, 4);
+        codes = field(at + i / 4 * 64 + i % 2 * 32, i / 2 % 2 * 4, 4, 0) |
+                field(at + 128 + i / 4 * 32, i % 4 * 2, 2, 4);
         return from_bytes(_mm256_sub_epi8(codes, _mm256_set1_epi8(32)), scales + 2 * i, NULL, 1);
     default: return from_nibbles(at + 8 + 16 * i, IQ4_LEVELS, splat(scales[i]), NULL);
     }
@@ -102,7 +107,8 @@ INLINE void ggml_row(Format format, const Table *table, int expert, int row, flo
     }
     // All the scales first, so that they are broadcast from memory, which is free.
     const int blocks = table->columns / 256;
-    for (int block = 0; block < blocks; block++) block_scales(format, at + block * block_bytes(format), scales + 32 * block);
+    for (int block = 0; block < blocks; block++)
+        block_scales(format, at + block * block_bytes(format), scales + 32 * block);
     for (int block = 0; block < blocks; block++, at += block_bytes(format), scales += 32) {
         prefetch(at, block_bytes(format));
 #pragma GCC unroll 8

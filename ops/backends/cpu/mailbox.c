@@ -25,7 +25,9 @@ void serve(atomic_int *header, const Layer *layers, int layer_count, const Batch
         }
         Batch batch = *room;
         const unsigned layer = header[LAYER], tokens = header[TOKENS], top_k = header[TOP_K];
-        if (layer >= (unsigned)layer_count || tokens > (unsigned)room->tokens || top_k > (unsigned)room->top_k) return;
+        if (layer >= (unsigned)layer_count || tokens > (unsigned)room->tokens ||
+            top_k > (unsigned)room->top_k)
+            return;
         batch.tokens = tokens, batch.top_k = top_k;
         if (run_experts(layers + layer, &batch, threads)) return;
         header[ANSWERED] = posted;

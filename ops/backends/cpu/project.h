@@ -44,7 +44,8 @@ EACH_FORMAT(ROWS_OF)
 static __typeof__(rows_F32) *const ROWS[] = {EACH_FORMAT(NAMED)};
 
 // Decoded rows times tokens. Where either runs short, the last is computed again.
-static void multiply_tile(const float *rows, int width, int first, int row_count, const Slot *slots, int count) {
+static void multiply_tile(const float *rows, int width, int first, int row_count, const Slot *slots,
+                          int count) {
     Vector sums[TILE_ROWS][TILE_TOKENS] = {0};
     const float *weights[TILE_ROWS], *inputs[TILE_TOKENS];
     for (int r = 0; r < TILE_ROWS; r++) weights[r] = rows + (r < row_count ? r : row_count - 1) * width;
@@ -75,8 +76,10 @@ static void project(const Table *table, int expert, int first, int end, const Sl
         }
     }
     for (int r = first; r < end; r++) {
-        const float scale = table->gain * (table->row_scale.data ? element(&table->row_scale, expert, r, 0) : 1);
+        const float scale =
+            table->gain * (table->row_scale.data ? element(&table->row_scale, expert, r, 0) : 1);
         const float bias = table->bias.data ? element(&table->bias, expert, r, 0) : 0;
-        for (int t = 0; t < count; t++) slots[t].output[r] = slots[t].output[r] * scale * slots[t].factor + bias;
+        for (int t = 0; t < count; t++)
+            slots[t].output[r] = slots[t].output[r] * scale * slots[t].factor + bias;
     }
 }

@@ -35,7 +35,8 @@ INLINE Piece scaled(Piece piece, Vector scale) {
 
 // 32 signed bytes. Each half has a scale and an offset, `step` floats apart.
 INLINE Piece from_bytes(__m256i codes, const float *scale, const float *offset, int step) {
-    Vector first = from_int8(_mm256_castsi256_si128(codes)), second = from_int8(_mm256_extracti128_si256(codes, 1));
+    Vector first = from_int8(_mm256_castsi256_si128(codes)),
+           second = from_int8(_mm256_extracti128_si256(codes, 1));
     if (!offset) return (Piece){times(first, splat(scale[0])), times(second, splat(scale[step]))};
     return (Piece){
         multiply_add(first, splat(scale[0]), splat(offset[0])),
@@ -54,7 +55,8 @@ INLINE int bits_of(Format format) {
     return format == F32 ? 32 : format <= BF16 ? 16 : format == INT4 || format == NVFP4 ? 4 : 8;
 }
 
-INLINE Piece piece_at(Format format, const uint8_t *at, const float *scale, const float *offset, int is_signed) {
+INLINE Piece piece_at(Format format, const uint8_t *at, const float *scale, const float *offset,
+                      int is_signed) {
     switch (format) {
     case F32: return (Piece){load(at), load(at + 64)};
     case F16: return (Piece){from_float16(load32(at)), from_float16(load32(at + 32))};
@@ -105,7 +107,8 @@ INLINE void plain_row(Format format, const Table *table, int expert, int row, fl
         widen(&table->scale, expert, row, groups, scale);
         scale[groups] = 0;
     }
-    if (format == INT4 || format == INT8) offsets_of(table, bits_of(format), expert, row, groups, scale, offset);
+    if (format == INT4 || format == INT8)
+        offsets_of(table, bits_of(format), expert, row, groups, scale, offset);
 
     const uint8_t *at = row_of(&table->codes, expert, row);
     int left = columns / PIECE;
@@ -123,7 +126,8 @@ INLINE void plain_row(Format format, const Table *table, int expert, int row, fl
             int i = 0;
             for (; i + 4 <= count; i += 4, at += 4 * bytes) {  // the usual group
                 prefetch(at, 4 * bytes);
-                for (int j = 0; j < 4; j++) emit(sink, piece_at(format, at + j * bytes, &own_scale, &own_offset, is_signed));
+                for (int j = 0; j < 4; j++)
+                    emit(sink, piece_at(format, at + j * bytes, &own_scale, &own_offset, is_signed));
             }
             for (; i < count; i++, at += bytes) {
                 prefetch(at, bytes);

@@ -9,7 +9,9 @@
 #define FP4_LEVELS _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  // doubled
 
 // It stays finite, so that a block of zeros is zero under any scale.
-static float mxfp4_scale(int exponent) { return __builtin_ldexpf(1, (exponent < 254 ? exponent : 254) - 127); }
+static float mxfp4_scale(int exponent) {
+    return __builtin_ldexpf(1, (exponent < 254 ? exponent : 254) - 127);
+}
 
 INLINE __m128i load16(const void *at) { return _mm_loadu_si128(at); }
 INLINE __m256i load32(const void *at) { return _mm256_loadu_si256(at); }
@@ -18,7 +20,9 @@ INLINE __m256i load32(const void *at) { return _mm256_loadu_si256(at); }
 
 enum { TILE_ROWS = 4, TILE_TOKENS = 4 };  // as many sums as leave registers for their operands
 typedef __m512 Vector;
-typedef struct { Vector first, second; } Piece;
+typedef struct {
+    Vector first, second;
+} Piece;
 
 INLINE Vector splat(float value) { return _mm512_set1_ps(value); }
 INLINE Vector halves(float low, float high) { return _mm512_mask_mov_ps(splat(low), 0xFF00, splat(high)); }
@@ -40,12 +44,14 @@ INLINE Piece from_bfloat16(const void *at) {
 // Values 256 times too small: the bits of an e4m3 are those of a float16, less the exponent's highest.
 INLINE Piece from_e4m3(const void *at) {
     __m512i halves = _mm512_slli_epi16(_mm512_cvtepi8_epi16(load32(at)), 7) & _mm512_set1_epi16(~0x4000);
-    return (Piece){from_float16(_mm512_castsi512_si256(halves)), from_float16(_mm512_extracti64x4_epi64(halves, 1))};
+    return (Piece){from_float16(_mm512_castsi512_si256(halves)),
+                   from_float16(_mm512_extracti64x4_epi64(halves, 1))};
 }
 
 INLINE Piece looked_up(const void *at, Vector table) {
     __m512i bytes = _mm512_cvtepu8_epi32(load16(at));
-    return (Piece){_mm512_permutexvar_ps(bytes, table), _mm512_permutexvar_ps(_mm512_srli_epi32(bytes, 4), table)};
+    return (Piece){_mm512_permutexvar_ps(bytes, table),
+                   _mm512_permutexvar_ps(_mm512_srli_epi32(bytes, 4), table)};
 }
 
 // The low nibbles of 16 bytes, then the high. Each is levels[nibble] * scale + offset.
@@ -75,12 +81,18 @@ INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) 
 #else
 
 enum { TILE_ROWS = 2, TILE_TOKENS = 3 };
-typedef struct { __m256 low, high; } Vector;
-typedef struct { Vector first, second; } Piece;
+typedef struct {
+    __m256 low, high;
+} Vector;
+typedef struct {
+    Vector first, second;
+} Piece;
 
 INLINE Vector halves(float low, float high) { return (Vector){_mm256_set1_ps(low), _mm256_set1_ps(high)}; }
 INLINE Vector splat(float value) { return halves(value, value); }
-INLINE Vector load(const void *at) { return (Vector){(__m256)load32(at), (__m256)load32((const char *)at + 32)}; }
+INLINE Vector load(const void *at) {
+    return (Vector){(__m256)load32(at), (__m256)load32((const char *)at + 32)};
+}
 INLINE void store(float *at, Vector v) { _mm256_storeu_ps(at, v.low), _mm256_storeu_ps(at + 8, v.high); }
 INLINE Vector add(Vector a, Vector b) { return (Vector){a.low + b.low, a.high + b.high}; }
 INLINE Vector times(Vector a, Vector b) { return (Vector){a.low * b.low, a.high * b.high}; }
@@ -122,11 +134,15 @@ INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const fl
     return (Piece){multiply_add(low, scale, splat(*offset)), multiply_add(high, scale, splat(*offset))};
 }
 
-static uint8_t MXFP4_BYTES[256][2][16];  // FP4_LEVELS under each scale, as the low and high bytes of a bfloat16
+static uint8_t MXFP4_BYTES[256][2]
+                          [16];  // FP4_LEVELS under each scale, as the low and high bytes of a bfloat16
 
 __attribute__((constructor)) static void fill_mxfp4_bytes(void) {
     for (int i = 1; i < 256; i++) {
-        union { float values[16]; uint8_t bytes[16][4]; } all;
+        union {
+            float values[16];
+            uint8_t bytes[16][4];
+        } all;
         store(all.values, times(from_int8(FP4_LEVELS), splat(mxfp4_scale(i))));
         for (int code = 0; code < 16; code++)
             MXFP4_BYTES[i][0][code] = all.bytes[code][2], MXFP4_BYTES[i][1][code] = all.bytes[code][3];
@@ -149,7 +165,9 @@ INLINE Vector sixteen_e4m3(const void *at) {
     return from_float16(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load16(at)), 7) & _mm256_set1_epi16(~0x4000));
 }
 
-INLINE Piece from_e4m3(const void *at) { return (Piece){sixteen_e4m3(at), sixteen_e4m3((const char *)at + 16)}; }
+INLINE Piece from_e4m3(const void *at) {
+    return (Piece){sixteen_e4m3(at), sixteen_e4m3((const char *)at + 16)};
+}
 
 // A high nibble is left where it is, and its scale makes up for that.
 INLINE __m256 eight_nibbles(const uint8_t *at, int high) {

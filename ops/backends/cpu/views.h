@@ -33,7 +33,8 @@ INLINE float value_at(const uint8_t *at, Type type) {
 }
 
 INLINE const uint8_t *row_of(const View *view, int expert, int row) {
-    return view->data + expert * view->expert + (view->rows_each == 1 ? row : row / view->rows_each) * view->row;
+    return view->data + expert * view->expert +
+           (view->rows_each == 1 ? row : row / view->rows_each) * view->row;
 }
 
 INLINE float element(const View *view, int expert, int row, int column) {
