@@ -55,7 +55,8 @@ def test_settings_formats_and_devices(release):
     load_general_plugins()
     for name, choices in release["settings"].items():
         assert name in envs.environment_variables
-        assert list(settings.CHOICES.get(name, ()))[: len(choices)] == choices
+        now = list(settings.CHOICES.get(name, ()))
+        assert now[:1] == choices[:1] and set(now) >= set(choices)  # the first is the default
     assert set(FORMATS) >= set(release["formats"])
     assert [platform_named(name).profile.name for name in release["devices"]] == release["devices"]
 

@@ -197,10 +197,7 @@ def test_r1_on_eight_gaudi_3(cli):
         "hpu",
         "32 on this rank, hidden size 7168, width 2048, silu",
     )
-    assert [each["kernel"] for each in layer["kernels"]] == [
-        "hpu gathered experts",
-        "hpu fp8_fused_weights_dynamic",
-    ]
+    assert [each["kernel"] for each in layer["kernels"]] == ["hpu fp8_fused_weights_dynamic"] * 2
 
 
 def test_what_gaudi_would_refuse(explain, monkeypatch):

@@ -72,7 +72,7 @@ def memory_lines(memory: dict[str, Any], built: Built) -> list[tuple[str, str]]:
     if built.longest_context:
         lines.append(("it fits whole", f"with up to {built.longest_context:,} tokens of context"))
     if built.offloaded:
-        pool = f"about {min(1, built.offloaded.share):.1%} of the experts fit, and all take {size['host']}"
+        pool = f"about {min(1, built.offloaded.share):.1%} of the pooled experts fit, and all take {size['host']}"
         lines.append(("offloaded", f"{pool} of host memory"))
         if whole := built.offloaded.whole:
             lines.append(
