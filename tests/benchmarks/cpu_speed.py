@@ -1,8 +1,7 @@
 """The `cpu` back end beside a plain read of memory, and beside ggml's own kernels, with the same threads.
 
 python -m tests.benchmarks.cpu_speed [FOLDER]. FOLDER has `lib` and `include` of a ggml that was built
-for this CPU.
-ATEN_CPU_CAPABILITY=avx2 times the AVX2 kernels.
+for this CPU. ATEN_CPU_CAPABILITY=avx2 times the AVX2 kernels.
 """
 
 import ctypes
@@ -68,7 +67,8 @@ def main(ggml_folder=None):
         Table("Format", "Tokens", "µs", "Beside", "µs", "Ratio"),
     )
     if ggml_folder:
-        linking = f"-I{ggml_folder}/include", f"-L{ggml_folder}/lib", f"-Wl,-rpath,{ggml_folder}/lib"
+        search = f"-Wl,--disable-new-dtags,-rpath,{ggml_folder}/lib"  # for what libggml loads, too
+        linking = f"-I{ggml_folder}/include", f"-L{ggml_folder}/lib", search
         ggml = built("ggml_layer", *linking, "-lggml", "-lggml-base")
         ggml.layer.restype = ctypes.c_void_p
         ggml.start(THREADS)
