@@ -43,7 +43,7 @@ def address(tensor):
 
 
 def batches(tokens):
-    x, order = torch.randn(tokens, SHAPE.hidden), torch.randperm(SHAPE.experts).int().repeat(4)
+    x, order = torch.randn(tokens, SHAPE.hidden).bfloat16(), torch.randperm(SHAPE.experts).int().repeat(4)
     return [(x, torch.rand(ids.shape), ids) for ids in order[: CALLS * tokens * 8].view(CALLS, tokens, 8)]
 
 
@@ -55,10 +55,11 @@ def reading(experts, read):
 
 
 def in_ggml(ggml, experts, format, x, weights, ids):
-    out, tables = torch.empty_like(x), [address(each.data) for each in experts.matrices]
+    x, tables = x.float(), [address(each.data) for each in experts.matrices]
+    out = torch.empty_like(x)
     sizes = SHAPE.experts, SHAPE.hidden, SHAPE.width, SHAPE.top_k, len(x)
     graph = ggml.layer(GGML_TYPES[format], *tables, *map(address, (x, weights, ids, out)), *sizes)
-    return lambda: (ggml.compute(ctypes.c_void_p(graph)), out)[1]
+    return lambda: (ggml.compute(ctypes.c_void_p(graph)), x, out)[2]  # which keeps x alive
 
 
 def main(ggml_folder=None):
@@ -80,7 +81,7 @@ def main(ggml_folder=None):
     for format in FORMATS:
         few = Sampler("cpu").experts(in_format(replace(SHAPE, experts=8), format, None))
         experts = Experts(*(each.with_tables(lambda table: torch.cat([table] * 16)) for each in few.matrices))
-        run = Prepared(experts, Plan.of(BACKENDS["cpu"], Work.of(experts, 8, torch.float32), None))
+        run = Prepared(experts, Plan.of(BACKENDS["cpu"], Work.of(experts, 8, torch.bfloat16), None))
         size, reads, _memory = reading(experts, read)
         compare(
             format, 1, [functools.partial(run, *each) for each in batches(1)], f"read {size >> 20} MiB", reads

@@ -18,6 +18,7 @@ from vllm_moe_plugin.ops.backends import cpu
 from vllm_moe_plugin.ops.backends.cpu import library, structs
 from vllm_moe_plugin.ops.formats.fp8 import FNUZ
 from vllm_moe_plugin.ops.formats.integer import LoadedIntWeight
+from vllm_moe_plugin.ops.measure.compare import row_error
 
 GGML = structs.FORMATS[structs.FORMATS.index("Q4_0") :]
 ANY_SIZE = ["bf16", "fp16", "fp32", "fp8", "fp8_block32", "fp8_block128", "BF16", "F16"]
@@ -110,10 +111,27 @@ def stored_otherwise(rows, columns):
     yield Fp4Weight(nibbles, fine)
 
 
-def test_side_tensors_as_loaders_leave_them(in_c):
-    x, _, *choice = sample(9, 3, 64, 64, dtype="fp32")
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_side_tensors_as_loaders_leave_them(dtype, in_c):
+    x, _, *choice = sample(9, 3, 64, 64, dtype=dtype)
     for up, down in zip(stored_otherwise(128, 64), stored_otherwise(64, 64), strict=True):
         assert_matches_reference("cpu", x, Experts(up, down), *choice)
+
+
+@pytest.mark.parametrize("format", ["int4", "int4_group32", "mxfp4", "nvfp4", "MXFP4", "Q4_K"])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 9])
+def test_tokens_rounded_to_integers_lose_less_than_a_float16_does(format, tokens, in_c):
+    hidden = {"Q4_K": 512, "int4": 384}.get(format, 320)
+    x, experts, *choice = sample(tokens, 2, hidden, 256, dtype="fp16", format=format)
+    x[:, 32:64] = 0
+    x[:, :32] /= 30
+    x[:, 5] = 30
+    exact = run_experts(x.float(), experts, *choice, "reference")
+    actual, rounding = run_experts(x, experts, *choice, "cpu"), row_error(exact.half(), exact)
+    assert row_error(actual, exact) ** 2 - rounding**2 < rounding**2  # the two errors add as squares
+    for not_finite in (torch.inf, torch.nan):
+        x[0, 70] = not_finite
+        assert run_experts(x, experts, *choice, "cpu").isfinite().any(1).tolist() == [0] + [1] * (tokens - 1)
 
 
 def test_a_long_batch_runs_in_pieces_and_a_nan_stays_in_its_row(in_c, monkeypatch):

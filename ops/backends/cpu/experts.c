@@ -34,7 +34,8 @@ static void in_parallel(const Job *job, Task *task, int count) {
     }
 }
 
-static void arrange(float *values, const Table *table, float *restrict out) {
+static void arrange(const Job *job, float *values, const Table *table, float *restrict out) {
+    if (multiplies_integers(table, job->batch->x.type)) return round_token(values, table, (TokenSpan *)out);
     const int width = padded(table->columns);
     memset(values + table->columns, 0, (width - table->columns) * sizeof(float));
     int columns[PIECE];
@@ -46,14 +47,15 @@ static void arrange(float *values, const Table *table, float *restrict out) {
 static void read_token(const Job *job, int token, float *scratch) {
     const Table *up = &job->layer->up;
     widen(&job->batch->x, 0, token, up->columns, scratch);
-    arrange(scratch, up, job->inputs + (size_t)token * padded(up->columns));
+    arrange(job, scratch, up, job->inputs + (size_t)token * padded(up->columns));
 }
 
 static void project_rows(const Job *job, int index, float *scratch) {
     const int which = index / job->tasks_each, first = index % job->tasks_each * job->task_rows;
     const int end = first + job->task_rows < job->table->rows ? first + job->task_rows : job->table->rows;
     const int start = job->starts[which], count = job->starts[which + 1] - start;
-    project(job->table, job->experts[which], first, end, job->slots + start, count, scratch);
+    project(job->table, job->batch->x.type, job->experts[which], first, end, job->slots + start, count,
+            scratch);
 }
 
 static void project_all(Job *job, const Table *table, const Slot *slots) {
@@ -67,7 +69,7 @@ static void project_all(Job *job, const Table *table, const Slot *slots) {
 static void activate_slot(const Job *job, int slot, float *scratch) {
     const Table *down = &job->layer->down;
     activate(job->layer->activation, job->up[slot].output, down->columns, scratch);
-    arrange(scratch, down, job->middles + (size_t)slot * padded(down->columns));
+    arrange(job, scratch, down, job->middles + (size_t)slot * padded(down->columns));
 }
 
 static void sum_token(const Job *job, int token, float *scratch) {

@@ -1,8 +1,9 @@
 // Some rows of one expert's matrix, times the tokens that chose it.
 #pragma once
-#include "ggml_rows.h"
+#include "integer_rows.h"
 
-enum { FEW_TOKENS = 2 };  // up to this many, decoding a row again costs less than storing it
+enum { FEW_TOKENS = 2 };    // up to this many, decoding a row again costs less than storing it
+enum { CACHED_ROWS = 32 };  // of 4 bits, which one tile of tokens after another reads
 
 typedef struct {
     const float *input;  // padded, and in the order of the table's pieces
@@ -59,10 +60,40 @@ static void multiply_tile(const float *rows, int width, int first, int row_count
             if (r < row_count && t < count) slots[t].output[first + r] = total(sums[r][t]);
 }
 
-static void project(const Table *table, int expert, int first, int end, const Slot *slots, int count,
-                    float *scratch) {
+// `tile` tokens share each decoded span. Where they run short, the first is computed again.
+INLINE void integer_tile(Format format, int tile, const Table table, int expert, int first, int end,
+                         const Slot *slots, int count, float *scratch) {
+    const TokenSpan *tokens[INTEGER_TOKENS];
+    float products[INTEGER_TOKENS];
+    for (int t = 0; t < tile; t++) tokens[t] = (const TokenSpan *)slots[t < count ? t : 0].input;
+    for (int row = first; row < end; row++) {
+        integer_row(format, &table, open_row(format, &table, expert, row, scratch), tokens, tile, products);
+        for (int t = 0; t < tile; t++)
+            if (t < count) slots[t].output[row] = products[t];
+    }
+}
+
+#define INTEGER_ROWS_OF(name) \
+    static void integer_rows_##name(const Table *table, int expert, int first, int end, const Slot *slots, \
+                                    int count, float *scratch) { \
+        if (count == 1) integer_tile(name, 1, *table, expert, first, end, slots, 1, scratch); \
+        else if (count == 2) integer_tile(name, 2, *table, expert, first, end, slots, 2, scratch); \
+        else integer_tile(name, INTEGER_TOKENS, *table, expert, first, end, slots, count, scratch); \
+    }
+#define INTEGER_NAMED(name) [name] = integer_rows_##name,
+EACH_INTEGER_FORMAT(INTEGER_ROWS_OF)
+static __typeof__(integer_rows_MX) *const INTEGER_ROWS[] = {EACH_INTEGER_FORMAT(INTEGER_NAMED)};
+
+static void project(const Table *table, Type tokens, int expert, int first, int end, const Slot *slots,
+                    int count, float *scratch) {
     const int width = padded(table->columns);
-    if (count <= FEW_TOKENS) {
+    if (multiplies_integers(table, tokens)) {
+        for (int start = first, step = count <= INTEGER_TOKENS ? end : CACHED_ROWS; start < end;
+             start += step)
+            for (int t = 0; t < count; t += INTEGER_TOKENS)
+                INTEGER_ROWS[table->format](table, expert, start, start + step < end ? start + step : end,
+                                            slots + t, count - t, scratch);
+    } else if (count <= FEW_TOKENS) {
         for (int start = first, step = count == 1 ? end : TILE_ROWS; start < end; start += step)
             for (int t = 0; t < count; t++)
                 ROWS[table->format](table, expert, start, start + step < end ? start + step : end, scratch,

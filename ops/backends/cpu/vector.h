@@ -15,10 +15,18 @@ static float mxfp4_scale(int exponent) {
 
 INLINE __m128i load16(const void *at) { return _mm_loadu_si128(at); }
 INLINE __m256i load32(const void *at) { return _mm256_loadu_si256(at); }
+INLINE __m256i twice(const void *at) { return _mm256_broadcastsi128_si256(load16(at)); }
+
+INLINE float total_of_eight(__m256 eight) {
+    __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
 
 #ifdef __AVX512F__
 
 enum { TILE_ROWS = 4, TILE_TOKENS = 4 };  // as many sums as leave registers for their operands
+enum { INTEGERS_PAY = 0 };
 typedef __m512 Vector;
 typedef struct {
     Vector first, second;
@@ -81,6 +89,7 @@ INLINE Piece nibbles_of(const uint8_t *at, int high, float scale, float offset) 
 #else
 
 enum { TILE_ROWS = 2, TILE_TOKENS = 3 };
+enum { INTEGERS_PAY = 1 };
 typedef struct {
     __m256 low, high;
 } Vector;
@@ -101,12 +110,7 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
     return (Vector){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
 }
 
-INLINE float total(Vector v) {
-    __m256 eight = v.low + v.high;
-    __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
-    __m128 two = four + _mm_movehl_ps(four, four);
-    return two[0] + two[1];
-}
+INLINE float total(Vector v) { return total_of_eight(v.low + v.high); }
 
 INLINE Vector from_int8(__m128i bytes) {
     __m256i low = _mm256_cvtepi8_epi32(bytes), high = _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8));
@@ -148,8 +152,6 @@ __attribute__((constructor)) static void fill_mxfp4_bytes(void) {
             MXFP4_BYTES[i][0][code] = all.bytes[code][2], MXFP4_BYTES[i][1][code] = all.bytes[code][3];
     }
 }
-
-INLINE __m256i twice(const void *at) { return _mm256_broadcastsi128_si256(load16(at)); }
 
 INLINE Piece from_mxfp4(const void *at, uint8_t exponent) {
     __m256i codes = _mm256_srlv_epi64(twice(at), _mm256_setr_epi64x(0, 0, 4, 4)) & _mm256_set1_epi8(15);

@@ -47,7 +47,9 @@ INLINE void widen(const View *view, int expert, int row, int count, float *restr
     const Type type = view->type;
     const int64_t stride = view->column;
     int i = 0;
-    if (type == BFLOAT16 && stride == 2)
+    if (type == FLOAT32 && stride == 4)
+        for (; i < count; i++) out[i] = ((const float *)at)[i];
+    else if (type == BFLOAT16 && stride == 2)
         for (; i < count; i++) out[i] = as_float((uint32_t)((const uint16_t *)at)[i] << 16);
     else if (type == FLOAT16 && stride == 2)
         for (; i + 16 <= count; i += 16) store(out + i, from_float16(load32(at + 2 * i)));
