@@ -72,8 +72,8 @@ def memory_lines(memory: dict[str, Any], built: Built) -> list[tuple[str, str]]:
     if built.longest_context:
         lines.append(("it fits whole", f"with up to {built.longest_context:,} tokens of context"))
     if built.offloaded:
-        pool = f"about {min(1, built.offloaded.share):.1%} of the pooled experts fit, and all take {size['host']}"
-        lines.append(("offloaded", f"{pool} of host memory"))
+        pool = f"about {min(1, built.offloaded.share):.1%} of the pooled experts fit"
+        lines.append(("offloaded", f"{pool}, and all take {size['host']} of host memory"))
         if whole := built.offloaded.whole:
             lines.append(
                 ("on the card alone", f"{whole} more layers, of {len(built.layers)}, with no host copy")
