@@ -44,7 +44,7 @@ def constant(option: Any) -> Any:
     """An option's value, where a compiler with dynamic shapes would trace a number as a symbol."""
     if isinstance(option, tuple | list):
         return tuple([constant(each) for each in option])
-    return guard_scalar(option) if type(option) in (int, float) else option
+    return guard_scalar(option) if isinstance(option, int | float) else option
 
 
 def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...], meaning: str) -> None:

@@ -18,6 +18,7 @@ os.environ.update(
 import json
 import logging
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,13 @@ from vllm_moe_plugin.ops.backends.triton import tuning
 from vllm_moe_plugin.ops.measure import samples
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.tools import child, main
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    """The commands set variables for their own process, which here runs other tests next."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +66,7 @@ def gaudi(monkeypatch):
 
 @pytest.fixture
 def unpatched(monkeypatch):
+    from vllm import EngineArgs
     from vllm.plugins import load_general_plugins
 
     from tests.stand_ins import vllm_gaudi
@@ -65,6 +74,8 @@ def unpatched(monkeypatch):
 
     monkeypatch.setitem(sys.modules, vllm_gaudi.RUNNER_MODULE, vllm_gaudi)
     load_general_plugins()
+    # vllm-gguf-plugin wraps this too, before or after us, as the file system lists the two.
+    monkeypatch.setattr(EngineArgs, "create_model_config", EngineArgs.create_model_config)
     patches.undo(patches.GROUPS)
     yield
     patches.undo(patches.GROUPS)
