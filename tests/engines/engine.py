@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 600
 SMALL = dict(dtype="float32", max_model_len=128, enforce_eager=True, skip_tokenizer_init=True)
 SMALL |= dict(max_num_batched_tokens=128, max_num_seqs=2, kv_cache_memory_bytes=1 << 26)
+COMPILED = dict(enforce_eager=False, compilation_config=dict(mode=3, backend="eager"))
 WATCHED = dict(worker_cls="tests.engines.watched.Worker")
 
 

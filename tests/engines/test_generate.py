@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engines.engine import assert_kernels_ran, generate
+from tests.engines.engine import COMPILED, assert_kernels_ran, generate
 from tests.families import FAMILIES, NEW_TOKENS, PROMPTS, build, greedy_tokens
 from tests.producers import PRODUCERS, save_gpt_oss, save_packed
 from tests.quantised import save_fp8
@@ -38,8 +38,7 @@ def test_with_vllms_compiler(family, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_LOGS", "graph_code")
     model = build(family)
     model.save_pretrained(tmp_path)
-    compiler = dict(enforce_eager=False, compilation_config=dict(mode=3, backend="eager"))
-    answer, log = generate(tmp_path, dict(model=tmp_path, **compiler))
+    answer, log = generate(tmp_path, dict(model=tmp_path, **COMPILED))
     assert_kernels_ran(log)
     assert ACTIVE in log and answer["tokens"] == greedy_tokens(model)
     assert "torch.ops.vllm_moe.layer" in log and "torch.ops.vllm.moe_forward" not in log
@@ -73,8 +72,9 @@ def test_block_fp8_deepseek_is_close_to_its_twin(tmp_path):
     assert log.count(ACTIVE) == 2 and error(right) < LOGIT_TOLERANCE < error(doubled)
 
 
-def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path):
+def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path, monkeypatch):
     """The second layer of Qwen3 stays in bf16."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
     qwen = build("qwen3_moe", moe_intermediate_size=64).bfloat16()
     twins = (
         save_gpt_oss(tmp_path / "gpt-oss"),
@@ -83,7 +83,7 @@ def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path):
     *answers, log = generate(
         tmp_path,
         *(
-            dict(model=tmp_path / name, dtype=dtype)
+            dict(model=tmp_path / name, dtype=dtype, **COMPILED)
             for name, dtype in (("gpt-oss", "bfloat16"), ("awq", "float16"))
         ),
     )

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from tests import llama_cpp
-from tests.engines.engine import assert_kernels_ran, generate, served_tokens
-from tests.engines.test_offload import COMPILED
+from tests.engines.engine import COMPILED, assert_kernels_ran, generate, served_tokens
 from tests.families import NEW_TOKENS, PROMPTS, greedy_tokens
 from tests.gguf_files import ARCHITECTURES, save_gguf, tiny
 

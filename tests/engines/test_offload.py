@@ -1,9 +1,7 @@
 import pytest
 
-from tests.engines.engine import assert_kernels_ran, generate
+from tests.engines.engine import COMPILED, assert_kernels_ran, generate
 from tests.families import build, greedy_tokens
-
-COMPILED = dict(enforce_eager=False, compilation_config=dict(mode=3, backend="eager"))
 
 
 @pytest.mark.parametrize(
