@@ -1,6 +1,7 @@
 """The built package, outside the checkout."""
 
 import email
+import re
 import shutil
 import subprocess
 import sys
@@ -80,8 +81,8 @@ def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
     pip("install", "--compile-bytecode", "-r", ROOT / "ci/vllm-0.36.txt")
     before = set(pip("freeze").splitlines())
     pip("install", next(dist.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}")
-    (added,) = set(pip("freeze").splitlines()) ^ before
-    assert added.startswith("vllm-moe-plugin")
+    changed = {re.match(r"[\w-]+", each)[0] for each in set(pip("freeze").splitlines()) ^ before}
+    assert changed == {"vllm-moe-plugin", "joblib", "platformdirs"}
 
     model = build("olmoe")
     model.save_pretrained(tmp_path / "model")

@@ -82,10 +82,8 @@ def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path, monkeypatch):
     )
     *answers, log = generate(
         tmp_path,
-        *(
-            dict(model=tmp_path / name, dtype=dtype, **COMPILED)
-            for name, dtype in (("gpt-oss", "bfloat16"), ("awq", "float16"))
-        ),
+        dict(model=tmp_path / "gpt-oss", dtype="bfloat16"),
+        dict(model=tmp_path / "awq", dtype="float16", **COMPILED),
     )
     assert_kernels_ran(log, steps=2 * NEW_TOKENS)
     assert log.count(ACTIVE) == 2 and [each["tokens"] for each in answers] == [

@@ -262,6 +262,7 @@ def hollow(path, experts):
         if key.startswith("qwen3moe."):
             sizes = {"qwen3moe.expert_count": experts, "qwen3moe.embedding_length": 8192}
             writer.add_key_value(key, sizes.get(key, field.contents()), field.types[0])
+    writer.add_key_length(model.config.hidden_size // model.config.num_attention_heads)
     total = 0
     for each in reader.tensors:
         shape = (experts, 8192, 8192) if "_exps" in each.name else each.data.shape
