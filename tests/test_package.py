@@ -70,6 +70,13 @@ def test_the_wheel_and_the_sdist(dist):
         assert any(name.endswith("/py.typed") for name in sdist.getnames())
 
 
+def test_only_the_gguf_loader_needs_the_extras():
+    paths = [path.relative_to(ROOT).with_suffix("") for path in (ROOT / "vllm_moe_plugin").rglob("*.py")]
+    names = [".".join(each.parts) for each in paths if "gguf" not in each.parts and each.name[0] != "_"]
+    absent = "sys.modules.update(gguf=None, vllm_gguf_plugin=None, matplotlib=None, neural_compressor=None)"
+    run(sys.executable, "-c", f"import sys; {absent}; import {', '.join(names)}", cwd=ROOT)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
@@ -92,6 +99,6 @@ def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
     said = run("env/bin/python", "script.py", cwd=tmp_path)
     assert "moe plugin: 2/2 layers on cpu" in said and f"tokens {greedy_tokens(model)[0]}" in said
     for line in (ROOT / "README.md").read_text().splitlines():
-        if line.startswith("vllm-moe "):
+        if line.startswith("vllm-moe explain"):
             assert "fast path" in run("sh", "-c", f"env/bin/{line}", cwd=tmp_path)
     assert "0.3.0" in run("env/bin/python", "-m", "vllm_moe_plugin", "--version", cwd=tmp_path)

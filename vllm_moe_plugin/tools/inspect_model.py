@@ -106,8 +106,10 @@ class Build:
             return initialize_model(self.config)
 
     def _from_gguf(self) -> Any:
+        from ..integrations.gguf.file import HeaderOnly  # it needs the gguf extra
+
         adapter = get_model_loader(self.config.load_config)._prepare_adapter(self.config.model_config)
-        weights = adapter.weights._replace(file=weightless.HeaderOnly(adapter.weights.file.path))
+        weights = adapter.weights._replace(file=HeaderOnly(adapter.weights.file.path))
         self.unbuilt = weights.packed_bytes(model := self._from_config())
         weights.load_experts(weights.checked_layers(model))
         return model

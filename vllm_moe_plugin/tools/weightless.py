@@ -16,7 +16,6 @@ from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.worker import workspace
 
-from ..integrations.gguf.file import GgufFile
 from ..patches.scoped import QUANTISATION
 
 # What loaders ask of values. They are told that all is well: scales agree, and nothing is NaN.
@@ -48,15 +47,6 @@ class OnMeta(TorchFunctionMode):
 
 def _off_the_card(value: Any) -> Any:
     return "meta" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
-
-
-class HeaderOnly(GgufFile):
-    def stored(self, name: str, index: Any = ...) -> torch.Tensor:
-        data = self.tensor(name).data
-        return torch.empty(data.shape, dtype=getattr(torch, data.dtype.name), device="meta")[index]
-
-    def decoded(self, name: str, index: Any = ...) -> torch.Tensor:
-        return torch.empty(self.tensor(name).shape, device="meta")[index]
 
 
 class AnyAttention(TritonAttentionBackend):

@@ -76,5 +76,16 @@ class GgufFile:
         return [kind for _, kind in types]
 
 
+class HeaderOnly(GgufFile):
+    """Its tensors have shapes and no values."""
+
+    def stored(self, name: str, index: Any = ...) -> torch.Tensor:
+        data = self.tensor(name).data
+        return torch.empty(data.shape, dtype=getattr(torch, data.dtype.name), device="meta")[index]
+
+    def decoded(self, name: str, index: Any = ...) -> torch.Tensor:
+        return torch.empty(self.tensor(name).shape, device="meta")[index]
+
+
 def opened(path: str | Path) -> GgufFile:
     return GgufFile(Path(path).expanduser().absolute())
