@@ -70,10 +70,10 @@ def test_the_wheel_and_the_sdist(dist):
         assert any(name.endswith("/py.typed") for name in sdist.getnames())
 
 
-def test_only_the_gguf_loader_needs_the_extras():
+def test_only_the_gguf_loader_needs_its_extra():
     paths = [path.relative_to(ROOT).with_suffix("") for path in (ROOT / "vllm_moe_plugin").rglob("*.py")]
     names = [".".join(each.parts) for each in paths if "gguf" not in each.parts and each.name[0] != "_"]
-    absent = "sys.modules.update(gguf=None, vllm_gguf_plugin=None, matplotlib=None, neural_compressor=None)"
+    absent = "sys.modules.update(gguf=None, vllm_gguf_plugin=None, neural_compressor=None)"
     run(sys.executable, "-c", f"import sys; {absent}; import {', '.join(names)}", cwd=ROOT)
 
 
