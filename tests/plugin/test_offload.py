@@ -246,7 +246,7 @@ def test_when_host_memory_is_short_whole_layers_stay_on_the_card(saved, tmp_path
     assert_blocks_match(model, config, saved)
 
 
-def test_gpt_oss_120b_on_a_radeon_and_a_scale_model_of_it(cli, tmp_path, monkeypatch):
+def test_gpt_oss_120b_on_a_radeon_and_a_scale_model_of_it(cli, tmp_path, monkeypatch, capsys):
     from transformers import GptOssConfig
 
     sizes = dict(architectures=["GptOssForCausalLM"], quantization_config=dict(quant_method="mxfp4"))
@@ -264,7 +264,8 @@ def test_gpt_oss_120b_on_a_radeon_and_a_scale_model_of_it(cli, tmp_path, monkeyp
     )
     monkeypatch.setattr(offload, "_free_host_bytes", lambda: (64 << 30) / layer * LAYER_BYTES)
     monkeypatch.setattr(memory, "HOST_RESERVE", memory.HOST_RESERVE / layer * LAYER_BYTES)
-    pool = offload.pool_of(load(tmp_path)[0])
+    with capsys.disabled():  # vLLM 0.30 needs a real stdout to make its first process group
+        pool = offload.pool_of(load(tmp_path)[0])
     assert len(pool.layers) == 34 and abs(pool.entries - plan["resident_share"] * pool.total) < 1
 
 

@@ -23,7 +23,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from .. import settings
 from ..integrations.vllm import offload, owning
 from ..integrations.vllm.adopt import planned
-from ..integrations.vllm.budget import budget_of, runners_of, table_bytes
+from ..integrations.vllm.budget import budget_of, runners_of, table_bytes, tables_of
 from ..integrations.vllm.methods import activation_rounding
 from ..ops.checks import Unservable, Unsupported
 from ..plan.memory import Budget
@@ -83,7 +83,7 @@ def _inspect(question: Question, platform: Platform) -> Built:
 class Build:
     def __init__(self, question: Question, platform: Platform, offloaded: bool) -> None:
         self.question, self.platform, self.offloaded, self.unbuilt = question, platform, offloaded, 0
-        self.growth: dict[Any, float] = {}  # of a layer's experts, as the platform loads them
+        self.expert_bytes: dict[Any, int] = {}  # of each runner, as the platform loads them
         self.config = config = _engine_config(question)
         if offloaded:
             offload.check_options(config, type(platform))
@@ -122,14 +122,19 @@ class Build:
             )
         if experts._expert_map is not None:  # vLLM keeps it off the meta device
             experts._expert_map = experts._expert_map.to("meta")
+        self.expert_bytes[runner] = table_bytes(experts)
         with torch.device("meta"):
             experts.quant_method.process_weights_after_loading(experts)
+        if any(each.dim() > 2 for each in tables_of(experts)):  # else a kernel's own objects hold them
+            self.expert_bytes[runner] = table_bytes(experts)
         decision, record, _ = planned(runner, self.platform, self.platform.choose_backend("auto"))
         if record is None:
             return Layer(None, decision.spans[0].reason, refused=decision.spans[0].no_fallback)
         try:
             stored, record = record, self.platform.as_loaded(record, type(experts.quant_method).__name__)
-            self.growth[runner] = record.shape.expert_bytes / stored.shape.expert_bytes
+            self.expert_bytes[runner] = (
+                self.expert_bytes[runner] * record.shape.expert_bytes // stored.shape.expert_bytes
+            )
         except Unsupported as error:
             return Layer(None, str(error), refused=isinstance(error, Unservable))
         return Layer(
@@ -140,10 +145,7 @@ class Build:
         )
 
     def budget(self, context: int) -> Budget:
-        sizes = [
-            int(table_bytes(each.routed_experts) * self.growth.get(each, 1))
-            for each in runners_of(self.model)
-        ]
+        sizes = list(self.expert_bytes.values())
         whole, self.config.model_config.max_model_len = self.config.model_config.max_model_len, context
         budget = budget_of(self.model, self.config, self.question.card_bytes, sizes, self.unbuilt)
         self.config.model_config.max_model_len = whole
