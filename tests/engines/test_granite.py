@@ -112,8 +112,10 @@ def test_a_gguf_file_alone_streams_a_reply_and_calls_a_tool(granite, preset, tmp
     assert "moe plugin: 24/24 layers on cpu" in log.read_text()
 
 
-@pytest.mark.parametrize("preset", ["Q4_K_M", "IQ3_M"])
-def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "dtype"), [("Q4_K_M", "float32"), ("Q4_K_M", "bfloat16"), ("IQ3_M", "float32")]
+)
+def test_a_real_gguf_file_beside_llama_cpp(granite, preset, dtype, tmp_path):
     """llama.cpp scores the second half of each passage."""
     tokenizer, half = AutoTokenizer.from_pretrained(GRANITE), PASSAGE // 2
     path = quantised_file(granite, preset, tmp_path)
@@ -130,7 +132,7 @@ def test_a_real_gguf_file_beside_llama_cpp(granite, preset, tmp_path):
         )
     )
 
-    options = dict(dtype="float32", max_model_len=PASSAGE + 1, enforce_eager=True, max_num_seqs=4)
+    options = dict(dtype=dtype, max_model_len=PASSAGE + 1, enforce_eager=True, max_num_seqs=4)
     options |= dict(max_num_batched_tokens=4 * PASSAGE, worker_cls="tests.engines.watched.ScoringWorker")
     with vllm_serve(log := tmp_path / "server.log", path, "--plugins", "moe", options=options) as ask:
         (answer,) = json.loads(ask("/v1/completions", dict(prompt=question, max_tokens=2, temperature=0)))[
