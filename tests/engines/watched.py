@@ -36,6 +36,8 @@ class ScoringWorker(Worker):
         from vllm.v1.worker.gpu.sample import logprob
 
         # Interpreted, vLLM's kernels for these two would take half a second a token.
-        logprob.compute_token_logprobs = lambda logits, ids: logits.log_softmax(1).gather(1, ids.long())
+        logprob.compute_token_logprobs = lambda logits, ids: (
+            logits.float().log_softmax(1).gather(1, ids.long())
+        )
         logprob._ranks_kernel = mock.MagicMock()
         super().load_model(*args, **kwargs)
