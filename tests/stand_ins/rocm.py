@@ -16,10 +16,12 @@ CARDS = {
 }
 
 
-def shuffle_weight(table, layout=(16, 16)):
+def shuffle_weight(table, layout=(16, 16), **fp4_options):
     """AITER's order, from the offset of each element, where the plugin reshapes."""
     import torch
 
+    if table.dtype == torch.float4_e2m1fn_x2:  # the plugin reads none of those orders
+        return table
     (_, rows, columns), run = table.shape, 16 // table.element_size()
     assert layout == (16, 16) and rows % 16 == 0 and columns % 32 == 0, f"AITER cannot shuffle {table.shape}"
     n, k = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")

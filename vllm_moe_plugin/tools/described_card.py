@@ -20,6 +20,10 @@ def _module(name: str, **names: Any) -> None:
     sys.modules[name] = module
 
 
+def _same_size(table: Any, *layout: Any, **options: Any) -> Any:
+    return table.contiguous()
+
+
 def install(arch: str, memory: int, multiprocessors: int) -> None:
     """Before Triton or vLLM is imported. Any real card is left alone."""
     os.environ.update(
@@ -38,9 +42,11 @@ def install(arch: str, memory: int, multiprocessors: int) -> None:
         amdsmi_get_gpu_device_uuid=str,
         amdsmi_topo_get_numa_node_number=lambda _: 0,
     )
-    _module("aiter")
-    _module("aiter.ops")
-    _module("aiter.ops.shuffle", shuffle_weight=lambda table, **_: table.contiguous())
+    for package in ("aiter", "aiter.ops", "aiter.utility"):
+        _module(package)
+    shuffles = "shuffle_weight", "shuffle_scale", "shuffle_weight_a16w4", "shuffle_scale_a16w4"
+    _module("aiter.ops.shuffle", **dict.fromkeys(shuffles, _same_size))
+    _module("aiter.utility.fp4_utils", e8m0_shuffle=_same_size)
 
     import torch
 
