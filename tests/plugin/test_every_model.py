@@ -67,7 +67,14 @@ ADDED = {
     ),
     "minimax_m2": dict(rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True),
     "muse_spark_text": dict(num_shared_experts=0),
-    "qwen4_exp_text": dict(output_gate_type="sigmoid"),
+    "qwen4_exp_text": dict(
+        output_gate_type="sigmoid",
+        indexer_budget=2048,
+        indexer_compress_ratio=4,
+        indexer_head_dim=256,
+        indexer_kv_heads=1,
+        indexer_n_heads=4,
+    ),
 }
 
 
@@ -153,7 +160,9 @@ def test_the_weights_are_within_3_percent_of_transformers_count(flags, monkeypat
     errors = {}
     for architecture, config in default_configs():
         if "error" not in (report := explained(config, *flags.split())):
-            experts, others = true_bytes(architecture, config, "--language-model-only" in report["command"])
+            # Inkling's default config lacks the key by which vLLM builds its towers.
+            text_only = "--language-model-only" in report["command"] or "Inkling" in architecture
+            experts, others = true_bytes(architecture, config, text_only)
             if "--ep" in flags:
                 count = report["layers"][0].get("record", {}).get("shape", {})
                 experts *= 2 * count["experts"] / count["total"] if count.get("total") else 1
