@@ -126,7 +126,7 @@ def table():
 
 
 def true_bytes(architecture, config, text_only):
-    """Of the routed experts and of everything else, in transformers' own model."""
+    """Of the routed experts, the routers and everything else, in transformers' own model."""
     import transformers
 
     plain = json.loads(
@@ -143,7 +143,8 @@ def true_bytes(architecture, config, text_only):
     experts = sum(
         size for name, (dims, size) in sizes.items() if dims == 3 and not re.search("conv|shared|vis", name)
     )
-    return experts, sum(size for _, size in sizes.values()) - experts
+    routers = sum(size for name, (_, size) in sizes.items() if re.search(r"\.(router|gate)\.", name))
+    return experts, routers, sum(size for _, size in sizes.values()) - experts - routers
 
 
 @pytest.mark.slow
@@ -162,11 +163,12 @@ def test_the_weights_are_within_3_percent_of_transformers_count(flags, monkeypat
         if "error" not in (report := explained(config, *flags.split())):
             # Inkling's default config lacks the key by which vLLM builds its towers.
             text_only = "--language-model-only" in report["command"] or "Inkling" in architecture
-            experts, others = true_bytes(architecture, config, text_only)
+            experts, routers, others = true_bytes(architecture, config, text_only)
             if "--ep" in flags:
                 count = report["layers"][0].get("record", {}).get("shape", {})
                 experts *= 2 * count["experts"] / count["total"] if count.get("total") else 1
             true = experts / (2 if flags else 1) + others / (2 if flags and "--dp" not in flags else 1)
+            true += routers  # every rank has them whole
             errors[architecture] = (
                 report["memory"]["expert_bytes"] + report["memory"]["other_weight_bytes"]
             ) / true - 1
