@@ -83,7 +83,7 @@ def _inspect(question: Question, platform: Platform) -> Built:
 class Build:
     def __init__(self, question: Question, platform: Platform, offloaded: bool) -> None:
         self.question, self.platform, self.offloaded, self.unbuilt = question, platform, offloaded, 0
-        self.expert_bytes: dict[Any, int] = {}  # of each runner, as the platform loads them
+        self.expert_bytes: dict[Any, float] = {}  # of each runner, as the platform loads them
         self.config = config = _engine_config(question)
         if offloaded:
             offload.check_options(config, type(platform))
@@ -132,9 +132,7 @@ class Build:
             return Layer(None, decision.spans[0].reason, refused=decision.spans[0].no_fallback)
         try:
             stored, record = record, self.platform.as_loaded(record, type(experts.quant_method).__name__)
-            self.expert_bytes[runner] = (
-                self.expert_bytes[runner] * record.shape.expert_bytes // stored.shape.expert_bytes
-            )
+            self.expert_bytes[runner] *= record.shape.expert_bytes / stored.shape.expert_bytes
         except Unsupported as error:
             return Layer(None, str(error), refused=isinstance(error, Unservable))
         return Layer(
@@ -145,7 +143,7 @@ class Build:
         )
 
     def budget(self, context: int) -> Budget:
-        sizes = list(self.expert_bytes.values())
+        sizes = list(map(int, self.expert_bytes.values()))
         whole, self.config.model_config.max_model_len = self.config.model_config.max_model_len, context
         budget = budget_of(self.model, self.config, self.question.card_bytes, sizes, self.unbuilt)
         self.config.model_config.max_model_len = whole
