@@ -1,6 +1,7 @@
 """vLLM's real ROCm platform. Each function below a test runs in that target's process."""
 
 from dataclasses import replace
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -44,14 +45,14 @@ def test_each_layout_is_adopted_in_place_and_equals_the_checkpoint(on_rocm, targ
 
 def adopted_in_place(aiter, layout):
     use_aiter(aiter)
-    width = 96 if layout in PLAIN else 128  # AITER pads 96
+    width = 96 if layout in PLAIN else 128  # AITER pads 96, except in vLLM 0.30
     block = Layer(layout, width=width)
     assert block.kernel == ("AITER" if aiter else "TRITON")
     layer = block.adopted(faster if aiter else None)
     assert layer.whole, layer.plan
     up, down = layer.kernels.source.experts().matrices
     assert (up.data.data_ptr(), up.format.shuffled) == (block.layer.w13_weight.data_ptr(), aiter)
-    assert down.shape[2] == (128 if aiter and NEWEST else width)
+    assert down.shape[2] == (128 if aiter and not version("vllm").startswith("0.30") else width)
     for tokens in (1, 70):
         x, logits = block.batch_of(tokens)
         with block.stepping():
