@@ -1,7 +1,6 @@
 """vLLM's real ROCm platform. Each function below a test runs in that target's process."""
 
 from dataclasses import replace
-from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -22,7 +21,7 @@ from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.tools.rivals import vllm_layer
 
 pytestmark = pytest.mark.seam
-NEWEST = vllm.__version__ >= "0.35"  # older releases pad neither AITER's width nor Triton's rows
+NEWEST = vllm.__version__ >= "0.35"  # older releases do not pad Triton's rows
 WITH_AITER = ("gfx942", "gfx950")
 # The other tests need only one target, and come last so that its process is still there.
 mi300 = pytest.mark.xdist_group("gfx942")
@@ -52,7 +51,7 @@ def adopted_in_place(aiter, layout):
     assert layer.whole, layer.plan
     up, down = layer.kernels.source.experts().matrices
     assert (up.data.data_ptr(), up.format.shuffled) == (block.layer.w13_weight.data_ptr(), aiter)
-    assert down.shape[2] == (128 if aiter and not version("vllm").startswith("0.30") else width)
+    assert down.shape[2] == (128 if aiter and vllm.__version__ >= "0.33" else width)
     for tokens in (1, 70):
         x, logits = block.batch_of(tokens)
         with block.stepping():

@@ -138,8 +138,8 @@ INLINE Piece from_nibbles(const void *at, __m128i levels, Vector scale, const fl
     return (Piece){multiply_add(low, scale, splat(*offset)), multiply_add(high, scale, splat(*offset))};
 }
 
-static uint8_t MXFP4_BYTES[256][2]
-                          [16];  // FP4_LEVELS under each scale, as the low and high bytes of a bfloat16
+// FP4_LEVELS under each scale, as the low and high bytes of a bfloat16.
+static uint8_t MXFP4_BYTES[256][2][16];
 
 __attribute__((constructor)) static void fill_mxfp4_bytes(void) {
     for (int i = 1; i < 256; i++) {
