@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..block import Block, BlockResult, BlockShape
 from ..formats import Weight
 from ..spec import Experts, Routing, SharedSlots, Work
 
@@ -20,6 +21,10 @@ Choice = tuple[torch.Tensor, torch.Tensor]  # routing weights and ids
 Routed = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a layer's result, and its choice
 # From logits [tokens, E], a selection bias, and a mask of the rows that choose no expert.
 Router = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor | None], Choice]
+# From x, the logits unless the block has a gate, a selection bias and a mask of padding rows.
+RunBlock = Callable[
+    [torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None], BlockResult
+]
 # From x [n, K] and rows of a table [n, k], to each slot's product [n * k, N]. A row of -1 leaves any values.
 Project = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 AnyProfile = Any  # a back end's own frozen description of its hardware, with a `name` and an `fp8` encoding
@@ -76,14 +81,22 @@ class KernelConfig:
     tiles: Tiles | None = None
     source: str = ""  # of the tiles
     activation_quant: str = ""  # "static" or "dynamic" where activations are rounded to FP8
+    fused: bool = False  # whether the rest of the block runs inside the same launches
 
     def __str__(self) -> str:
         name = f"{self.backend} {self.form}".strip()
+        if self.fused:
+            name += ", whole block"
         return f"{name}, FP8 activations" if self.tiles and self.activation_quant else name
 
 
 def projection_edge(tokens: int) -> int:
     return next((edge for edge in PROJECTION_EDGES if tokens <= edge), PROJECTION_EDGES[-1])
+
+
+def new_arrivals(device: torch.device) -> torch.Tensor:
+    """Return the counts by which a fused block's programs tell which is last. Each call leaves them zero."""
+    return torch.zeros(1 + DECODE_TOKENS, dtype=torch.int32, device=device)
 
 
 def filled(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
@@ -142,7 +155,26 @@ class Backend:
         """Where the router is opaque. Both are this back end's own, so it may join their launches."""
         raise NotImplementedError
 
-    def compile(self, runs: Iterable[tuple[Run, int]]) -> None:
+    def can_fuse(
+        self, work: Work, block: BlockShape, profile: AnyProfile, tokens: int, kernel: KernelConfig
+    ) -> bool:
+        """Whether `prepare_block` takes this kernel, for the range that ends at `tokens`."""
+        return False
+
+    def prepare_block(
+        self,
+        experts: Experts,
+        block: Block,
+        routing: Routing,
+        arrivals: torch.Tensor,
+        work: Work,
+        profile: AnyProfile,
+        kernel: KernelConfig,
+    ) -> RunBlock:
+        """Bind a whole block. `arrivals` is from `new_arrivals`, and no two calls may use it at once."""
+        raise NotImplementedError
+
+    def compile(self, runs: Iterable[tuple[Run | RunBlock, int]]) -> None:
         """Build ahead, side by side, what each run would compile when first given that many tokens."""
 
     def is_opaque(self, device: torch.device) -> bool:

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from ..block import Block
 from ..formats import Weight
 from ..spec import Experts, Routing, SharedSlots, Work
 from .base import AnyProfile, Backend, KernelConfig, Router, Run
@@ -42,6 +43,18 @@ def run_reference(
             rows = rows + experts.down_bias[expert].to(x.device)
         out.index_add_(0, token, rows * (1.0 if experts.weight_on_input else share))
     return out.to(x.dtype)
+
+
+def finish_block(x: torch.Tensor, routed: torch.Tensor, block: Block) -> torch.Tensor:
+    """Scale the routed experts' result, and add the shared expert's, in fp32."""
+    total = routed.float() * block.routed_scale
+    if block.shared is None:
+        return total
+    shares = x.new_ones((len(x), 1), dtype=torch.float32)
+    if block.shared_gate is not None:
+        shares = torch.sigmoid(x.float() @ block.shared_gate.float().T)
+    only_expert = torch.zeros_like(shares, dtype=torch.int32)
+    return total + block.shared_scale * run_reference(x.float(), block.shared, shares, only_expert)
 
 
 def _rounded(rows: torch.Tensor, consumer: Weight, expert: int, fp8_max: float | None) -> torch.Tensor:

@@ -6,6 +6,7 @@ from ..checks import FLOAT_DTYPES, check_choice
 from .aiter import ShuffledFp8Weight, ShuffledWeight
 from .base import FORMATS, KINDS, Format, Weight, check_table, format_named, usual_formats
 from .dense import DenseWeight
+from .exllama import ExLlamaWeight
 from .fp4 import Fp4Weight
 from .fp8 import Fp8Weight
 from .gguf import GgufWeight
@@ -15,6 +16,7 @@ from .integer import IntWeight
 __all__ = [
     "FORMATS",
     "KINDS",
+    "ExLlamaWeight",
     "Format",
     "Fp4Weight",
     "Fp8Weight",

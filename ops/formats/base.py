@@ -32,9 +32,12 @@ class Format:
     scale_block: int = 0  # a kernel scales the sum of this many columns, so no step is deeper
     piece: int = 16  # values that a lane unpacks at once
     bits: int = 0  # of a code, where a row holds nothing but codes
-    slow: bool = False  # a last resort for odd shapes, which `--format all` leaves out
+    slow: bool = False  # a last resort for odd shapes, which `bench --format all` leaves out
     shuffled: bool = False  # its plain twin's values, in AITER's order
     codebook: bool = False  # its codes name entries of a table, which the `gguf` library supplies
+    depth_major: bool = False  # neighbouring rows lie side by side in memory, and a row's words far apart
+    # If its loader can give codes in fp16 pairs, for packed dot instructions: the columns between a pair.
+    pair_gap: int = 0
 
     @property
     def plain_name(self) -> str:
@@ -140,6 +143,10 @@ class Weight:
             lambda each: each[one] if each.dim() == 1 else cut_rows(each[one], 1, total, rows)
         )
 
+    def trimmed(self, rows: int, columns: int) -> "Weight | None":
+        """Return a view of each matrix's first rows and columns, or None if this format has no such view."""
+        return None
+
     def matrix(self, target: Target) -> Matrix:
         """The table as the Triton kernels see it. It holds only views, so it follows a reload."""
         raise NotImplementedError
@@ -190,10 +197,11 @@ def format_named(name: str) -> Format:
     return FORMATS[name]
 
 
-def usual_formats() -> list[str]:
-    """Less those that need a library which is not installed."""
+def usual_formats(slow: bool = False) -> list[str]:
+    """List the formats whose libraries are installed. The last resorts are among them only with `slow`."""
     codebooks = importlib.util.find_spec("gguf") is not None
-    return [name for name, each in FORMATS.items() if not each.slow and (codebooks or not each.codebook)]
+    usable = [each for each in FORMATS.values() if codebooks or not each.codebook]
+    return [each.name for each in usable if slow or not each.slow]
 
 
 def check_table(name: str, data: torch.Tensor) -> None:

@@ -33,6 +33,9 @@ class DenseWeight(Weight):
     def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
         return self.data[experts].to(dtype)
 
+    def trimmed(self, rows: int, columns: int) -> Weight | None:
+        return DenseWeight(self.data[:, :rows, :columns]) if self.format.is_dense else None
+
     def matrix(self, target: Target) -> Matrix:
         return as_matrix(self, target, _unpack, load=_load)
 

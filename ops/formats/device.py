@@ -5,6 +5,9 @@ row and a piece for each lane, and returns the piece's runs. A run is `(codes,)`
 `(codes, scale, offset)`, where `codes` is a tuple of RUN fp32 tensors for neighbouring columns, and a value
 is `code * scale + offset`. So a kernel can scale a run's sum in place of each of its values.
 
+Where PAIR_GAP is not 0, `codes` holds RUN / 2 words of two fp16 codes each, for packed dot instructions.
+The two codes of a word are PAIR_GAP columns apart, and the words are in the order of their first columns.
+
 A format that a matrix instruction can take nearly as stored also has `LOAD(matrix, expert, rows, start,
 BLOCK_K, DTYPE, MASKED)`, which returns [BLOCK_K, rows] values from column `start` on. One that the card
 multiplies by an operation of its own has `DOT(matrix, a, total, expert, rows, start, MASKED)`, which adds one
@@ -38,6 +41,7 @@ class Target(NamedTuple):
     native_fp4: bool
     non_temporal: bool = False  # whether the weights' loads ask not to be kept in cache
     pipelined: bool = False
+    packed_dots: bool = False  # whether the kernel takes codes in fp16 pairs, if the format offers them
 
 
 class Side(NamedTuple):
@@ -62,6 +66,8 @@ class Matrix(NamedTuple):
     RUN: tl.constexpr
     WEAVE: tl.constexpr  # this many neighbouring pieces alternate their runs
     PAIRED: tl.constexpr  # values half a run apart are made together; using them together saves registers
+    PAIR_GAP: tl.constexpr
+    DEPTH_MAJOR: tl.constexpr
     SHUFFLE: tl.constexpr  # elements that stay together in AITER's order, or 0
     AMD: tl.constexpr
     NATIVE_FP4: tl.constexpr
@@ -107,6 +113,8 @@ def as_matrix(
         RUN=constant(run or piece),
         WEAVE=constant(weave),
         PAIRED=constant(paired),
+        PAIR_GAP=constant(weight.format.pair_gap if target.packed_dots else 0),
+        DEPTH_MAJOR=constant(weight.format.depth_major),
         SHUFFLE=constant(0),
         AMD=constant(target.amd),
         NATIVE_FP4=constant(target.native_fp4),

@@ -32,7 +32,13 @@ class _Options(NamedTuple):
 
 def late_gain(target: Target) -> float:
     """The sum makes up MXFP4's gain, which would overflow a large scale. Operands in fp16 lack the range."""
-    return 1.0 if target.native_fp4 or target.operands == torch.float16 else SOFTWARE_GAIN
+    exact = target.native_fp4 or target.packed_dots
+    return 1.0 if exact or target.operands == torch.float16 else SOFTWARE_GAIN
+
+
+def for_fp4(target: Target) -> Target:
+    """Return the target without packed dots where the card converts FP4, which takes fewer instructions."""
+    return target._replace(packed_dots=False) if target.native_fp4 else target
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +78,10 @@ class Fp4Weight(Weight):
 
     @classmethod
     def formats(cls) -> list[Format]:
+        mxfp4 = Format("mxfp4", cls, "mxfp4", 17 / 32, 32, block_bytes=16, piece=32, bits=4, pair_gap=4)
         return [
-            Format("mxfp4", cls, "mxfp4", 17 / 32, block_values=32, block_bytes=16, piece=32, bits=4),
-            Format("nvfp4", cls, "nvfp4", 9 / 16, block_values=32, block_bytes=16, piece=32, bits=4),
+            mxfp4,
+            replace(mxfp4, name="nvfp4", family="nvfp4", value_bytes=9 / 16),
             # Rows that end in half a piece.
             Format("nvfp4_fine", cls, "nvfp4", 9 / 16, block_bytes=8, bits=4, slow=True),
         ]
@@ -123,7 +130,13 @@ class Fp4Weight(Weight):
             expert, rows
         )
 
+    def trimmed(self, rows: int, columns: int) -> Weight | None:
+        if self.global_scale is not None or columns % 32:
+            return None
+        return Fp4Weight(self.data[:, :rows, : columns // 2], self.scale[:, :rows, : columns // self.group])
+
     def matrix(self, target: Target) -> Matrix:
+        target = for_fp4(target)
         outer, sides = self._outer(), (self.scale.view(torch.uint8),)
         block = self.shape[1] // (1 if outer is None else outer.shape[1]), 0
         aligned = min(alignment(self.data), self.format.block_bytes)
@@ -167,7 +180,7 @@ def _dot_scaled(
 @jit
 def mx_scale(matrix: Matrix, exponent: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """For what `eight_values` gives. It stays finite, so that a block of zeros is zero under any scale."""
-    EARLY: tl.constexpr = 1.0 if NATIVE else _SOFTWARE_GAIN / matrix.GAIN
+    EARLY: tl.constexpr = 1.0 if NATIVE or matrix.PAIR_GAP > 0 else _SOFTWARE_GAIN / matrix.GAIN
     if EARLY == 1.0:
         return power_of_two(exponent)
     else:
@@ -183,8 +196,27 @@ def _in_hardware(word: tl.tensor, ASSEMBLY: tl.constexpr) -> tl.tuple:
 
 
 @jit
+def _two_pairs(matrix: Matrix, magnitudes: tl.tensor, signs: tl.tensor) -> tl.tuple:
+    """Look up four codes' fp16s. A byte of `magnitudes` holds one in its low bits, and of `signs` at the top.
+
+    A table, because moving the bits would make 0.5 a subnormal, which a dot instruction may flush.
+    """
+    high_bytes = permute(
+        matrix, hidden(matrix, 0x46444240), hidden(matrix, 0x3E3C3800), magnitudes & 0x07070707
+    )
+    high_bytes |= signs & hidden(matrix, 0x80808080)
+    even_places = hidden(matrix, 0x02040004) + tl.zeros_like(high_bytes)
+    return permute(matrix, hidden(matrix, 0), high_bytes, even_places), high_bytes & 0xFF00FF00
+
+
+@jit
 def eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tuple:
-    if NATIVE:
+    """Decode a word's eight codes. For packed dots they come as four pairs, each four nibbles apart."""
+    if matrix.PAIR_GAP > 0:
+        even = _two_pairs(matrix, word, word << 4)
+        odd = _two_pairs(matrix, word >> 4, word)
+        return even[0], odd[0], even[1], odd[1]
+    elif NATIVE:
         values = _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0")
         values += _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0 op_sel:[1,0,0]")
         values += _in_hardware(word, "v_cvt_scalef32_pk_f32_fp4 $0, $1, 1.0 op_sel:[0,1,0]")
@@ -205,7 +237,7 @@ def eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tu
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     NATIVE: tl.constexpr = matrix.NATIVE_FP4 and not INTERPRETED
-    GAIN: tl.constexpr = 1.0 if NATIVE else _SOFTWARE_GAIN
+    GAIN: tl.constexpr = 1.0 if NATIVE or matrix.PAIR_GAP > 0 else _SOFTWARE_GAIN
     at = row_of(matrix, expert, row) + piece * (matrix.PIECE // 2)
     packed = words(matrix, at, matrix.PIECE // 8, matrix.OPTIONS.aligned)
     scales = row_of(matrix.sides[0], expert, row) + piece * (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from ..checks import (
 )
 from .base import FORMATS, Draw, Format, Index, IntParts, Size, Weight, check_table
 from .device import Matrix, Target, alignment, as_matrix, jit, row_of, tl
-from .words import alternating, byte, codes, fields, hidden, words
+from .words import NIBBLE_BIAS, alternating, byte, codes, fields, hidden, nibble_pairs, words
 
 # By the group that each is sampled with. A table takes the first whose group divides its own.
 GROUPS = {"": 128, "_group32": 32, "_fine": 1}
@@ -84,6 +85,7 @@ class IntWeight(Weight):
                 piece=128 // bits if group > 1 else 8,
                 bits=bits,
                 slow=group == 1,
+                pair_gap=4 if bits == 4 and group > 1 else 0,
             )
             for bits in (4, 8)
             for suffix, group in GROUPS.items()
@@ -116,23 +118,33 @@ class IntWeight(Weight):
 
     def zeros(self, experts: Index) -> torch.Tensor | int:
         if self.zero is None:
-            return 2 ** (self.bits - 1) if self.data.dtype == torch.uint8 else 0
+            return 0 if self.data.dtype == torch.int8 else 2 ** (self.bits - 1)
         rows = [(self.zero[experts] >> self.bits * place) for place in range(self.zeros_packed)]
         return rows[0] if len(rows) == 1 else torch.stack(rows, -2).flatten(-3, -2) & (2**self.bits - 1)
 
     def int_parts(self) -> IntParts:
         return IntParts(self.scale, self.zeros(slice(None)))
 
+    def codes(self, experts: Index) -> torch.Tensor:
+        """Return one integer for each value, in the order of the columns."""
+        stored = self.data[experts]
+        if self.bits == 8:
+            return stored
+        return torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
+
     def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
-        stored, zero = self.data[experts], self.zeros(experts)
-        if self.bits == 4:
-            stored = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
-        groups = stored.unflatten(-1, (-1, self.group)).float()
+        zero = self.zeros(experts)
+        groups = self.codes(experts).unflatten(-1, (-1, self.group)).float()
         groups = groups - (zero[..., None] if isinstance(zero, torch.Tensor) else zero)
         return (groups * self.scale[experts][..., None]).flatten(-2).to(dtype)
 
     def matrix(self, target: Target) -> Matrix:
-        sides, slow = (self.scale,) if self.zero is None else (self.scale, self.zero), self.format.slow
+        if self.format.slow:
+            return self._matrix(target, _unpack_each, run=1)
+        return self._matrix(target, _unpack)
+
+    def _matrix(self, target: Target, unpack: Callable[..., object], run: int = 0) -> Matrix:
+        sides = (self.scale,) if self.zero is None else (self.scale, self.zero)
         options = _Options(
             bits=self.bits,
             group=self.group,
@@ -140,8 +152,7 @@ class IntWeight(Weight):
             aligned=alignment(self.data),
             signed=self.data.dtype == torch.int8,
         )
-        unpack = _unpack_each if slow else _unpack
-        return as_matrix(self, target, unpack, options, sides=sides, run=int(slow))
+        return as_matrix(self, target, unpack, options, sides=sides, run=run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,6 +166,9 @@ class LoadedIntWeight(IntWeight):
     def _check_storage(self) -> None:
         signed = (torch.int8,) if self.bits == 8 and self.zero is None else ()
         check_choice("the dtype of the integer weights", self.data.dtype, (torch.uint8, *signed))
+        self._check_zero_points()
+
+    def _check_zero_points(self) -> None:
         if self.zero is not None:
             check_choice("the dtype of the zero points", self.zero.dtype, (torch.uint8, torch.int32))
             (experts, rows, groups), each = self.scale.shape, self.zero.element_size() * 8 // self.bits
@@ -164,7 +178,7 @@ class LoadedIntWeight(IntWeight):
 
 
 @jit
-def _scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tuple:
+def scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tuple:
     BITS: tl.constexpr = matrix.OPTIONS.bits
     PACKED: tl.constexpr = matrix.OPTIONS.zeros_packed
     scale = tl.load(row_of(matrix.sides[0], expert, row) + group * matrix.sides[0].strides[2]).to(tl.float32)
@@ -180,8 +194,11 @@ def _scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     packed = words(matrix, row_of(matrix, expert, row) + piece * 16, 4, matrix.OPTIONS.aligned)
-    scale, offset = _scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS.group // matrix.PIECE))
-    if matrix.OPTIONS.bits == 4:
+    scale, offset = scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS.group // matrix.PIECE))
+    if matrix.PAIR_GAP > 0:
+        values = nibble_pairs(matrix, packed, 0, 4)
+        offset -= scale * NIBBLE_BIAS
+    elif matrix.OPTIONS.bits == 4:
         values = alternating(codes(fields(matrix, packed, 0, 15)), codes(fields(matrix, packed, 4, 15)))
     else:
         flip = hidden(matrix, 0x80808080 * matrix.OPTIONS.signed)  # a signed byte, plus 128
@@ -198,6 +215,6 @@ def _unpack_each(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.te
         column = tl.minimum(piece * matrix.PIECE + index, matrix.COLUMNS - 1)
         stored = byte(row_of(matrix, expert, row) + (column * BITS // 8).to(matrix.INDEX) * matrix.strides[2])
         code = ((stored >> (column * BITS % 8).to(tl.uint32)) & (2**BITS - 1)) ^ (128 * matrix.OPTIONS.signed)
-        scale, offset = _scale_and_offset(matrix, expert, row, column // matrix.OPTIONS.group)
+        scale, offset = scale_and_offset(matrix, expert, row, column // matrix.OPTIONS.group)
         runs += (((code.to(tl.float32),), scale, offset),)
     return runs

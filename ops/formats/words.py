@@ -5,6 +5,8 @@ from __future__ import annotations
 from .device import INTERPRETED, Matrix, apart, constant, jit, tl
 
 EACH_BYTE = constant(0x01010101)
+# What `nibble_pair` adds to a code. It is the least that makes every code a normal fp16 of one exponent.
+NIBBLE_BIAS = constant(16.0)
 
 
 @jit
@@ -78,6 +80,27 @@ def codes(packed: tl.tuple) -> tl.tuple:
     found = ()
     for index in tl.static_range(4 * len(packed)):
         found += (low_byte(packed[index // 4] >> (index % 4 * 8)),)
+    return found
+
+
+@jit
+def nibble_pair(matrix: Matrix, word: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Turn the nibble at bit SHIFT of each half of a word into an fp16, which is NIBBLE_BIAS too large."""
+    if SHIFT < 6:
+        in_mantissa = word << (6 - SHIFT)
+    else:
+        in_mantissa = word >> (SHIFT - 6)
+    # With one constant in a register, the mask and the exponent take one instruction.
+    return (in_mantissa & hidden(matrix, 0x03C003C0)) | 0x4C004C00
+
+
+@jit
+def nibble_pairs(matrix: Matrix, packed: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+    """Apply `nibble_pair` to each word, at bit FIRST and at every STEP bits after it."""
+    found = ()
+    for index in tl.static_range(len(packed)):
+        for shift in tl.static_range(FIRST, 16, STEP):
+            found += (nibble_pair(matrix, packed[index], shift),)
     return found
 
 

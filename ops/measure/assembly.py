@@ -1,6 +1,7 @@
 """What a compiled kernel's assembly tells. These are properties of the machine code, not speeds."""
 
 import inspect
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -22,6 +23,7 @@ MATRIX = re.compile(r"v_(?:mfma|wmma)\w+")
 # Write-backs and invalidations of a cache that other workgroups share.
 FENCE = re.compile(r"buffer_(wbl2|invl2|wbinvl1|gl1_inv|inv\s+(sc0 )?sc1)|global_(wb|inv)\s.*SCOPE_(DEV|SYS)")
 CLOCK = re.compile(r"s_memrealtime|s_sendmsg_rtn_b64 .*REALTIME")
+AWAITS_CLOCK = re.compile(r"s_waitcnt .*lgkmcnt\(0\)|s_wait_kmcnt (0x)?0")
 POLL = re.compile(r"(global|flat|buffer)_load_\w+ .*(glc|sc0 sc1|SCOPE_SYS)")  # past the caches
 
 IsWeightLoad = Callable[[Path, int], bool]  # by the file and line that a load comes from
@@ -91,6 +93,9 @@ def read_instructions(assembly: str, is_weight_load: IsWeightLoad) -> list[Instr
 def wait_breaches(assembly: str) -> list[str]:
     """A wait must read the clock and the host's memory in one loop, or it would hang or see no answer."""
     instructions = read_instructions(assembly, lambda *_: False)
+    for read, following in itertools.pairwise(instructions):
+        if CLOCK.match(read.text) and not AWAITS_CLOCK.match(following.text):
+            return ["the clock's register is used before its value has arrived"]
     loops = {each.loop for each in instructions if each.loop and CLOCK.match(each.text)}
     if not loops:
         return ["the wait's bound is outside its loop"]

@@ -11,17 +11,19 @@ from dataclasses import dataclass, field, replace
 from ..backends.base import Tile, Tiles
 from ..backends.triton.cards import Profile
 from ..backends.triton.forms import FORMS
-from ..backends.triton.launch import BoundGemm, Launch
-from ..backends.triton.tiles import offered_tiles
+from ..backends.triton.launch import Launch
+from ..backends.triton.tiles import can_fuse, offered_tiles
+from ..block import BlockShape
 from ..formats import KINDS
 from ..spec import Routing, Shape
 from . import offload
 from .assembly import Statistics, Step, statistics, wait_breaches
-from .offline import compile_for, dense_launches, meta_launches
+from .offline import block_launches, compile_for, dense_launches, meta_launches
 from .traffic import read_ratios
 
 DENSE = "dense"  # in place of a model's name: a packed matrix outside any MoE layer
-HANDOVER = ("post", "collect")  # they talk to the host, so they need their fences
+# These hand their results to the host or to another program, so they need their fences.
+FENCED = ("post", "collect", "gate_and_route")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Case:
     tiles: Tiles | None = None  # or the default
     resident: float | None = None  # the share in a pool, if the experts are offloaded
     candidates: bool = False  # all that the race would try, not only the default
+    block: BlockShape | None = None  # if its fused kernels are to be compiled too
 
 
 @dataclass(frozen=True)
@@ -69,37 +72,54 @@ def compiling_pool(workers: int | None = None) -> Iterator[ProcessPoolExecutor]:
 
 
 def audit_case(case: Case) -> list[Finding]:
-    profile, shape, tokens = case.profile, case.shape, case.tokens
-    compile_for(profile)
-    offered = [case.tiles] if case.tiles else offered_tiles(shape, tokens, profile)
-    launches, entries = (
-        offload.meta_launches(shape, case.resident, profile.is_amd) if case.resident else ([], None)
-    )
-    if case.resident:  # the pool needs the ids before the schedule does
-        launches += meta_launches(shape, tokens, offered[0], profile, routing=case.routing)[:1]
-    if case.model == DENSE:
-        launches = dense_launches(shape, tokens, profile)
-    for tiles in offered[: 0 if case.model == DENSE else None if case.candidates else 1]:
-        launches += meta_launches(
-            shape, tokens, tiles, profile, entries, None if case.resident else case.routing
-        )
-
+    """Compile a case's launches, and return what each one's machine code shows."""
+    compile_for(case.profile)
+    offered = [case.tiles] if case.tiles else offered_tiles(case.shape, case.tokens, case.profile)
     findings = {}
-    for launch in launches:
-        tile = launch.gemm and launch.gemm.tile
-        if launch.gemm:
-            found = gemm_statistics(launch, tokens)
-            # The race judges a candidate that spills. Others have measured some of those to be the fastest.
-            gated = found if tile in (offered[0].up, offered[0].down) else replace(found, spills=0)
-            faults = breaches(gated, profile) + _gemm_breaches(found, launch.gemm)
-        else:
-            found = replace(statistics(compiled := launch.compile()), programs=math.prod(launch.grid))
-            faults = breaches(replace(found, fences=0) if launch.name in HANDOVER else found, profile)
-            if launch.name == "collect" and profile.is_amd:
-                faults += wait_breaches(compiled.asm["amdgcn"])
-        finding = Finding(profile.arch, case.model, shape.formats, tokens, launch.name, tile, found, faults)
+    for launch in _launches(case, offered if case.candidates else offered[:1]):
+        tile = launch.gemm.tile if launch.gemm else None
+        is_default = tile in (offered[0].up, offered[0].down)
+        found, faults = _inspect(launch, case, is_default)
+        finding = Finding(
+            case.profile.arch, case.model, case.shape.formats, case.tokens, launch.name, tile, found, faults
+        )
         findings[repr(finding)] = finding
     return list(findings.values())
+
+
+def _launches(case: Case, candidates: list[Tiles]) -> list[Launch]:
+    shape = case.shape
+    profile = case.profile
+    if case.model == DENSE:
+        return dense_launches(shape, case.tokens, profile)
+    if case.resident:
+        launches, entries = offload.meta_launches(shape, case.resident, profile.is_amd)
+        # The pool needs the ids before the schedule does, so the router has a launch of its own.
+        launches += meta_launches(shape, case.tokens, candidates[0], profile, routing=case.routing)[:1]
+        for tiles in candidates:
+            launches += meta_launches(shape, case.tokens, tiles, profile, entries)
+        return launches
+    launches = []
+    for tiles in candidates:
+        if case.block and can_fuse(tiles, shape, case.block, case.tokens, profile):
+            launches += block_launches(shape, case.routing, case.block, case.tokens, tiles, profile)
+        launches += meta_launches(shape, case.tokens, tiles, profile, routing=case.routing)
+    return launches
+
+
+def _inspect(launch: Launch, case: Case, is_default: bool) -> tuple[Statistics, list[str]]:
+    """Return a launch's statistics and its breaches."""
+    if launch.gemm:
+        found = gemm_statistics(launch, case.tokens)
+        # The race judges a candidate that spills. Others have measured some of those to be the fastest.
+        gated = found if is_default else replace(found, spills=0)
+        return found, breaches(gated, case.profile) + _gemm_breaches(found, launch)
+    compiled = launch.compile()
+    found = replace(statistics(compiled), programs=math.prod(launch.grid))
+    faults = breaches(replace(found, fences=0) if launch.name in FENCED else found, case.profile)
+    if launch.name == "collect" and case.profile.is_amd:
+        faults += wait_breaches(compiled.asm["amdgcn"])
+    return found, faults
 
 
 def gemm_statistics(launch: Launch, tokens: int) -> Statistics:
@@ -108,7 +128,8 @@ def gemm_statistics(launch: Launch, tokens: int) -> Statistics:
     depth, steps = FORMS[tile.form].depth_and_steps(tile, problem)
     # Lanes past a row's end issue instructions too, but bring no bytes.
     step = Step(tile.BLOCK_N * depth * problem.gemm.format.value_bytes / steps, steps)
-    found = statistics(launch.compile(), step)
+    # With a shared expert there are two loops over weights, and the assembly does not tell whose each is.
+    found = statistics(launch.compile(), None if launch.shared else step)
     even, skewed = read_ratios(problem.shape, tokens, tile.BLOCK_M)
     return replace(found, programs=math.prod(launch.grid), read_ratio_even=even, read_ratio_skewed=skewed)
 
@@ -125,9 +146,12 @@ def breaches(found: Statistics, profile: Profile) -> list[str]:
     return [fault for fault, present in faults.items() if present]
 
 
-def _gemm_breaches(found: Statistics, gemm: BoundGemm) -> list[str]:
-    form, problem = FORMS[gemm.tile.form], gemm.problem
+def _gemm_breaches(found: Statistics, launch: Launch) -> list[str]:
+    gemms = [gemm for gemm in (launch.gemm, launch.shared) if gemm is not None]
+    form = FORMS[gemms[0].tile.form]
+    problem = gemms[0].problem
     faults = form.breaches(found, problem) if problem.profile.is_amd else []
-    if found.shared_bytes > (bound := form.shared_bytes(gemm.tile, problem)):
+    bound = max(form.shared_bytes(gemm.tile, gemm.problem) for gemm in gemms)
+    if found.shared_bytes > bound:
         faults.append(f"{found.shared_bytes} bytes of shared memory, where the planner allows for {bound}")
     return faults

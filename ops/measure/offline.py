@@ -6,12 +6,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ..backends.base import Tiles
+from ..backends.base import Tiles, new_arrivals
+from ..backends.triton.block import BoundBlock
 from ..backends.triton.cards import Profile
 from ..backends.triton.launch import Launch
 from ..backends.triton.launches import BoundExperts
 from ..backends.triton.projection import Projection
 from ..backends.triton.routing import FusedRouter
+from ..block import BlockShape
 from ..checks import DTYPES
 from ..spec import Routing, Shape
 from .samples import Sampler
@@ -58,6 +60,19 @@ def meta_launches(
         router = FusedRouter(routing).launch(logits, logits[0] if routing.scoring == "sigmoid" else None)
     bound = BoundExperts(sampler.experts(shape, **options), shape, profile, tiles, entries)
     return list(bound.launches(x, weights, weights.int(), torch.empty_like(x), router))
+
+
+def block_launches(
+    shape: Shape, routing: Routing, block: BlockShape, tokens: int, tiles: Tiles, profile: Profile
+) -> list[Launch]:
+    """List the launches of one call of a fused block, on full-size tensors that take no memory."""
+    sampler = Sampler("meta")
+    x = sampler.normal(tokens, shape.hidden, dtype=DTYPES[shape.dtype])
+    logits = sampler.normal(tokens, shape.id_count)
+    bias = logits[0] if routing.scoring == "sigmoid" else None
+    tensors = sampler.block(block, shape)
+    bound = BoundBlock(sampler.experts(shape), tensors, routing, new_arrivals(x.device), shape, profile, tiles)
+    return bound.launches(x, logits, bias)[0]
 
 
 def dense_launches(shape: Shape, tokens: int, profile: Profile) -> list[Launch]:

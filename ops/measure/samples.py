@@ -5,19 +5,23 @@ from typing import Any
 
 import torch
 
+from ..block import Block, BlockShape, Gate
 from ..checks import DTYPES
 from ..formats import Weight, format_named
 from ..formats.base import Size
 from ..formats.fp8 import FN, FNUZ
 from ..front import route
-from ..spec import Experts, Gemm, Routing, Shape
+from ..spec import Experts, Gemm, Routing, Shape, Work, make_activation
 
 MODELS = {
     "mixtral-8x7b": (Shape(8, 4096, 14336, 2), Routing(2)),
     "olmoe": (Shape(64, 2048, 1024, 8), Routing(8, renormalize=False)),
     "qwen3-30b-a3b": (Shape(128, 2048, 768, 8), Routing(8)),
     "deepseek-v3-tp8": (Shape(256, 7168, 256, 8), Routing(8, "sigmoid", True, 8, 4, 2.5)),
+    "qwen3.5-35b-a3b": (Shape(256, 2048, 512, 8), Routing(8)),
 }
+# For the models that have a shared expert: its width, and whether it has a gate of its own.
+SHARED_EXPERTS = {"deepseek-v3-tp8": (256, False), "qwen3.5-35b-a3b": (512, True)}
 
 
 def in_format(shape: Shape, name: str, fp8: torch.dtype | None = None) -> Shape:
@@ -29,6 +33,23 @@ def in_format(shape: Shape, name: str, fp8: torch.dtype | None = None) -> Shape:
         down_format=name,
         fp8_encoding=str(fp8 or FN) if format_named(name).is_fp8 else "",
     )
+
+
+def block_of(model: str, shape: Shape) -> BlockShape:
+    """Return the block round a named model's routed experts, as checkpoints in that format usually have it.
+
+    Only FP8 checkpoints quantise the shared expert as they do the rest. GGUF files keep it in Q8_0.
+    """
+    block = BlockShape(gate_dtype=shape.dtype, logits_dtype=shape.dtype)
+    if model not in SHARED_EXPERTS:
+        return block
+    width, has_gate = SHARED_EXPERTS[model]
+    formats = {"fp8": shape.up.format.plain_name, "ggml": "Q8_0"}
+    shared = Shape(1, shape.hidden, width, 1, shape.dtype, fp8_encoding=shape.fp8_encoding)
+    name = formats.get(shape.up.format.family, shape.dtype)
+    shared = dataclasses.replace(shared, up_format=name, down_format=name)
+    work = Work(shared, make_activation("silu", gated=True, interleaved=False))
+    return dataclasses.replace(block, shared=work, shared_gate=has_gate)
 
 
 class Sampler:
@@ -63,6 +84,24 @@ class Sampler:
         return Experts(
             self.weight(shape.up, shape), self.weight(shape.down, shape), gated=shape.gated, **options
         )
+
+    def block(self, block: BlockShape, routed: Shape) -> Block:
+        """Draw what surrounds routed experts of that shape. The gates' logits have a spread of about 1."""
+
+        def rows(count: int, dtype: str) -> torch.Tensor:
+            return self.table((1, count, routed.hidden), DTYPES[dtype], routed.hidden**-0.5)[0]
+
+        gate = None
+        if block.gate_dtype:
+            bias = self.normal(routed.id_count, dtype=DTYPES[block.gate_dtype]) if block.gate_bias else None
+            gate = Gate(rows(routed.id_count, block.gate_dtype), bias, DTYPES[block.logits_dtype])
+        shared = None
+        if block.shared is not None:
+            options = block.shared.activation.keywords()
+            del options["gated"]  # the shape has it
+            shared = self.experts(block.shared.shape, **options)
+        shared_gate = rows(1, routed.dtype) if block.shared_gate else None
+        return Block(gate, shared, shared_gate, block.routed_scale, block.shared_scale)
 
     def weight(self, gemm: Gemm, shape: Shape) -> torch.Tensor | Weight:
         gemm.format.check_row(gemm.depth)

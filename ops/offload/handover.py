@@ -10,6 +10,7 @@ from ..backends.triton import launch as launch
 from ..backends.triton.kernels.operands import Slots, to_local
 from ..backends.triton.launch import Launch
 from ..backends.triton.launches import empty_slots
+from ..formats.device import INTERPRETED
 from . import protocol
 from .protocol import Contents
 
@@ -20,7 +21,7 @@ POSTED, LAYER, TOKENS, TOP_K, ANSWERED = map(
 WAITING, AWAITED, OK = map(const, (protocol.WAITING, protocol.AWAITED, protocol.OK))
 MOST_TOKENS, MAX_TOP_K = const(protocol.MOST_TOKENS), const(protocol.MAX_TOP_K)
 # Ticks in a second. The interpreter has no clock, so its ticks are polls.
-CLOCKS = {"amd": 10**8, "nvidia": 10**9, "polls": 10**4}
+CLOCKS = {"cdna": 10**8, "rdna": 10**8, "nvidia": 10**9, "polls": 10**4}
 
 
 @triton.jit(do_not_specialize=["tokens", "layer"])
@@ -69,8 +70,14 @@ def post(
 
 @triton.jit
 def _now(polls: tl.tensor, CLOCK: tl.constexpr) -> tl.tensor:
-    if CLOCK == "amd":
-        return memrealtime()  # the shaders' own clock may crawl under one wave
+    """Read a clock that runs at a fixed rate. The shaders' own may crawl under one wave."""
+    if CLOCK == "cdna":
+        # Triton's memrealtime() waits on the wrong counter there, and so returns a register's old value.
+        return tl.inline_asm_elementwise(
+            "s_memrealtime $0\ns_waitcnt lgkmcnt(0)", "=s", [], tl.int64, is_pure=False, pack=1
+        )
+    elif CLOCK == "rdna":
+        return memrealtime()
     elif CLOCK == "nvidia":
         return globaltimer()
     else:
@@ -127,8 +134,18 @@ def posting(
     return Launch(post, (1,), dict(arguments, BLOCK=1024, num_warps=1))
 
 
+def _clock() -> str:
+    """Name the clock of the card that Triton compiles for."""
+    if INTERPRETED:
+        return "polls"
+    target = triton.runtime.driver.active.get_current_target()
+    if target.backend != "hip":
+        return "nvidia"
+    return "cdna" if target.arch.startswith("gfx9") else "rdna"
+
+
 def collecting(box: Contents, status: torch.Tensor, out: torch.Tensor, seconds: float, amd: bool) -> Launch:
     """One wave: several would read the clock apart, and might not leave the loop together."""
-    clock = "polls" if out.is_cpu else "amd" if amd else "nvidia"
+    clock = _clock()
     arguments = dict(box=box, status=status, out=out, count=out.numel(), CLOCK=clock, num_warps=1)
     return Launch(collect, (1,), dict(arguments, TICKS=int(seconds * CLOCKS[clock]), BLOCK=2048))

@@ -75,7 +75,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     platforms = [platform_named(name) for name in options.device or AMD_TARGETS]
     for platform in platforms:
         check_choice("--device", platform.profile.name, PROFILES)
-    formats = usual_formats() if options.format == ["all"] else options.format or [None]
+    formats = usual_formats(slow=True) if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS if name != DENSE]
     asked = DENSE in options.models or not (options.models or options.format or options.beside_vllm)
     dense = [

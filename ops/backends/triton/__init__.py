@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from ...block import Block, BlockShape
 from ...checks import Unsupported
 from ...formats import Weight
 from ...spec import Experts, Routing, SharedSlots, Work
-from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Project, Routed, Router, Run, Tiles
+from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Project, Routed, Router, Run, RunBlock, Tiles
 from . import cards, tuning
 from .cards import Profile
-from .tiles import fitted, offered_tiles, why_unsound
+from .tiles import can_fuse, fitted, offered_tiles, why_unsound
 
 EDGES = (1, 2, 4, 8, 16, 32, DECODE_TOKENS, 128, 256, 512, 1024, 2048, 4096, ANY_COUNT)
 
@@ -94,6 +95,26 @@ class TritonBackend(Backend):
         routed = router.launch(logits, bias, padding)
         weights, ids = routed.arguments["weights"], routed.arguments["ids"]
         return run(x, weights, ids, router=routed), weights, ids
+
+    def can_fuse(
+        self, work: Work, block: BlockShape, profile: Profile, tokens: int, kernel: KernelConfig
+    ) -> bool:
+        return kernel.tiles is not None and can_fuse(kernel.tiles, work.shape, block, tokens, profile)
+
+    def prepare_block(
+        self,
+        experts: Experts,
+        block: Block,
+        routing: Routing,
+        arrivals: torch.Tensor,
+        work: Work,
+        profile: Profile,
+        kernel: KernelConfig,
+    ) -> RunBlock:
+        from .block import BoundBlock
+
+        assert kernel.tiles is not None
+        return BoundBlock(experts, block, routing, arrivals, work.shape, profile, kernel.tiles)
 
     def compile(self, runs: Iterable[tuple[Any, int]]) -> None:
         from .launch import compile_all

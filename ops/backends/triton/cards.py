@@ -40,6 +40,17 @@ class Profile:
         return self.arch in ("gfx90a", "gfx942")
 
     @property
+    def await_stores(self) -> str:
+        """The instruction by which a wave waits for its stores to arrive, on an AMD card."""
+        if not self.is_amd:
+            return ""
+        if self.arch.startswith("gfx9"):
+            return "s_waitcnt vmcnt(0)"
+        if self.arch.startswith(("gfx10", "gfx11")):
+            return "s_waitcnt_vscnt null, 0"
+        return "s_wait_storecnt 0"
+
+    @property
     def name(self) -> str:
         return "cpu" if self.interpreted else self.arch
 

@@ -14,13 +14,15 @@ from .kernels.operands import Rows, Slots, Stage
 from .problem import Problem
 
 COMPILING_THREADS = 8
+Kernel = triton.runtime.KernelInterface
 
 
 class Launch(NamedTuple):
-    kernel: Any
+    kernel: Kernel
     grid: tuple[int, ...]
     arguments: dict[str, Any]
     gemm: "BoundGemm | None" = None  # if it streams that GEMM's weights
+    shared: "BoundGemm | None" = None  # if it streams a shared expert's too
 
     @property
     def name(self) -> str:
@@ -42,22 +44,40 @@ class BoundGemm(NamedTuple):
     options: dict[str, Any]  # the compiler's
 
 
+class SharedCall(NamedTuple):
+    """The shared expert's part in one GEMM of one batch. It has a row for each token on both sides."""
+
+    gemm: BoundGemm
+    slots: Slots
+    source: Rows
+    target: Rows
+
+
 class Call(NamedTuple):
-    """What a form is handed for one GEMM of one batch. kernels/schedule.py describes the last two."""
+    """What a form is handed for one GEMM of one batch. kernels/schedule.py describes the schedule."""
 
     gemm: BoundGemm
     slots: Slots
     tokens: int
     order: Any = None
     row_tiles: Any = None
+    shared: SharedCall | None = None
 
     @property
     def slot_count(self) -> int:
         return self.tokens * self.gemm.problem.shape.top_k
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], source: Rows, target: Rows, **rest: Any) -> Launch:
+    def shared_arguments(self) -> dict[str, object]:
+        """Return the shared expert as the kernels take it. Triton 3.6 cannot compare a tuple with None."""
+        if self.shared is None:
+            return dict(shared=(), shared_slots=())
+        stage = self.shared.gemm.stage._replace(source=self.shared.source, target=self.shared.target)
+        return dict(shared=stage, shared_slots=self.shared.slots)
+
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], source: Rows, target: Rows, **rest: Any) -> Launch:
         stage = self.gemm.stage._replace(source=source, target=target)
-        return Launch(kernel, grid, dict(self.gemm.options, stage=stage, slots=self.slots, **rest), self.gemm)
+        arguments = dict(self.gemm.options, stage=stage, slots=self.slots, **rest)
+        return Launch(kernel, grid, arguments, self.gemm, self.shared.gemm if self.shared else None)
 
 
 # Triton's own two are jitted functions, and take microseconds on the host.

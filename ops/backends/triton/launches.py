@@ -14,7 +14,7 @@ from . import launch
 from .cards import Profile
 from .forms import FORMS
 from .kernels.operands import Rows, Slots, Stage
-from .launch import BoundGemm, Call, Launch, cdiv, next_power_of_2
+from .launch import BoundGemm, Call, Launch, SharedCall, cdiv, next_power_of_2
 from .problem import MATRIX_SIDE, Problem, problems
 from .rows import fp8_rows, plain_rows, quantize_launch
 from .scheduling import empty_schedule, schedule_launches
@@ -54,11 +54,13 @@ class BoundExperts:
         profile: Profile,
         tiles: Tiles,
         entries: torch.Tensor | None = None,
+        scale: float = 1.0,
     ) -> None:
         self.experts, self.shape, self.tiles = experts, shape, tiles
         self.slots = empty_slots(shape.top_k, shape.experts, experts.expert_map, entries)
         up, down = problems(shape, 0, profile, tiles.fp8_activations)
-        self.up, self.down = _bound(experts, tiles.up, up), _bound(experts, tiles.down, down)
+        self.up = bind_gemm(experts, tiles.up, up)
+        self.down = bind_gemm(experts, tiles.down, down, scale)
         forms = FORMS[tiles.up.form], FORMS[tiles.down.form]
         self.heights = [
             tile.BLOCK_M for tile, form in zip((tiles.up, tiles.down), forms, strict=True) if form.scheduled
@@ -94,9 +96,14 @@ class BoundExperts:
         ids: torch.Tensor,
         out: torch.Tensor,
         router: Launch | None = None,
+        shared: tuple[SharedCall, SharedCall] | None = None,
     ) -> Iterator[Launch]:
+        """List one call's launches. `shared` is the shared expert's part in each of the two GEMMs."""
         tokens = x.shape[0]
         up, down, scheduling = self._calls(weights, ids, router)
+        if shared is not None:
+            up = up._replace(shared=shared[0])
+            down = down._replace(shared=shared[1])
         yield from scheduling
         first, source = FORMS[self.tiles.up.form], plain_rows(x)
         if not self.tiles.fp8_activations:
@@ -153,16 +160,20 @@ class BoundExperts:
         return bool(middle.STATIC) or outputs == group or whole_row
 
 
-def _bound(experts: Experts, tile: Tile, problem: Problem) -> BoundGemm:
-    profile, first = problem.profile, problem.first
+def bind_gemm(experts: Experts, tile: Tile, problem: Problem, scale: float = 1.0) -> BoundGemm:
+    """Work out all of one GEMM's arguments that do not depend on the tokens."""
+    profile = problem.profile
+    first = problem.first
+    as_on_amd = profile.is_amd or profile.interpreted
     target = Target(
         operands=DTYPES[problem.shape.dtype],
         # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.
         native_fp8=profile.fp8 if problem.fp8_activations or profile.family != "rdna" else None,
-        amd=profile.is_amd or profile.interpreted,
+        amd=as_on_amd,
         native_fp4=profile.native_fp4,
         non_temporal=tile.non_temporal,
         pipelined=tile.num_stages > 1,
+        packed_dots=as_on_amd and FORMS[tile.form].packed_dots and problem.shape.dtype != "fp32",
     )
     bias, outputs = experts.gate_up_bias if first else experts.down_bias, tile.BLOCK_N // problem.parts
     stage = Stage(
@@ -182,6 +193,7 @@ def _bound(experts: Experts, tile: Tile, problem: Problem) -> BoundGemm:
         SPLIT_K=const(tile.split_k),
         NO_PINGPONG=const(profile.arch == "gfx942" and tile.num_stages > 1 and not tile.pingpong),
         LANES=const(tile.num_warps * profile.wave),
+        SCALE=const(float(scale)),
     )
     options = dict(num_warps=tile.num_warps, num_stages=tile.num_stages)
     if profile.is_amd:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...formats.device import as_constants
+from ...formats.device import INTERPRETED, as_constants
 from ...spec import Routing, SharedSlots
 from ..base import Choice
 from . import launch
@@ -30,7 +30,7 @@ class FusedRouter:
         shape = (tokens, self.routing.top_k + self.shared.experts)
         ids = logits.new_empty(shape, dtype=torch.int32)
         # One wave per token keeps every reduction in registers; the interpreter pays per program.
-        block_tokens = 128 if logits.is_cpu and tokens > 1 else 1
+        block_tokens = 128 if INTERPRETED and tokens > 1 else 1
         arguments = dict(
             logits=Logits(
                 data=logits,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ..base import JOINED_TOKENS
+from .kernels.gate import gate_and_route
 from .kernels.operands import Slots
 from .kernels.schedule import SCANNED_BINS, Schedule, count_slots, route_and_schedule, scan_counts, schedule
 from .launch import Launch, cdiv, next_power_of_2
@@ -30,17 +31,21 @@ def schedule_launches(slots: Slots, tokens: int, into: Schedule, router: Launch 
         into=into,
         BINS=next_power_of_2(max(slots.EXPERTS.value, SCANNED_BINS.value)),
     )
-    if router is not None and tokens <= JOINED_TOKENS:
-        block = max(4, next_power_of_2(tokens))
-        arguments = dict(router.arguments, **arguments) | dict(BLOCK_TOKENS=block, num_warps=block)
-        yield Launch(route_and_schedule, (1,), arguments)
+    # By the end of the batch's range of token counts, so that a range has one set of kernels.
+    most_slots = next_power_of_2(tokens) * slots.TOP_K.value
+    block = SMALL_BLOCK if most_slots <= SMALL_BLOCK else BLOCK
+    has_gate = router is not None and router.kernel is gate_and_route
+    if router is not None and has_gate and most_slots <= BLOCK:
+        yield router._replace(arguments=router.arguments | arguments | dict(BLOCK=block))
+        return
+    if router is not None and not has_gate and tokens <= JOINED_TOKENS:
+        waves = max(4, next_power_of_2(tokens))
+        sizes = dict(BLOCK_TOKENS=waves, num_warps=waves)
+        yield Launch(route_and_schedule, (1,), router.arguments | arguments | sizes)
         return
     if router is not None:
         yield router
-    # By the end of the batch's range of token counts, so that a range has one set of kernels.
-    most = next_power_of_2(tokens) * slots.TOP_K.value
-    if most <= BLOCK:
-        block = SMALL_BLOCK if most <= SMALL_BLOCK else BLOCK
+    if most_slots <= BLOCK:
         yield Launch(schedule, (1,), dict(arguments, counts=None, BLOCK=block, num_warps=8))
         return
     blocks, bins = cdiv(len(into.order), BLOCK), arguments["BINS"]

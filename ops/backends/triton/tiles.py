@@ -2,6 +2,7 @@
 
 import functools
 
+from ...block import BlockShape
 from ...spec import Shape
 from ..base import DECODE_TOKENS, Tile, Tiles
 from .cards import Profile
@@ -50,6 +51,24 @@ def fitted(tiles: Tiles, shape: Shape, tokens: int, profile: Profile) -> Tiles:
     return Tiles(
         FORMS[tiles.up.form].fitted(tiles.up, up), FORMS[tiles.down.form].fitted(tiles.down, down), in_fp8
     )
+
+
+def shared_tiles(tiles: Tiles, routed: Shape, shared: Shape, profile: Profile) -> Tiles | None:
+    """Return the tiles with which a shared expert can run inside these tiles' launches, if there are any."""
+    routed_up, routed_down = problems(routed, 1, profile, fp8_activations=False)
+    shared_up, shared_down = problems(shared, 1, profile, fp8_activations=False)
+    up = FORMS[tiles.up.form].shared_tile(tiles.up, routed_up, shared_up)
+    down = FORMS[tiles.down.form].shared_tile(tiles.down, routed_down, shared_down)
+    if up is None or down is None or why_unsound(Tiles(up, down), shared, 1, profile):
+        return None
+    return Tiles(up, down)
+
+
+def can_fuse(tiles: Tiles, shape: Shape, block: BlockShape, tokens: int, profile: Profile) -> bool:
+    """Whether the whole block can run in these tiles' launches. Past decode, launches cost next to nothing."""
+    if tokens > DECODE_TOKENS or tiles.fp8_activations:
+        return False
+    return block.shared is None or shared_tiles(tiles, shape, block.shared.shape, profile) is not None
 
 
 def why_unsound(tiles: Tiles, shape: Shape, tokens: int, profile: Profile) -> str | None:

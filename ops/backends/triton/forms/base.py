@@ -18,6 +18,7 @@ class Form:
 
     name: str
     scheduled = False  # whether it reads `Call.order` and `Call.row_tiles`
+    packed_dots = False  # whether its kernels take 4-bit codes in fp16 pairs
 
     def __init_subclass__(cls) -> None:
         FORMS[cls.name] = cls()
@@ -36,6 +37,10 @@ class Form:
 
     def why_unsound(self, tile: Tile, problem: Problem) -> str | None:
         raise NotImplementedError
+
+    def shared_tile(self, tile: Tile, routed: Problem, shared: Problem) -> Tile | None:
+        """Return the tile for `Call.shared` beside this one, or None if the form runs no shared expert."""
+        return None
 
     def shared_bytes(self, tile: Tile, problem: Problem) -> int:
         """An upper bound, which `vllm-moe audit` holds to what the compiler really allocates."""

@@ -14,7 +14,7 @@ from .base import Form
 
 if TYPE_CHECKING:
     from ..kernels.operands import Rows
-    from ..launch import Call, Launch
+    from ..launch import Call, Kernel, Launch
 
 LEAST_DEPTH = 32  # of a step, or of a wave's part of one
 GROUP_M = 4  # row tiles that take each weight tile in turn, while it is still in cache
@@ -40,6 +40,8 @@ class Grouped(Form):
         tiles = [self.fitted(tile, problem) for tile in (first, *others)]
         if problem.profile.interpreted:
             return tiles
+        if problem.gemm.format.slow:
+            tiles = [self.fitted(_small(tile), problem) for tile in tiles]
         if problem.is_decode:
             tiles = [_spread(tile, problem) for tile in tiles]
         return [_with_wide_loads(tile, problem) for tile in tiles]
@@ -90,6 +92,14 @@ class Grouped(Form):
         needed = self.shared_bytes(tile, problem)
         return f"may need {needed} of {most} shared bytes" if needed > most else None
 
+    def shared_tile(self, tile: Tile, routed: Problem, shared: Problem) -> Tile | None:
+        # A step reads no more bytes than the routed experts' does, so it needs about as many registers.
+        growth = power_of_two(shared.gemm.format.value_bytes / routed.gemm.format.value_bytes, 1, 8)
+        depth = max(LEAST_DEPTH, tile.BLOCK_K // growth)
+        # Every row tile reads the one expert, so it should stay in cache.
+        own = self.fitted(replace(tile, BLOCK_K=depth, split_k=1, non_temporal=False), shared)
+        return own if own.num_stages == tile.num_stages else None
+
     def shared_bytes(self, tile: Tile, problem: Problem) -> int:
         format, size = problem.gemm.format, problem.operand_bytes
         columns = max(tile.BLOCK_N, MATRIX_SIDE)
@@ -120,19 +130,50 @@ class Grouped(Form):
         from ..kernels.grouped import grouped_down, grouped_up
         from ..rows import plain_rows, sum_launch
 
-        gemm, profile = call.gemm, call.gemm.problem.profile
-        kernel, splits, written = grouped_up, 1, target
-        if not gemm.problem.first:
-            kernel, splits = grouped_down, gemm.tile.split_k
-            written = plain_rows(target.data.new_empty((call.slot_count * splits, target.COLUMNS.value)))
-        tiles = (len(call.row_tiles) - 1) * gemm.column_tiles * splits
-        grid = (math.ceil(tiles / profile.chiplets) * profile.chiplets,)
-        schedule = dict(order=call.order, row_tiles=call.row_tiles)
-        yield call.launch(
-            kernel, grid, source, written, **schedule, CHIPLETS=profile.chiplets, GROUP_M=GROUP_M
-        )
-        if written is not target:
-            yield sum_launch(written, target, call.slots, splits, profile.interpreted)
+        profile = call.gemm.problem.profile
+        if call.gemm.problem.first:
+            yield _gemm_launch(grouped_up, call, source, target, splits=1)
+            return
+
+        def scratch(rows: int) -> "Rows":
+            return plain_rows(target.data.new_empty((rows, target.COLUMNS.value)))
+
+        splits = call.gemm.tile.split_k
+        partial = scratch(call.slot_count * splits)
+        shared_result = None
+        if call.shared is not None:
+            shared_rows = scratch(call.tokens)
+            shared_result = shared_rows.data
+            call = call._replace(shared=call.shared._replace(target=shared_rows))
+        yield _gemm_launch(grouped_down, call, source, partial, splits)
+        yield sum_launch(partial, shared_result, target, call.slots, splits, profile.interpreted)
+
+
+def _gemm_launch(kernel: "Kernel", call: "Call", source: "Rows", target: "Rows", splits: int) -> "Launch":
+    chiplets = call.gemm.problem.profile.chiplets
+    tile_counts = [(len(call.row_tiles) - 1) * call.gemm.column_tiles * splits]
+    if call.shared is not None:
+        shared = call.shared.gemm
+        tile_counts.append(math.ceil(call.tokens / shared.tile.BLOCK_M) * shared.column_tiles)
+    programs = sum(math.ceil(count / chiplets) * chiplets for count in tile_counts)
+    return call.launch(
+        kernel,
+        (programs,),
+        source,
+        target,
+        order=call.order,
+        row_tiles=call.row_tiles,
+        **call.shared_arguments(),
+        tokens=call.tokens,
+        CHIPLETS=chiplets,
+        GROUP_M=GROUP_M,
+    )
+
+
+def _small(tile: Tile) -> Tile:
+    """Shrink a tile for a format that is unpacked value by value, which fills the registers at usual sizes."""
+    rows = min(tile.BLOCK_M, 64)
+    return replace(tile, BLOCK_M=rows, BLOCK_N=min(tile.BLOCK_N, 64), BLOCK_K=LEAST_DEPTH, num_stages=1)
 
 
 def _spread(tile: Tile, problem: Problem) -> Tile:

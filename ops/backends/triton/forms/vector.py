@@ -14,9 +14,12 @@ if TYPE_CHECKING:
     from ..kernels.operands import Rows
     from ..launch import Call, Launch
 
-MOST_TOKENS = 8  # beyond this, some expert is shared in any model
-# It reads an expert once for each slot that names it, and skewed routes share more than these even ones.
-DEFAULT_REREADS, CANDIDATE_REREADS = 1.05, 1.5
+MOST_TOKENS = 32  # beyond this, experts are often shared in any model
+# The form reads an expert once for each slot that names it. These are the most such reads of an expert, under
+# even routing, at which it is the default, and at which it is raced. Skewed routes share more.
+DEFAULT_REREADS = 1.05
+CANDIDATE_REREADS = 1.6
+MOST_LANES = 256
 
 
 def _rereads(shape: Shape, tokens: int) -> float:
@@ -24,8 +27,34 @@ def _rereads(shape: Shape, tokens: int) -> float:
     return tokens * chance / (1 - (1 - chance) ** tokens)
 
 
+def _rows_for_a_lane(problem: Problem) -> int:
+    """Return how many weight rows share a lane's work of preparing the activations."""
+    format = problem.gemm.format
+    if format.slow:
+        return 2
+    # Packing them for dot instructions costs more, and only Instinct cards are short of instructions.
+    packs = format.pair_gap and problem.profile.family == "cdna" and problem.shape.dtype != "fp32"
+    rows = problem.gemm.outputs * _busy_slots(problem)
+    return 8 if packs and rows // 8 >= problem.profile.compute_units else 4
+
+
+def _busy_slots(problem: Problem) -> int:
+    """Return how many programs work on each column tile of one token."""
+    shape = problem.shape
+    return max(1, shape.top_k // shape.ranks) if problem.first else 1
+
+
+def _least_groups(problem: Problem) -> int:
+    """Return how many groups of lanes it takes to use whole cache lines, where a line holds several rows."""
+    format = problem.gemm.format
+    if format.depth_major:
+        return 8 * problem.parts  # with four rows each, a word from each row fills 128 bytes
+    return 2 * problem.parts if format.shuffled else 1
+
+
 class Vector(Form):
     name = "vector"
+    packed_dots = True
 
     def rank(self, problem: Problem) -> int:
         shares_little = _rereads(problem.shape, problem.tokens) <= DEFAULT_REREADS
@@ -37,32 +66,40 @@ class Vector(Form):
             return []
         tile = self._tile(problem)
         narrower = replace(tile, BLOCK_N=max(2, tile.BLOCK_N // 2))
-        others = replace(tile, non_temporal=not tile.non_temporal), narrower
+        others = narrower, replace(tile, non_temporal=not tile.non_temporal)
         return [tile, *(each for each in others if self.why_unsound(each, problem) is None)]
 
     def _tile(self, problem: Problem) -> Tile:
-        shape, gemm, profile = problem.shape, problem.gemm, problem.profile
-        # A column tile has `slots` programs for a token, and each runs through `experts` experts.
-        slots = max(1, shape.top_k // shape.ranks) if problem.first else 1
-        experts = shape.top_k if not problem.first and shape.ranks == 1 else 1
+        shape = problem.shape
+        gemm = problem.gemm
+        profile = problem.profile
+        experts = shape.top_k if not problem.first and shape.ranks == 1 else 1  # that a program runs through
         piece = gemm.format.piece
         pieces = experts * math.ceil(gemm.depth / piece)
         if profile.interpreted:
             columns = power_of_two(gemm.outputs, 32, 1024)
             across = power_of_two(pieces, 1, (1 << 20) // (columns * piece))
             return Tile(self.name, 1, columns, across * piece, columns * across // profile.wave, 1)
-        # Four rows share the work of widening the activations. A cache line of AITER's holds eight rows.
-        each, groups = 2 if gemm.format.slow else 4, 2 * problem.parts if gemm.format.shuffled else 1
+
+        each = _rows_for_a_lane(problem)
+        groups = _least_groups(problem)
+        # How many lanes may share a row, with at most a tenth of them idle.
         widths = [1 << n for n in range(9) if pieces >= 0.9 * math.ceil(pieces / (1 << n)) * (1 << n)]
+        widths = [width for width in widths if width * groups <= MOST_LANES]
         across = max(width for width in widths if width <= profile.wave)
         for wider in widths[widths.index(across) + 1 :]:
             # Split the depth between waves, while there are too few to hide the memory's latency.
-            waves = slots * gemm.outputs / each * across / profile.wave
-            if waves < 8 * profile.compute_units and wider * groups <= 256:
+            waves = _busy_slots(problem) * gemm.outputs / each * across / profile.wave
+            if waves < 8 * profile.compute_units:
                 across = wider
         groups = max(groups, profile.wave // across)
         warps = groups * across // profile.wave
         return Tile(self.name, 1, each * groups, across * piece, warps, 1, non_temporal=profile.is_amd)
+
+    def shared_tile(self, tile: Tile, routed: Problem, shared: Problem) -> Tile | None:
+        """The same lanes and rows, with pieces of its own size. Every token reads it, so it stays in cache."""
+        across = tile.BLOCK_K // routed.gemm.format.piece
+        return replace(tile, BLOCK_K=across * shared.gemm.format.piece, non_temporal=False)
 
     def why_unsound(self, tile: Tile, problem: Problem) -> str | None:
         lanes, across = tile.num_warps * problem.profile.wave, tile.BLOCK_K // problem.gemm.format.piece
@@ -86,5 +123,12 @@ class Vector(Form):
         from ..kernels.vector import vector_down, vector_up
 
         gemm = call.gemm
-        kernel, rows = (vector_up, call.slot_count) if gemm.problem.first else (vector_down, call.tokens)
-        yield call.launch(kernel, (gemm.column_tiles, rows), source, target, steps=gemm.steps)
+        arguments = dict(call.shared_arguments(), steps=gemm.steps, shared_steps=0)
+        turns = gemm.problem.shape.top_k
+        if call.shared is not None:
+            arguments["shared_steps"] = call.shared.gemm.steps
+            turns += math.ceil(call.shared.gemm.column_tiles / gemm.column_tiles)
+        if gemm.problem.first:
+            yield call.launch(vector_up, (gemm.column_tiles, call.tokens * turns), source, target, **arguments)
+        else:
+            yield call.launch(vector_down, (gemm.column_tiles, call.tokens), source, target, **arguments)

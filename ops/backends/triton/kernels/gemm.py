@@ -50,12 +50,18 @@ def _unpacked_tile(
     """The values stay in the order that unpacking gives, and the activations are read in that order."""
     ACROSS: tl.constexpr = stage.BLOCK_K // matrix.PIECE
     lane = tl.arange(0, stage.BLOCK_N * ACROSS)
-    piece = start // matrix.PIECE + lane % ACROSS
+    if matrix.DEPTH_MAJOR:  # here it is neighbouring rows whose loads join
+        row = tl.max_contiguous(lane % stage.BLOCK_N, 1)
+        piece = start // matrix.PIECE + lane // stage.BLOCK_N
+    else:
+        row = lane // ACROSS
+        piece = start // matrix.PIECE + lane % ACROSS
     if MASKED:
         piece = tl.minimum(piece, (matrix.COLUMNS - 1) // matrix.PIECE)
     # Or Triton gives a lane its neighbour's scales too, and exchanges every value through shared memory.
     piece = tl.max_contiguous(piece, 1)
-    runs, values = matrix.UNPACK(matrix, expert, weight_rows(stage, column_tile, lane // ACROSS), piece), ()
+    runs = matrix.UNPACK(matrix, expert, weight_rows(stage, column_tile, row), piece)
+    values = ()
     TRUNCATES: tl.constexpr = tl.bfloat16 == DTYPE and len(runs[0]) > 1
     FACTOR: tl.constexpr = BEFORE_TRUNCATING if TRUNCATES else 1.0
     for index in tl.static_range(len(runs)):
@@ -67,7 +73,10 @@ def _unpacked_tile(
                 values += (run[0][at] * (run[1] * FACTOR),)
             else:
                 values += (run[0][at],)
-    tile = tl.reshape(together(values), (stage.BLOCK_N, stage.BLOCK_K))
+    tile = together(values)
+    if matrix.DEPTH_MAJOR:
+        tile = tl.permute(tl.reshape(tile, (ACROSS, stage.BLOCK_N, matrix.PIECE)), (1, 0, 2))
+    tile = tl.reshape(tile, (stage.BLOCK_N, stage.BLOCK_K))
     if TRUNCATES:
         return truncated(tile)
     else:
@@ -253,5 +262,7 @@ def gemm_tile(
             values += tl.where(split == 0, _bias(stage, expert, weight_row), 0.0)
         if stage.WEIGHTED:
             values *= share_of(slots, token, slot % slots.TOP_K)[:, None]
+        if stage.SCALE != 1.0:
+            values *= stage.SCALE
         row = row * stage.SPLIT_K + split
     store_rows(values, stage, row, live, column_tile)

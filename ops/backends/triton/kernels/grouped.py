@@ -1,4 +1,8 @@
-"""The two GEMMs over scheduled slots. Each has a function of its own, so that a profile tells them apart."""
+"""The two GEMMs over scheduled slots. Each has a function of its own, so that a profile tells them apart.
+
+Both also take the block's shared expert, as a stage and slots of its own, or as two empty tuples. Its
+programs come first in the grid, because they are often the longest.
+"""
 
 import triton
 import triton.language as tl
@@ -8,50 +12,89 @@ from .operands import Slots, Stage, place_of
 
 
 @triton.jit
-def _grouped(
+def _routed(
     stage: Stage,
     slots: Slots,
     order: tl.tensor,
     row_tiles: tl.tensor,
+    program: tl.tensor,
     CHIPLETS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
+    """Find a program's tile in the schedule, and multiply it."""
     SPLITS: tl.constexpr = 1 if stage.FIRST else stage.SPLIT_K
     ACROSS: tl.constexpr = (stage.target.COLUMNS + stage.OUTPUTS - 1) // stage.OUTPUTS * SPLITS
     count = tl.load(row_tiles)
     # The hardware deals programs to chiplets in turn. Undo that, so that neighbouring tiles share an L2.
-    share, turn = tl.cdiv(count * ACROSS, CHIPLETS), tl.program_id(0) // CHIPLETS
-    tile = tl.program_id(0) % CHIPLETS * share + turn
+    share = tl.cdiv(count * ACROSS, CHIPLETS)
+    turn = program // CHIPLETS
+    tile = program % CHIPLETS * share + turn
     if (turn < share) & (tile < count * ACROSS):
         first = tile // (GROUP_M * ACROSS) * GROUP_M
         height = tl.minimum(count - first, GROUP_M)
         tile %= GROUP_M * ACROSS
-        entry, across = row_tiles + 3 * (1 + first + tile % height), tile // height
-        place, end = tl.load(entry + 1) + tl.arange(0, stage.BLOCK_M), tl.load(entry + 2)
+        entry = row_tiles + 3 * (1 + first + tile % height)
+        across = tile // height
+        place = tl.load(entry + 1) + tl.arange(0, stage.BLOCK_M)
+        end = tl.load(entry + 2)
         slot = tl.load(order + tl.minimum(place, end - 1))  # spare rows repeat the last, so need no mask
         expert = place_of(slots, tl.load(entry))
         gemm_tile(stage, slots, expert, slot, place < end, across // SPLITS, across % SPLITS)
 
 
 @triton.jit
+def _grouped(
+    stage: Stage,
+    slots: Slots,
+    order: tl.tensor,
+    row_tiles: tl.tensor,
+    shared: Stage,
+    shared_slots: Slots,
+    tokens: int,
+    CHIPLETS: tl.constexpr,
+    GROUP_M: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    if len(shared) == 0:
+        _routed(stage, slots, order, row_tiles, program, CHIPLETS, GROUP_M)
+    else:
+        ACROSS: tl.constexpr = (shared.target.COLUMNS + shared.OUTPUTS - 1) // shared.OUTPUTS
+        shared_tiles = tl.cdiv(tokens, shared.BLOCK_M) * ACROSS
+        first_routed = tl.cdiv(shared_tiles, CHIPLETS) * CHIPLETS
+        if program >= first_routed:
+            _routed(stage, slots, order, row_tiles, program - first_routed, CHIPLETS, GROUP_M)
+        elif program < shared_tiles:
+            token = program // ACROSS * shared.BLOCK_M + tl.arange(0, shared.BLOCK_M)
+            zero = tl.zeros((), tl.int32)  # the one expert, and the one part of its depth
+            real = tl.minimum(token, tokens - 1)
+            gemm_tile(shared, shared_slots, zero, real, token < tokens, program % ACROSS, zero)
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def grouped_up(
     stage: Stage,
     slots: Slots,
     order: tl.tensor,
     row_tiles: tl.tensor,
+    shared: Stage,
+    shared_slots: Slots,
+    tokens: int,
     CHIPLETS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
-    _grouped(stage, slots, order, row_tiles, CHIPLETS, GROUP_M)
+    _grouped(stage, slots, order, row_tiles, shared, shared_slots, tokens, CHIPLETS, GROUP_M)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def grouped_down(
     stage: Stage,
     slots: Slots,
     order: tl.tensor,
     row_tiles: tl.tensor,
+    shared: Stage,
+    shared_slots: Slots,
+    tokens: int,
     CHIPLETS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
-    _grouped(stage, slots, order, row_tiles, CHIPLETS, GROUP_M)
+    _grouped(stage, slots, order, row_tiles, shared, shared_slots, tokens, CHIPLETS, GROUP_M)

@@ -12,7 +12,7 @@ from .numerics import clamp
 
 
 class Slots(NamedTuple):
-    ids: Any  # [tokens, k]
+    ids: Any  # [tokens, k]; None for a shared expert, which is every token's one choice
     id_strides: tuple[int, ...]
     weights: Any  # [tokens, k]
     weight_strides: tuple[int, ...]
@@ -57,6 +57,7 @@ class Stage(NamedTuple):
     SPLIT_K: tl.constexpr
     LANES: tl.constexpr
     NO_PINGPONG: tl.constexpr
+    SCALE: tl.constexpr = tl.constexpr(1.0)  # multiplies the second GEMM's result
 
 
 @triton.jit
@@ -83,7 +84,11 @@ def place_of(slots: Slots, expert: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def table_row(slots: Slots, token: tl.tensor, choice: tl.tensor) -> tl.tensor:
-    return place_of(slots, local_expert(slots, token, choice, token + 1))
+    """Return where a slot's expert lies in the tables, or -1 if it is idle."""
+    if slots.ids is None:
+        return tl.where(choice == 0, 0, -1)
+    else:
+        return place_of(slots, local_expert(slots, token, choice, token + 1))
 
 
 @triton.jit

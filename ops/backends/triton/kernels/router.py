@@ -103,11 +103,15 @@ def choose(
     weights: tl.tensor,
     ids: tl.tensor,
     tokens: int,
+    block: tl.tensor,
     BLOCK_TOKENS: tl.constexpr,
 ) -> tl.tensor:
-    """Stores the weights and ids, and returns the ids, with -1 past the batch's end and a token's slots."""
+    """Route one block of tokens, and store their weights and ids.
+
+    Returns the ids, with -1 past the batch's end and past a token's slots.
+    """
     LANES: tl.constexpr = rule.BLOCK_GROUPS * rule.BLOCK_SIZE
-    token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
+    token = (block.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     lane = tl.arange(0, LANES)[None, :]
     real = (lane // rule.BLOCK_SIZE < rule.GROUPS) & (lane % rule.BLOCK_SIZE < rule.GROUP_SIZE)
     expert = lane // rule.BLOCK_SIZE * rule.GROUP_SIZE + lane % rule.BLOCK_SIZE
@@ -162,4 +166,4 @@ def router(
     tokens: int,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    choose(logits, rule, padding, padding_stride, weights, ids, tokens, BLOCK_TOKENS)
+    choose(logits, rule, padding, padding_stride, weights, ids, tokens, tl.program_id(0), BLOCK_TOKENS)

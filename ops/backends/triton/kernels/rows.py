@@ -11,20 +11,26 @@ from .operands import Rows, Slots, local_expert, to_fp8
 def sum_slots(
     partial: Rows,
     out: Rows,
+    shared: tl.tensor,
     slots: Slots,
     tokens: int,
     SPLIT_K: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Add up each token's live slots. `shared` is the shared expert's contiguous result, or None."""
     token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     part = tl.arange(0, slots.CHOICES * SPLIT_K)[None, :]
     live, inside = local_expert(slots, token, part // SPLIT_K, tokens) >= 0, column < out.COLUMNS
     rows = partial.data + (token * (slots.TOP_K * SPLIT_K) + part) * partial.strides[0]
     values = tl.load(rows[:, :, None] + column[None, None, :], live[:, :, None] & inside[None, None, :], 0.0)
-    total = narrow(tl.sum(values.to(tl.float32), 1), out.data.dtype.element_ty)
-    tl.store(out.data + token * out.strides[0] + column[None, :], total, (token < tokens) & inside[None, :])
+    total = tl.sum(values.to(tl.float32), 1)
+    real = (token < tokens) & inside[None, :]
+    if shared is not None:
+        total += tl.load(shared + token * out.COLUMNS + column[None, :], real, 0.0).to(tl.float32)
+    at = out.data + token * out.strides[0] + column[None, :]
+    tl.store(at, narrow(total, out.data.dtype.element_ty), real)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -27,8 +27,8 @@ class Schedule(NamedTuple):
 
 
 @triton.jit
-def _block_of_experts(slots: Slots, tokens: int, BLOCK: tl.constexpr) -> tl.tensor:
-    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+def _block_of_experts(slots: Slots, tokens: int, block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    slot = block * BLOCK + tl.arange(0, BLOCK)
     return local_expert(slots, slot // slots.TOP_K, slot % slots.TOP_K, tokens)
 
 
@@ -41,7 +41,7 @@ def _histogram(experts: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
 def count_slots(
     slots: Slots, tokens: int, counts: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    own = _histogram(_block_of_experts(slots, tokens, BLOCK), BINS)
+    own = _histogram(_block_of_experts(slots, tokens, tl.program_id(0), BLOCK), BINS)
     tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), own)
 
 
@@ -91,7 +91,7 @@ def _place(
     for index in tl.static_range(2):
         listed, height = into.down_tiles if index else into.up_tiles, into.heights[index]
         tiles = tl.cdiv(totals, height)
-        tl.store(listed, tl.sum(tiles), tl.program_id(0) == 0)
+        tl.store(listed, tl.sum(tiles), base == 0)
         entry = listed + 3 * (1 + tl.gather(_before(tiles), expert, 0) + rank // height)
         opens = live & (rank % height == 0)
         tl.store(entry, expert, opens)
@@ -99,12 +99,26 @@ def _place(
         tl.store(entry + 2, end, opens)
 
 
+@triton.jit
+def schedule_block(
+    slots: Slots,
+    tokens: int,
+    into: Schedule,
+    counts: tl.tensor,
+    block: tl.tensor,
+    BINS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sort one block of slots into the schedule. `counts` is None if it is the only block."""
+    experts = _block_of_experts(slots, tokens, block, BLOCK)
+    _place(experts, tl.arange(0, BLOCK), block * BLOCK, into, counts, BINS)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def schedule(
     slots: Slots, tokens: int, into: Schedule, counts: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    experts = _block_of_experts(slots, tokens, BLOCK)
-    _place(experts, tl.arange(0, BLOCK), tl.program_id(0) * BLOCK, into, counts, BINS)
+    schedule_block(slots, tokens, into, counts, tl.program_id(0), BINS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["tokens", "padding_stride"], do_not_specialize_on_alignment=["padding"])
@@ -123,7 +137,8 @@ def route_and_schedule(
 ) -> None:
     """One program, for a small batch."""
     BLOCK: tl.constexpr = BLOCK_TOKENS * rule.CHOICES
-    chosen = choose(logits, rule, padding, padding_stride, weights, ids, tokens, BLOCK_TOKENS)
+    first = tl.zeros((), tl.int32)
+    chosen = choose(logits, rule, padding, padding_stride, weights, ids, tokens, first, BLOCK_TOKENS)
     lane = tl.arange(0, BLOCK)
     slot = lane // rule.CHOICES * slots.TOP_K + lane % rule.CHOICES
-    _place(to_local(slots, tl.reshape(chosen, (BLOCK,))), slot, 0, into, None, BINS)
+    _place(to_local(slots, tl.reshape(chosen, (BLOCK,))), slot, first, into, None, BINS)

@@ -2,6 +2,8 @@
 
 A program has a group of lanes for every few weight rows. A group's lanes take neighbouring pieces of the
 row, so their loads join, and in the second GEMM they run on through all of the token's experts.
+
+Both kernels also take the block's shared expert, as a stage and slots of its own, or as two empty tuples.
 """
 
 import triton
@@ -10,16 +12,18 @@ import triton.language as tl
 from ....formats.device import Matrix, apart, first_column, together
 from .gemm import finish_first, matrix_scale, store_rows, weight_rows
 from .operands import Rows, Slots, Stage, share_of, table_row
+from .packed_dots import as_pairs, dot_of_pairs, sum_of_pairs
 
 
 @triton.jit
 def _inputs(source: Rows, matrix: Matrix, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    """The activations that a piece's codes multiply, in the codes' order."""
+    """Load the activations that a piece's codes multiply, in the codes' order."""
     WIDE: tl.constexpr = min(matrix.RUN, 128 // source.data.dtype.element_ty.primitive_bitwidth)
+    within = tl.arange(0, WIDE)[None, :]
     values = ()
     for run in tl.static_range(matrix.PIECE // matrix.RUN):
         for first in tl.static_range(0, matrix.RUN, WIDE):
-            start, within = first_column(matrix, piece, run) + first, tl.arange(0, WIDE)[None, :]
+            start = first_column(matrix, piece, run) + first
             at = source.data + row * source.strides[0] + start.to(tl.int64) * source.strides[1]
             at = at[:, None] + within.to(tl.int64) * source.strides[1]
             if matrix.COLUMNS % matrix.PIECE == 0:
@@ -30,27 +34,50 @@ def _inputs(source: Rows, matrix: Matrix, row: tl.tensor, piece: tl.tensor) -> t
 
 
 @triton.jit
-def _dot(runs: tl.tuple, inputs: tl.tuple, RUN: tl.constexpr, PAIRED: tl.constexpr) -> tl.tensor:
+def _dot_of_values(codes: tl.tuple, inputs: tl.tuple, PAIRED: tl.constexpr) -> tl.tensor:
+    RUN: tl.constexpr = len(codes)
     PARTS: tl.constexpr = 2 if PAIRED else 1  # of a run, which take turns
-    for index in tl.static_range(len(runs)):
-        run = runs[index]
-        product, plain = run[0][0] * inputs[index * RUN], inputs[index * RUN]
-        for at in tl.static_range(1, RUN):
-            product = tl.fma(
-                run[0][at // PARTS + at % PARTS * RUN // PARTS],
-                inputs[index * RUN + at // PARTS + at % PARTS * RUN // PARTS],
-                product,
-            )
-            if len(run) > 2:
-                plain += inputs[index * RUN + at]  # the compiler shares this sum between the rows
-        if len(run) > 1:
-            product *= run[1]
-        if len(run) > 2:
-            product = tl.fma(plain, run[2], product)
-        if index == 0:
-            total = product
+    product = codes[0] * inputs[0]
+    for at in tl.static_range(1, RUN):
+        product = tl.fma(
+            codes[at // PARTS + at % PARTS * RUN // PARTS],
+            inputs[at // PARTS + at % PARTS * RUN // PARTS],
+            product,
+        )
+    return product
+
+
+@triton.jit
+def _sum_of_values(inputs: tl.tuple) -> tl.tensor:
+    total = inputs[0]
+    for at in tl.static_range(1, len(inputs)):
+        total += inputs[at]
+    return total
+
+
+@triton.jit
+def _run_product(matrix: Matrix, run: tl.tuple, inputs: tl.tuple) -> tl.tensor:
+    """Multiply one run by its activations. The compiler shares their plain sum between the rows."""
+    if matrix.PAIR_GAP > 0:
+        product = dot_of_pairs(run[0], inputs)
+    else:
+        product = _dot_of_values(run[0], inputs, matrix.PAIRED)
+    if len(run) > 1:
+        product *= run[1]
+    if len(run) > 2:
+        if matrix.PAIR_GAP > 0:
+            product = tl.fma(sum_of_pairs(matrix, inputs), run[2], product)
         else:
-            total += product
+            product = tl.fma(_sum_of_values(inputs), run[2], product)
+    return product
+
+
+@triton.jit
+def _piece_product(matrix: Matrix, runs: tl.tuple, inputs: tl.tuple) -> tl.tensor:
+    EACH: tl.constexpr = len(inputs) // len(runs)
+    total = _run_product(matrix, runs[0], inputs[:EACH])
+    for index in tl.static_range(1, len(runs)):
+        total += _run_product(matrix, runs[index], inputs[index * EACH : (index + 1) * EACH])
     return total
 
 
@@ -65,10 +92,15 @@ def _step(
     share: tl.tensor,
     live: tl.tensor,
 ) -> tl.tuple:
-    inputs, sums = _inputs(stage.source, stage.matrix, source_row, piece), ()
+    """Add one piece of each of a lane's rows to its totals."""
+    inputs = _inputs(stage.source, stage.matrix, source_row, piece)
+    if stage.matrix.PAIR_GAP > 0:
+        inputs, unscale = as_pairs(stage.matrix, inputs)
+        share *= unscale
+    sums = ()
     for index in tl.static_range(len(rows)):
         runs = stage.matrix.UNPACK(stage.matrix, expert, rows[index], piece)
-        product = _dot(runs, inputs, stage.matrix.RUN, stage.matrix.PAIRED)
+        product = _piece_product(stage.matrix, runs, inputs)
         if stage.matrix.scale is not None and (stage.matrix.SCALE_COLUMNS > 0 or not stage.FIRST):
             product *= matrix_scale(stage.matrix, expert, rows[index], piece * stage.matrix.PIECE)
         sums += (tl.where(live, tl.fma(product, share, totals[index]), totals[index]),)
@@ -76,52 +108,88 @@ def _step(
 
 
 @triton.jit
-def _start(stage: Stage) -> tl.tuple:
-    """Each lane's place among its group's pieces, its weight rows, and a zero for each."""
+def _start(stage: Stage, column_tile: tl.tensor) -> tl.tuple:
+    """Return each lane's place among its group's pieces, its weight rows, and a zero for each row."""
     ACROSS: tl.constexpr = stage.BLOCK_K // stage.matrix.PIECE
-    EACH: tl.constexpr = stage.BLOCK_N * ACROSS // stage.LANES
-    lane, rows, totals = tl.arange(0, stage.LANES), (), ()
+    GROUPS: tl.constexpr = stage.LANES // ACROSS
+    EACH: tl.constexpr = stage.BLOCK_N // GROUPS
+    lane = tl.arange(0, stage.LANES)
+    if stage.matrix.DEPTH_MAJOR:  # here it is neighbouring rows whose loads join
+        group = lane % GROUPS
+        place = lane // GROUPS
+    else:
+        group = lane // ACROSS
+        place = lane % ACROSS
+    rows = ()
+    totals = ()
     for index in tl.static_range(EACH):
-        rows += (weight_rows(stage, tl.program_id(0), lane // ACROSS * EACH + index),)
+        rows += (weight_rows(stage, column_tile, group * EACH + index),)
         totals += (tl.zeros((stage.LANES,), tl.float32),)
-    return lane % ACROSS, rows, totals
+    return place, rows, totals
 
 
 @triton.jit
 def _summed(stage: Stage, totals: tl.tuple) -> tl.tensor:
+    """Add up each group's lanes, to give [1, BLOCK_N]."""
     GROUPS: tl.constexpr = stage.BLOCK_N // len(totals)
     sums = ()
     for index in tl.static_range(len(totals)):
-        sums += (tl.sum(tl.reshape(totals[index], (GROUPS, stage.LANES // GROUPS)), 1),)
+        if stage.matrix.DEPTH_MAJOR:
+            sums += (tl.sum(tl.reshape(totals[index], (stage.LANES // GROUPS, GROUPS)), 0),)
+        else:
+            sums += (tl.sum(tl.reshape(totals[index], (GROUPS, stage.LANES // GROUPS)), 1),)
     return tl.reshape(together(sums), (1, stage.BLOCK_N)) * stage.matrix.GAIN
 
 
-# With `steps` unknown, the compiler keeps one copy of the loop's body, and few registers.
-@triton.jit(do_not_specialize=["steps"])
-def vector_up(stage: Stage, slots: Slots, steps: int) -> None:
-    """The grid is (column tiles, slots)."""
-    slot = tl.program_id(1)
+@triton.jit
+def _up(
+    stage: Stage, slots: Slots, token: tl.tensor, choice: tl.tensor, column_tile: tl.tensor, steps: int
+) -> None:
+    """Compute and store one column tile of one slot's activations."""
     PIECES: tl.constexpr = (stage.matrix.COLUMNS + stage.matrix.PIECE - 1) // stage.matrix.PIECE
     ACROSS: tl.constexpr = stage.BLOCK_K // stage.matrix.PIECE
-    token = (slot // slots.TOP_K).to(tl.int64)
-    expert = table_row(slots, token, slot % slots.TOP_K).to(tl.int64)
+    expert = table_row(slots, token, choice).to(tl.int64)
     if expert >= 0:
-        place, rows, totals = _start(stage)
+        place, rows, totals = _start(stage, column_tile)
         for step in range(steps):
             piece = place + step * ACROSS
             if PIECES % ACROSS == 0:
                 totals = _step(stage, totals, rows, expert, token, piece, 1.0, True)
             else:
-                totals = _step(
-                    stage, totals, rows, expert, token, tl.minimum(piece, PIECES - 1), 1.0, piece < PIECES
-                )
+                inside = tl.minimum(piece, PIECES - 1)
+                totals = _step(stage, totals, rows, expert, token, inside, 1.0, piece < PIECES)
         values = _summed(stage, totals)
-        row = weight_rows(stage, tl.program_id(0), tl.arange(0, stage.BLOCK_N))
+        row = weight_rows(stage, column_tile, tl.arange(0, stage.BLOCK_N))
         if stage.matrix.scale is not None and stage.matrix.SCALE_COLUMNS == 0:
             values *= matrix_scale(stage.matrix, expert, row, 0)[None, :]
-        own = slot.to(tl.int64) + tl.zeros((1,), tl.int64)
-        values = finish_first(stage, slots, values, expert, own, row)
-        store_rows(values, stage, own, own >= 0, tl.program_id(0))
+        slot = token * slots.TOP_K + choice + tl.zeros((1,), tl.int64)
+        values = finish_first(stage, slots, values, expert, slot, row)
+        store_rows(values, stage, slot, slot >= 0, column_tile)
+
+
+# With `steps` unknown, the compiler keeps one copy of the loop's body, and few registers.
+@triton.jit(do_not_specialize=["steps", "shared_steps"])
+def vector_up(
+    stage: Stage, slots: Slots, steps: int, shared: Stage, shared_slots: Slots, shared_steps: int
+) -> None:
+    """Run the first GEMM. The grid is (column tiles, tokens * turns).
+
+    A token has a turn for each slot. Before those it has as many as cover the shared expert's column tiles.
+    """
+    if len(shared) == 0:
+        token = (tl.program_id(1) // slots.TOP_K).to(tl.int64)
+        _up(stage, slots, token, tl.program_id(1) % slots.TOP_K, tl.program_id(0), steps)
+    else:
+        TILES: tl.constexpr = (stage.target.COLUMNS + stage.OUTPUTS - 1) // stage.OUTPUTS
+        SHARED_TILES: tl.constexpr = (shared.target.COLUMNS + shared.OUTPUTS - 1) // shared.OUTPUTS
+        SHARED_TURNS: tl.constexpr = (SHARED_TILES + TILES - 1) // TILES
+        token = (tl.program_id(1) // (SHARED_TURNS + slots.TOP_K)).to(tl.int64)
+        turn = tl.program_id(1) % (SHARED_TURNS + slots.TOP_K)
+        shared_tile = turn * TILES + tl.program_id(0)
+        if turn >= SHARED_TURNS:
+            _up(stage, slots, token, turn - SHARED_TURNS, tl.program_id(0), steps)
+        elif shared_tile < SHARED_TILES:
+            _up(shared, shared_slots, token, 0, shared_tile, shared_steps)
 
 
 @triton.jit
@@ -132,26 +200,28 @@ def _weight(stage: Stage, slots: Slots, token: tl.tensor, choice: tl.tensor) -> 
         return 1.0
 
 
-@triton.jit(do_not_specialize=["steps"])
-def vector_down(stage: Stage, slots: Slots, steps: int) -> None:
-    """The grid is (column tiles, tokens)."""
-    token = tl.program_id(1).to(tl.int64)
+@triton.jit
+def _down(stage: Stage, slots: Slots, token: tl.tensor, steps: int) -> tl.tensor:
+    """Return this program's columns of the weighted sum over one token's slots, as [1, BLOCK_N]."""
     PIECES: tl.constexpr = (stage.matrix.COLUMNS + stage.matrix.PIECE - 1) // stage.matrix.PIECE
     ACROSS: tl.constexpr = stage.BLOCK_K // stage.matrix.PIECE
-    place, rows, totals = _start(stage)
+    place, rows, totals = _start(stage, tl.program_id(0))
     for step in range(steps):
         if PIECES % ACROSS == 0:
             choice = step // (PIECES // ACROSS)
             expert = table_row(slots, token, choice).to(tl.int64)
             if expert >= 0:
-                piece, share = place + step * ACROSS - choice * PIECES, _weight(stage, slots, token, choice)
+                piece = place + step * ACROSS - choice * PIECES
+                share = _weight(stage, slots, token, choice)
                 totals = _step(stage, totals, rows, expert, token * slots.TOP_K + choice, piece, share, True)
         else:
             # A step spans experts. An idle lane reads the table's first piece, and drops its product.
             item = place + step * ACROSS
             expert = table_row(slots, token, item // PIECES)
-            live, choice = expert >= 0, tl.minimum(item // PIECES, slots.TOP_K - 1)
-            expert, piece = tl.maximum(expert, 0).to(tl.int64), tl.where(live, item % PIECES, 0)
+            live = expert >= 0
+            choice = tl.minimum(item // PIECES, slots.TOP_K - 1)
+            expert = tl.maximum(expert, 0).to(tl.int64)
+            piece = tl.where(live, item % PIECES, 0)
             share = _weight(stage, slots, token, choice)
             totals = _step(stage, totals, rows, expert, token * slots.TOP_K + choice, piece, share, live)
     values = _summed(stage, totals)
@@ -163,5 +233,17 @@ def vector_down(stage: Stage, slots: Slots, steps: int) -> None:
             if owner >= 0:
                 bias = tl.load(stage.bias + owner * stage.bias_strides[0] + row * stage.bias_strides[1])
                 values += bias.to(tl.float32)[None, :] * _weight(stage, slots, token, each)
-    own = token + tl.zeros((1,), tl.int64)
-    store_rows(values, stage, own, own >= 0, tl.program_id(0))
+    return values * stage.SCALE
+
+
+@triton.jit(do_not_specialize=["steps", "shared_steps"])
+def vector_down(
+    stage: Stage, slots: Slots, steps: int, shared: Stage, shared_slots: Slots, shared_steps: int
+) -> None:
+    """Run the second GEMM, and sum each token's experts. The grid is (column tiles, tokens)."""
+    token = tl.program_id(1).to(tl.int64)
+    values = _down(stage, slots, token, steps)
+    if len(shared) > 0:
+        values += _down(shared, shared_slots, token, shared_steps)
+    row = token + tl.zeros((1,), tl.int64)
+    store_rows(values, stage, row, row >= 0, tl.program_id(0))
