@@ -1,87 +1,65 @@
-"""What only a GPU can show. A check raises AssertionError, and takes sizes so that a CPU can rehearse it."""
+"""Checks of real binaries. Each raises AssertionError, and takes sizes so that a CPU can rehearse it."""
 
 import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin import settings
+from vllm_moe_plugin.ops import run_experts
+from vllm_moe_plugin.ops.backends.base import KernelConfig
 from vllm_moe_plugin.ops.backends.plan import Plan
-from vllm_moe_plugin.ops.backends.prepared import Prepared
-from vllm_moe_plugin.ops.backends.routers import BoundRouter
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launch, tuning
-from vllm_moe_plugin.ops.backends.triton.cards import profile_of
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
 from vllm_moe_plugin.ops.checks import DTYPES
-from vllm_moe_plugin.ops.measure import tune
-from vllm_moe_plugin.ops.measure.bench import Workload
-from vllm_moe_plugin.ops.measure.compare import (
-    ROUTING_TOLERANCE,
-    routing_error,
-    row_error,
-    spread_rows,
-    tolerance,
-)
+from vllm_moe_plugin.ops.measure.compare import row_error, row_errors, spread_rows, tolerance
 from vllm_moe_plugin.ops.measure.offload import on_host
-from vllm_moe_plugin.ops.measure.samples import Sampler
 from vllm_moe_plugin.ops.measure.timing import capture
-from vllm_moe_plugin.ops.offload import Pool
-from vllm_moe_plugin.ops.spec import Shape, Work
-
-Batch = tuple[torch.Tensor, torch.Tensor]  # x and logits
-
-
-class Layer:
-    def __init__(self, shape: Shape, routing: Routing, device: torch.device) -> None:
-        self.shape, self.routing, self.device, self.sampler = shape, routing, device, Sampler(device)
-        self.experts: Experts = self.sampler.experts(shape)
-        self.bias = self.sampler.normal(shape.experts) / 10 if routing.scoring == "sigmoid" else None
-        work = Work.of(self.experts, shape.top_k, DTYPES[shape.dtype])
-        self.prepared = Prepared(self.experts, Plan.of(TritonBackend(), work, profile_of(device)))
-        self.router = BoundRouter(TritonBackend(), routing)
-
-    def batch(self, tokens: int) -> Batch:
-        x = self.sampler.normal(tokens, self.shape.hidden, dtype=DTYPES[self.shape.dtype])
-        return x, self.sampler.logits(tokens, self.shape.experts, skewed=True)
-
-    def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return route(logits, self.routing, self.bias, "triton")
-
-    def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        """As the fast path runs it, with the default tiles."""
-        return self.router.joined_with(self.prepared, x, logits, self.bias)[0]
-
-    def limit(self, tokens: int) -> float:
-        in_fp8 = default_tiles(self.shape, tokens, profile_of(self.device)).fp8_activations
-        return tolerance(DTYPES[self.shape.dtype], in_fp8)
-
-    def verify(
-        self, out: torch.Tensor, x: torch.Tensor, logits: torch.Tensor, rows: int = 256, limit: float = 0
-    ) -> None:
-        tokens = len(x)
-        out, x, logits = (spread_rows(each, rows) for each in (out, x, logits))
-        weights, ids = self.choose(logits)
-        error = routing_error(weights, ids, logits, self.routing, self.bias)
-        assert error <= ROUTING_TOLERANCE, f"router error {error:.3g} at {tokens} tokens"
-        error = row_error(out, run_experts(x, self.experts, weights, ids, "reference"))
-        assert error <= (limit or self.limit(tokens)), f"experts error {error:.3g} at {tokens} tokens"
+from vllm_moe_plugin.ops.offload import Pool, handover, protocol
+from vllm_moe_plugin.ops.spec import Work
+from vllm_moe_plugin.plan.record import LayerRecord
+from vllm_moe_plugin.runners import Platform
+from vllm_moe_plugin.tools.bench.harness import Harness
+from vllm_moe_plugin.tools.tune import search
 
 
-def matches_reference(layer: Layer, token_counts: Sequence[int]) -> None:
-    for batch in map(layer.batch, token_counts):
-        layer.verify(layer(*batch), *batch)
+class Check(NamedTuple):
+    """A check, and the block to run it on."""
+
+    name: str
+    record: LayerRecord
+    run: Callable[[Harness], None]
+
+    def outcome(self, platform: Platform) -> str:
+        """Return "ok", or the traceback."""
+        try:
+            with torch.no_grad():
+                self.run(Harness(self.record, platform, "triton"))
+        except Exception:
+            return traceback.format_exc()
+        return "ok"
+
+
+def _default(harness: Harness, tokens: int) -> KernelConfig:
+    return harness.plan.at(tokens).kernels[0]
+
+
+def _assert_near(actual: torch.Tensor, expected: torch.Tensor, limit: float) -> None:
+    error = row_error(actual, expected)
+    assert error <= limit, f"error {error:.3g} at {len(actual)} rows, and the limit is {limit:g}"
 
 
 @contextlib.contextmanager
 def poisoned_scratch() -> Iterator[None]:
-    """Otherwise a kernel that reads too early may find the right answer, left by the call before."""
+    """Fill new memory with NaN. Or a kernel that reads too early may find the last call's answer."""
     empty = torch.Tensor.new_empty
 
     def poisoned(*args: Any, **options: Any) -> torch.Tensor:
@@ -94,143 +72,211 @@ def poisoned_scratch() -> Iterator[None]:
         yield
 
 
-def repeats_bit_for_bit(layer: Layer, token_counts: Sequence[int], runs: int = 20) -> None:
+def matches_reference(harness: Harness, token_counts: Sequence[int]) -> None:
     for tokens in token_counts:
-        batches = layer.batch(tokens), layer.batch(tokens)
         with poisoned_scratch():
-            firsts = [layer(*batch) for batch in batches]
-            for batch, first in list(zip(batches, firsts, strict=True)) * (runs - 1):
-                assert torch.equal(layer(*batch), first), f"at {tokens} tokens"
-        error = row_error(layer(*(each[:1] for each in batches[0])), firsts[0][:1])
-        assert error <= layer.limit(tokens), f"a token alone is {error:.3g} from itself among {tokens}"
+            fault = harness.check(tokens).fault
+        assert not fault, fault
 
 
-def every_candidate_is_right(layer: Layer, token_counts: Sequence[int]) -> None:
-    """All that the guard may choose between, not only the default."""
-    card, work = profile_of(layer.device), layer.prepared.plan.work
-    for x, logits in map(layer.batch, token_counts):
-        for kernel in TritonBackend().candidates(work, card, len(x)):
+def every_candidate_is_right(harness: Harness, token_counts: Sequence[int]) -> None:
+    """Check all that the race may choose between, not only the default."""
+    for tokens in token_counts:
+        for kernel in harness.plan.at(tokens).kernels:
             with poisoned_scratch():
-                out = TritonBackend().prepare(layer.experts, work, card, kernel)(x, *layer.choose(logits))
-            layer.verify(out, x, logits, limit=tolerance(x.dtype, bool(kernel.activation_quant)))
+                fault = harness.check(tokens, kernel).fault
+            assert not fault, f"{kernel}, {kernel.tiles}: {fault}"
 
 
-def replays_with_new_routes(layer: Layer, tokens: int, replays: int = 512) -> None:
+def repeats_bit_for_bit(harness: Harness, token_counts: Sequence[int], runs: int = 20) -> None:
+    """Two batches take turns, so that what one leaves behind would show in the other."""
+    for tokens in token_counts:
+        trial = harness.trial(_default(harness, tokens))
+        batches = [trial.batch(tokens), trial.batch(tokens)]
+        with poisoned_scratch():
+            firsts = [trial.run(batch).out for batch in batches]
+            for batch, first in list(zip(batches, firsts, strict=True)) * (runs - 1):
+                assert torch.equal(trial.run(batch).out, first), f"at {tokens} tokens"
+
+
+def replays_with_new_routes(harness: Harness, tokens: int, replays: int = 512) -> None:
     """Capture itself fails on a host read-back. Every replay must equal the same call made eagerly."""
-    x, logits = layer.batch(tokens)
-    out = torch.empty_like(x)
-    replay = capture([lambda: out.copy_(layer(x, logits))], layer.device)
+    trial = harness.trial(_default(harness, tokens))
+    batch = trial.batch(tokens)
+    out = torch.empty_like(batch.x)
+    replay = capture([lambda: out.copy_(trial.run(batch).out)], harness.platform.device)
     for turn in range(replays):
-        for held, new in zip((x, logits), layer.batch(tokens), strict=True):
-            held.copy_(new)
+        new = trial.batch(tokens)
+        batch.x.copy_(new.x)
+        batch.logits.copy_(new.logits)
         replay()
-        assert torch.equal(out, layer(x, logits)), f"replay {turn} differs from the eager call"
-    layer.verify(out, x, logits)
+        assert torch.equal(out, trial.run(batch).out), f"replay {turn} differs from the eager call"
+    fault = trial.check(batch).fault
+    assert not fault, fault
 
 
-def stays_inside_its_output(layer: Layer, token_counts: Sequence[int]) -> None:
-    """With default tiles, on ordinary routes and with every token on the same experts."""
-    card = profile_of(layer.device)
+def stays_inside_its_output(harness: Harness, token_counts: Sequence[int]) -> None:
+    """Run the default tiles on ordinary routes, and with every token on the same experts."""
+    layer = harness.layer
+    card = harness.platform.profile
     for tokens, crowded in itertools.product(token_counts, (False, True)):
-        x, logits = layer.batch(tokens)
-        logits = logits[:1].expand_as(logits) if crowded else logits
-        fenced = x.new_full((tokens + 2, x.shape[1] + 128), 77)
-        out, tiles = fenced[1:-1, 64:-64], default_tiles(layer.shape, tokens, card)
-        bound = BoundExperts(layer.experts, layer.shape, card, tiles)
-        launch.run(bound.launches(x, *layer.choose(logits), out), layer.device)
-        layer.verify(out, x, logits, rows=2)
+        batch = layer.batches(tokens, skewed=True)[0]
+        if crowded:
+            batch.logits.copy_(batch.logits[:1].clone())
+        fenced = batch.x.new_full((tokens + 2, layer.shape.hidden + 128), 77)
+        out = fenced[1:-1, 64:-64]
+        tiles = default_tiles(layer.shape, tokens, card)
+        choice = layer.choose(batch, "triton")
+        BoundExperts(layer.experts, layer.shape, card, tiles)(batch.x, *choice, out)
+        x, weights, ids = (spread_rows(each, 2) for each in (batch.x, *choice))
+        expected = run_experts(x, layer.experts, weights, ids, "reference")
+        _assert_near(spread_rows(out, 2), expected, tolerance(x.dtype, tiles.fp8_activations))
         out.fill_(77)
         assert (fenced == 77).all(), f"wrote outside the output at {tokens} tokens"
 
 
-def reaches_the_last_expert(layer: Layer, token_counts: Sequence[int]) -> None:
-    for x, logits in map(layer.batch, token_counts):
-        logits[:, -1] = 30
-        layer.verify(layer(x, logits), x, logits)
+def reaches_the_last_expert(harness: Harness, token_counts: Sequence[int]) -> None:
+    """For a block with no gate, whose logits can be chosen."""
+    assert harness.layer.stored == harness.record.shape.experts, "the card is too small for this check"
+    for tokens in token_counts:
+        trial = harness.trial(_default(harness, tokens))
+        batch = trial.batch(tokens)
+        batch.logits[:, -1] = 30
+        fault = trial.check(batch).fault
+        assert not fault, fault
 
 
-def launches_few_kernels(layer: Layer, token_counts: Sequence[int]) -> None:
-    """Counted by the device's own profiler, so fills and copies show too."""
-    for batch in map(layer.batch, token_counts):
-        layer(*batch)
+def launches_few_kernels(harness: Harness, most_launches: dict[int, int]) -> None:
+    """Count a whole block's launches with the device's own profiler, so that fills and copies show too."""
+    for tokens, most in most_launches.items():
+        trial = harness.trial(_default(harness, tokens))
+        batch = trial.batch(tokens)
+        trial.run_whole_block(batch)
         with profile(activities=[ProfilerActivity.CUDA]) as run:
-            layer(*batch)
+            trial.run_whole_block(batch)
             torch.cuda.synchronize()
         names = [event.name for event in run.events() or () if event.device_type.name == "CUDA"]
-        tokens = len(batch[0])
-        assert 0 < len(names) <= (4 if tokens <= 16 else 5 if tokens <= 64 else 7), (
-            f"{tokens} tokens: {names}"
-        )
+        assert 0 < len(names) <= most, f"{tokens} tokens: {names}"
 
 
-def races_real_vllm(layer: Layer, token_counts: Sequence[int]) -> None:
-    """The start-up of a server, for one layer: vLLM's own layer is adopted, raced, and then called."""
-    from vllm.config import set_current_vllm_config
+def projects(harness: Harness, token_counts: Sequence[int]) -> None:
+    """Run one GEMM alone, as LoRA and GGUF's dense matrices do."""
+    table = harness.layer.experts.matrices[0]
+    dtype = DTYPES[harness.record.shape.dtype]
+    project = TritonBackend().prepare_projection(table, None, dtype, harness.platform.profile)
+    for tokens in token_counts:
+        x = harness.layer.batches(tokens)[0].x
+        rows = torch.arange(tokens, dtype=torch.int32, device=x.device)[:, None] % table.shape[0]
+        expected = table.decode(rows[:, 0].long(), torch.float32) @ x.float()[:, :, None]
+        _assert_near(project(x, rows), expected[:, :, 0], tolerance(dtype))
+
+
+def hands_misses_over(harness: Harness) -> None:
+    """Post a token's misses and answer for the CPU. Then post again, and let the wait run out."""
+    layer = harness.layer
+    device = harness.platform.device
+    batch = layer.batches(1)[0]
+    weights, ids = layer.choose(batch)
+    box = protocol.contents_for(layer.shape.hidden, device)
+    status = torch.ones(3, dtype=torch.int32, device=device)
+    nothing_held = torch.full((layer.shape.experts,), -1, dtype=torch.int32, device=device)
+
+    def posted_and_collected(answered: bool) -> torch.Tensor:
+        launch.run([handover.posting(box, status, 0, nothing_held, None, batch.x, weights, ids)], device)
+        assert torch.equal(box.rows[:1, : ids.shape[1]], ids.cpu()), "other experts were posted"
+        assert torch.equal(box.x[0], batch.x[0].float().cpu()), "another token was posted"
+        box.sums.fill_(2)
+        if answered:
+            box.header[protocol.ANSWERED] = box.header[protocol.POSTED]
+        out = torch.ones_like(batch.x)
+        launch.run([handover.collecting(box, status, out, 0.01, True)], device)
+        return out
+
+    assert (posted_and_collected(answered=True) == 3).all(), "the CPU's sum was not added"
+    assert posted_and_collected(answered=False).isnan().all(), "a wait that ran out went unnoticed"
+
+
+def races_real_vllm(harness: Harness, token_counts: Sequence[int]) -> None:
+    """Start a server's one block: vLLM's own is adopted, raced, and then called."""
+    from vllm.config import CUDAGraphMode, set_current_vllm_config
     from vllm.forward_context import set_forward_context
 
     from vllm_moe_plugin import patches
     from vllm_moe_plugin.integrations.vllm.adopt import adopt
     from vllm_moe_plugin.integrations.vllm.report import REPORT
-    from vllm_moe_plugin.tools.rivals.vllm_layer import build
+    from vllm_moe_plugin.tools.bench.vllm_layer import build
 
-    assert (problem := patches.apply(["runner"])) is None, problem
-    runner, config = build(layer.experts, layer.routing, layer.bias, DTYPES[layer.shape.dtype])
+    layer = harness.layer
+    problem = patches.apply(["runner"])
+    assert problem is None, problem
+    runner, config = build(
+        layer.experts, layer.routing, layer.bias, DTYPES[layer.shape.dtype], block=layer.block
+    )
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
+    config.compilation_config.max_cudagraph_capture_size = 512
     model = torch.nn.ModuleList([runner])
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
-        set_current_vllm_config(config),
-        torch.no_grad(),
-    ):
+    with _fresh_cache(), set_current_vllm_config(config):
         adopt(model, config)
-        print(*(report := vars(model)[REPORT]).lines, sep="\n")
+        report = vars(model)[REPORT]
+        print(*report.lines, sep="\n")
         (plan,) = report.plans
-        assert not any(span.wrong or span.unsettled for span in plan.spans), plan
+        assert not any(span.wrong or span.disputed or span.unsettled for span in plan.spans), plan
         if plan.backend or plan.spans[0].upstream_us:  # or vLLM has a layout that only it reads
             assert all(span.upstream_us for span in plan.spans), "vLLM was not timed in every range"
-        for x, logits in map(layer.batch, token_counts):
+        for tokens in token_counts:
+            batch = layer.batches(tokens)[0]
             with set_forward_context(None, config):
-                layer.verify(
-                    runner(x, logits), x, logits, limit=tolerance(x.dtype, bool(layer.shape.fp8_encoding))
-                )
+                out = runner(batch.x, batch.x)
+            # The median, since two gates may round a near tie in different ways.
+            error = float(row_errors(out, layer.expected(batch)).median())
+            assert error <= tolerance(out.dtype, bool(layer.shape.fp8_encoding)), f"{error:.3g} at {tokens}"
 
 
-def tunes_and_resumes(layer: Layer, seconds: float) -> None:
-    card = profile_of(layer.device)
-    race = tune.racing(Workload(layer.shape, layer.routing, layer.device), card)
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
-        tune.screening(layer.shape, card) as screen,
-    ):
-        *_, interrupted = itertools.islice(tune.tune(layer.shape, card, [16], seconds, screen, race), 4)
-        *_, last = tune.tune(layer.shape, card, [16], seconds, screen, race)
+def tunes_and_resumes(harness: Harness, seconds: float) -> None:
+    shape = harness.record.shape
+    card = harness.platform.profile
+    race = search.racing(Harness(harness.record, harness.platform, "triton", timed=True))
+    with _fresh_cache(), search.screening(shape, card) as screen:
+        *_, interrupted = itertools.islice(search.tune(shape, card, [16], seconds, screen, race), 4)
+        *_, last = search.tune(shape, card, [16], seconds, screen, race)
         assert last.tried[:3] == interrupted.tried and len(set(last.tried)) == len(last.tried) > 3
         assert (last.tuned_us or 0) <= (last.default_us or 0)
-        matches_reference(layer, [16])
+        matches_reference(Harness(harness.record, harness.platform, "triton"), [16])
     tuning.forget()
 
 
-def offloads_bit_for_bit(layer: Layer, token_counts: Sequence[int], replays: int) -> None:
+@contextlib.contextmanager
+def _fresh_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {settings.CACHE: cache}):
+        yield
+
+
+def offloads_bit_for_bit(harness: Harness, token_counts: Sequence[int], replays: int) -> None:
     """Three layers share a pool, in a graph with new routes and then with copies on the second stream."""
-    layers = [layer.experts, *(layer.sampler.experts(layer.shape) for _ in range(2))]
-    pool = Pool(
-        [on_host(each, layer.device.type == "cuda") for each in layers], layer.shape.experts, layer.device
-    )
+    layer = harness.layer
+    device = harness.platform.device
+    tables = [layer.experts, *(layer.sampler.experts(layer.shape) for _ in range(2))]
+    pool = Pool([on_host(each, device.type == "cuda") for each in tables], layer.shape.experts, device)
     for memory in (*pool.staging, pool.partitions[0].memory):
         memory.fill_(0xFF)
     work = Work.of(layer.experts, layer.shape.top_k, DTYPES[layer.shape.dtype])
-    runs = [each.prepare(Plan.of(TritonBackend(), work, profile_of(layer.device))) for each in pool.layers]
-    for tokens in token_counts:
-        x, logits = layer.batch(tokens)
-        outs = x.new_empty(len(layers), *x.shape)
+    runs = [each.prepare(Plan.of(TritonBackend(), work, harness.platform.profile)) for each in pool.layers]
 
-        def step(x: torch.Tensor = x, logits: torch.Tensor = logits, outs: torch.Tensor = outs) -> None:
+    def check(tokens: int) -> None:
+        batch = layer.batches(tokens)[0]
+        outs = batch.x.new_empty(len(tables), *batch.x.shape)
+
+        def step() -> None:
             for out, run in zip(outs, runs, strict=True):
-                out.copy_(run(x, *layer.choose(logits)))
+                out.copy_(run(batch.x, *layer.choose(batch, "triton")))
 
-        for call in [capture([step], layer.device)] * replays + [step]:
-            logits.copy_(layer.sampler.logits(*logits.shape))
+        for call in [capture([step], device)] * replays + [step]:
+            batch.logits.copy_(layer.sampler.logits(*batch.logits.shape))
             call()
-            expected = [run_experts(x, each, *layer.choose(logits), "triton") for each in layers]
+            expected = [
+                run_experts(batch.x, each, *layer.choose(batch, "triton"), "triton") for each in tables
+            ]
             assert torch.equal(outs, torch.stack(expected)), f"offloaded layers differ at {tokens} tokens"
+
+    for tokens in token_counts:
+        check(tokens)

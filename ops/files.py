@@ -1,7 +1,10 @@
 """The versioned JSON files that the plugin keeps: tuning results and guard verdicts."""
 
+import contextlib
 import json
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +69,27 @@ def decoded(kind: Any, stored: object, path: Path) -> Any:
         raise UnusableFile(f"{path} has a damaged entry ({first['msg']}, at {first['loc']})") from error
 
 
-def write_file(path: Path, kind: str, version: int, **content: Any) -> None:
-    """Replace the file in one step. The caller holds its lock."""
-    draft = path.with_suffix(".draft")
-    with draft.open("w") as file:
-        file.write(json.dumps({"format": kind, "version": version, **content}))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def write_file(path: Path, kind: str, version: int, **content: object) -> None:
+    """Replace a versioned file. The caller holds its lock."""
+    write_whole(path, json.dumps({"format": kind, "version": version, **content}))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a text file in one step."""
+    with replacing(path) as draft:
+        draft.write_text(text)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write a file or a folder at, which then takes `path`'s place in one step.
+
+    So a reader never finds half of it, even after a crash.
+    """
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        draft.replace(path)

@@ -279,6 +279,10 @@ class Shape:
         )
 
     @property
+    def expert_values(self) -> int:
+        return sum(gemm.outputs * gemm.depth for gemm in (self.up, self.down))
+
+    @property
     def expert_bytes(self) -> float:
         return sum(gemm.outputs * gemm.depth * gemm.format.value_bytes for gemm in (self.up, self.down))
 

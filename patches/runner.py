@@ -9,6 +9,12 @@ from .record import Group, MovedSeam, Patch, expect_parameters
 MODULE = "vllm.model_executor.layers.fused_moe.runner.moe_runner"
 RUNNERS = {"MoERunner": MODULE, "TransformersMoERunner": "vllm.model_executor.models.transformers.moe"}
 INPUTS = ("hidden_states", "router_logits", "shared_experts_input", "input_ids")
+# The methods of vLLM's `forward` that our runner overrides, with their parameters.
+OVERRIDDEN_STEPS = {
+    "_encode_layer_name": (),
+    "_maybe_pad_hidden_states": ("shared_experts_input", "hidden_states"),
+    "_maybe_apply_routed_scale_to_output": ("shared_output", "fused_output"),
+}
 
 
 def _vllm_forward(runner: Any) -> Any:
@@ -22,10 +28,11 @@ def _probe() -> None:
     runner, forward = module.MoERunner, _vllm_forward(module.MoERunner)
     expect_parameters(forward, ("self", *INPUTS[:2]), "MoERunner.forward")
     expect_parameters(runner._forward_impl, ("self", *INPUTS), "MoERunner._forward_impl")
-    expect_parameters(runner._encode_layer_name, ("self",), "MoERunner._encode_layer_name")
     expect_parameters(module._moe_forward, (*INPUTS, "layer_name", "hidden_dim_unpadded"), "_moe_forward")
-    if not {"_forward_entry", "_encode_layer_name"} <= set(forward.__code__.co_names):
-        raise MovedSeam("MoERunner.forward no longer calls _forward_entry with an encoded name")
+    for name, parameters in OVERRIDDEN_STEPS.items():
+        expect_parameters(getattr(runner, name), ("self", *parameters), f"MoERunner.{name}")
+    if missing := {"_forward_entry", *OVERRIDDEN_STEPS} - set(forward.__code__.co_names):
+        raise MovedSeam(f"MoERunner.forward no longer calls {min(missing)}")
     if taken := RUNNERS.keys() & importlib.import_module("vllm.model_executor.custom_op").op_registry_oot:
         raise MovedSeam(f"another plugin has registered its own {min(taken)}")
 

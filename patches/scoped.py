@@ -122,6 +122,11 @@ ON_OBJECTS = Group(
         parameters=("self", "hidden_states", "router_logits"),
     ),
     Patch(
+        "vllm.model_executor.models.gpt_oss:MLPBlock.forward",
+        "As a few other blocks': leaves the gate to the runner, so that it can join the router's launch",
+        "These models give their gate to the runner",
+    ),
+    Patch(
         f"{METHOD}.create_weights",
         "Wraps each table's `weight_loader`, to mend and to watch it; frees the tables that are offloaded",
         CHECKS_LOADING,

@@ -54,10 +54,16 @@ def sample(
 
 
 def contender(backend):
-    """For `bench`."""
-    return lambda experts, routing, bias: (
-        lambda x, logits: run_experts(x, experts, *route(logits, routing, bias, backend), backend)
-    )
+    """A rival for `bench`: the same block, with its routed experts on that back end."""
+
+    def prepare(layer, subject):
+        def routed(x, logits):
+            choice = route(logits, layer.routing, layer.bias, backend)
+            return run_experts(x, subject.source.experts(), *choice, backend)
+
+        return lambda batch: subject.surroundings.around(routed, batch.x, batch.logits, fused=False)
+
+    return prepare
 
 
 def moved(value, device):

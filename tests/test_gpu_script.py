@@ -1,61 +1,71 @@
 """A rehearsal of ci/gpu.py in the interpreter, so that no GPU time goes on the script's own faults."""
 
 import argparse
+import functools
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-from ci import gpu, gpu_checks
+from ci import binaries, gpu, gpu_checks, whole_model
+from ci.gpu_checks import Check
 from tests.real_vllm import config_for
 from vllm_moe_plugin.ops import Routing
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launch, launches
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.measure import bench
+from vllm_moe_plugin.ops.measure import contest, timing
 from vllm_moe_plugin.ops.measure.samples import MODELS
 from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan import race
 from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.runners import Host, Rocm, platform_on
-from vllm_moe_plugin.tools import main, serving, survey
-from vllm_moe_plugin.tools.rivals import vllm_layer
+from vllm_moe_plugin.tools import main
+from vllm_moe_plugin.tools.bench import results, survey, vllm_layer
+from vllm_moe_plugin.tools.bench.harness import Extras, Harness
+from vllm_moe_plugin.tools.bench.results import Ceilings, Result
 
 CPU = torch.device("cpu")
-TINY = Shape(4, 32, 32, 2), Routing(2, "sigmoid", True, 2, 1)
+HOST = platform_on(CPU)
+TINY = binaries.small_record("bf16", HOST, Shape(8, 32, 32, 2), grouped=True)
+NO_GATE = LayerRecord.plain(TINY.shape)
 CHECKS = [
-    ("reference", TINY, lambda it: gpu_checks.matches_reference(it, (1, 70))),
-    ("repeats", TINY, lambda it: gpu_checks.repeats_bit_for_bit(it, [3], runs=2)),
-    pytest.param(
-        ("replays", TINY, lambda it: gpu_checks.replays_with_new_routes(it, 2, 2)),
-    ),
-    ("candidates", TINY, lambda it: gpu_checks.every_candidate_is_right(it, (1, 3))),
-    ("fence", TINY, lambda it: gpu_checks.stays_inside_its_output(it, (2, 66))),
-    ("offload", TINY, lambda it: gpu_checks.offloads_bit_for_bit(it, (1, 66), 1)),
-    ("last expert", TINY, lambda it: gpu_checks.reaches_the_last_expert(it, [1])),
+    Check("reference", TINY, lambda it: gpu_checks.matches_reference(it, (1, 70))),
+    Check("repeats", TINY, lambda it: gpu_checks.repeats_bit_for_bit(it, [3], runs=2)),
+    Check("replays", TINY, lambda it: gpu_checks.replays_with_new_routes(it, 2, 2)),
+    Check("candidates", TINY, lambda it: gpu_checks.every_candidate_is_right(it, (1, 3))),
+    Check("fence", TINY, lambda it: gpu_checks.stays_inside_its_output(it, (2, 66))),
+    Check("offload", TINY, lambda it: gpu_checks.offloads_bit_for_bit(it, (1, 66), 1)),
+    Check("last expert", NO_GATE, lambda it: gpu_checks.reaches_the_last_expert(it, [1])),
+    Check("projection", TINY, lambda it: gpu_checks.projects(it, (1, 3))),
+    Check("mailbox", TINY, gpu_checks.hands_misses_over),
 ]
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check[0])
 def test_a_check_passes_and_can_fail(check, monkeypatch):
-    assert gpu.run_checks([check], CPU) == {check[0]: "ok"}
+    assert check.outcome(HOST) == "ok"
     run = launch.run
 
     def with_noise(launches, device):
         run(launches := list(launches), device)
-        if launches[-1].name not in ("router", "plan", "admit", "stage"):
-            last = launches[-1].arguments
-            (last.get("out") or last["stage"].target).data.normal_()
+        last = launches[-1].arguments
+        if "out" in last or "stage" in last:
+            (last["out"] if "out" in last else last["stage"].target).data.normal_()
 
     monkeypatch.setattr(launch, "run", with_noise)
-    assert "AssertionError" in gpu.run_checks([check], CPU)[check[0]]
+    assert "AssertionError" in check.outcome(HOST)
 
 
-def test_every_listed_layer_can_be_built():
-    listed = list(gpu.all_checks(list(gpu.MODELS), gpu.FORMATS, torch.float8_e4m3fn))
-    layers = {name: gpu_checks.Layer(*layer, torch.device("meta")) for name, layer, _ in listed}
-    assert len(layers) == len(listed) and layers["weights past 2^31 elements"].experts.gate_up.numel() > 2**31
+def test_every_listed_layer_can_be_built(monkeypatch):
+    card = Rocm(PROFILES["gfx950"], torch.device("meta"))
+    monkeypatch.setattr(card, "spare_bytes", lambda: 100 << 30)
+    listed = list(gpu.all_checks(list(gpu.MODELS), gpu.FORMATS, card))
+    layers = {name: Harness(record, card, "triton").layer for name, record, _ in listed}
+    assert len(layers) == len(listed)
+    assert layers["weights past 2^31 elements"].experts.matrices[0].data.numel() > 2**31
 
 
 @pytest.fixture
@@ -63,16 +73,52 @@ def small(monkeypatch):
     """The standard layers' formats, at sizes that the interpreter can run. No time is real."""
 
     def once(contenders, *_, **__):
-        for first, *_ in contenders:
-            first()
         return [Timing(2.0 + place, 1, 9) for place in range(len(contenders))]
 
     monkeypatch.setitem(MODELS, "tiny", (Shape(4, 256, 256, 2), Routing(2)))
-    monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)
-    monkeypatch.setattr(survey, "measure_ceilings", lambda *_: bench.Ceilings(1000, 1))
-    for module in (bench, race, serving):
-        monkeypatch.setattr(module, "time_side_by_side", once)
+    monkeypatch.setattr(timing, "COLD_BYTES", 100_000)
+    for module in (survey, gpu):
+        monkeypatch.setattr(module, "measure_ceilings", lambda *_: Ceilings(1000, 1))
+    monkeypatch.setattr(contest, "time_side_by_side", once)
     return monkeypatch
+
+
+def test_timings_come_first_are_written_at_once_and_are_not_repeated(small, tmp_path):
+    small.setattr(Host, "trial_sizes", lambda _, first, *rest: [first])
+    path, done = tmp_path / "gpu.json", []
+    options = gpu.parser().parse_args(["--models", "tiny", "--formats", "bf16", "--tokens", "16", "1"])
+
+    def steps(stop_at):
+        for step in gpu.all_steps(options, HOST):
+            if step.name == stop_at:
+                raise KeyboardInterrupt
+            yield step._replace(run=lambda step=step: done.append(step.name) or step.run())
+
+    for stop_at, written in (
+        ("tiny bf16 16", ["tiny bf16 1"]),
+        ("tiny bf16", ["tiny bf16 1", "tiny bf16 16"]),
+    ):
+        with pytest.raises(KeyboardInterrupt):
+            gpu.run_steps(steps(stop_at), gpu.resumed(path, HOST), path)
+        assert list(json.loads(path.read_text())["timings"]) == written
+    assert done == ["bf16", "tiny bf16 1", "tiny bf16 16"]
+    assert "bf16 decode beside transformers eager, worst" in json.loads(path.read_text())["summary"]
+    assert [step.section for step in gpu.all_steps(options, HOST)][-4:] == ["tokens_per_second"] * 4
+
+    path.write_text(json.dumps({"revision": "another"}))
+    with pytest.raises(SystemExit, match="name another --out"):
+        gpu.resumed(path, HOST)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plugin", [True, False])
+def test_a_whole_model_is_timed(monkeypatch, capfd, plugin):
+    sizes = dict(num_hidden_layers=4, hidden_size=64, num_experts=8, num_experts_per_tok=2, vocab_size=10_240)
+    heads = dict(num_attention_heads=2, linear_num_key_heads=2, linear_num_value_heads=2)
+    monkeypatch.setattr(whole_model, "RANDOM_MODEL", whole_model.RANDOM_MODEL | sizes | heads)
+    monkeypatch.setattr(whole_model, "NEW_TOKENS", 4)
+    assert whole_model.tokens_per_second(None, 2, plugin) > 0
+    assert ("moe plugin: 4/4 layers on" in "".join(capfd.readouterr())) == plugin
 
 
 def test_the_survey_runs_to_its_table_on_a_cpu(small, capsys, tmp_path):
@@ -96,6 +142,7 @@ def test_the_survey_is_rehearsed_on_the_triton_kernels(small, capsys, broken):
     small.setattr(Host, "trial_sizes", lambda *_: [4])
     if broken:
         small.setattr(launches.BoundExperts, "__call__", lambda _, x, *rest, **__: x)
+        small.setattr(TritonBackend, "can_fuse", lambda *_: False)
     assert (
         survey.survey(platform_on(CPU), "triton", argparse.Namespace(budget=600, json=True, plot=None))
         == broken
@@ -106,42 +153,41 @@ def test_the_survey_is_rehearsed_on_the_triton_kernels(small, capsys, broken):
 
 
 def test_the_winner_is_timed_with_each_candidate_and_each_launch(small):
-    shape, card = Shape(4, 32, 16, 1), Rocm(PROFILES["gfx1151"], CPU)
-    record = LayerRecord.plain(shape, Routing(1))
+    card = Rocm(PROFILES["gfx1151"], CPU)
+    record = binaries.small_record("bf16", card, Shape(4, 32, 16, 1))
+    record = replace(record, block=replace(record.block, shared=None, shared_gate=False))
     small.setattr(TritonBackend, "compile", lambda *_: None)
-    # The last to be offered is the fastest.
-    small.setattr(
-        race, "time_side_by_side", lambda runs, *_, **__: [Timing(9 - n, 0, 0) for n in range(len(runs))]
-    )
-    small.setattr(race.Race, "_with_best_pair", lambda _, trials, rounds: trials)
-    (point,) = serving.timed_points("tiny", record, card, "triton", {}, [1], ["even"], True, True)
+    small.setattr(timing, "MOST_TURNS", 1)
+    small.setattr(race.Race, "_best_pair", lambda _, ranked, clock: ranked[0])
+    harness = Harness(record, card, "triton", timed=True)
+    (point,) = harness.points("tiny", {}, [1], ["even"], Extras(candidates=True, launches=True))
     names = [each.contender.removeprefix("launch: ") for each in point]
-    assert (
-        names[:2] == ["plugin", "plugin 2"] and "grouped" in point[0].kernel and "vector" in point[1].kernel
-    )
-    assert names[-5:] == ["gate", "route_and_schedule", "grouped_up", "grouped_down", "sum_slots"]
+    assert names[:2] == ["plugin", "plugin 2"] and "vector, whole block" in point[0].kernel
+    assert any("grouped" in each.kernel for each in point) and "whole" not in point[-4].kernel
+    assert names[-3:] == ["gate_and_route", "vector_up", "vector_down"]
 
 
 def test_the_start_up_race_is_rehearsed(small):
     config_for()
     small.setattr(vllm_layer, "_one_rank", lambda: None)
-    check = ("race", (Shape(4, 32, 32, 2), Routing(2)), lambda it: gpu_checks.races_real_vllm(it, (1, 5)))
-    assert "vLLM was not timed" in gpu.run_checks([check], CPU)["race"]
+    record = binaries.small_record("bf16", HOST, Shape(4, 32, 32, 2))
+    check = Check("race", record, functools.partial(gpu_checks.races_real_vllm, token_counts=(1, 5)))
+    assert "vLLM was not timed" in check.outcome(HOST)
     small.setattr(Host, "can_time", lambda _: True)
-    assert gpu.run_checks([check], CPU) == {"race": "ok"}
+    assert check.outcome(HOST) == "ok"
 
 
 def test_the_summary():
     def result(tokens, contender, ratio, gb_s=1.0):
-        return bench.Result("m", "bf16", tokens, "even", contender, "", 0, Timing(200, 0, 0), ratio, gb_s)
+        return Result("m", "bf16", tokens, "even", contender, "", 0, Timing(200, 0, 0), ratio, gb_s)
 
-    results = [
+    points = [
         result(1, "vLLM", 2),
         result(64, "vLLM", 0.5),
         result(1, "plugin", 1, 800),
         result(2, "plugin", 1),
     ]
-    assert survey.summary(results, bench.Ceilings(1000, 1)) == {
+    assert results.summary(points, Ceilings(1000, 1)) == {
         "bf16 decode beside vLLM, geometric mean": 1,
         "bf16 decode beside vLLM, worst": 0.5,
         "bf16 decode, least share of copy bandwidth": 0.8,

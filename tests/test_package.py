@@ -62,7 +62,6 @@ def test_the_wheel_and_the_sdist(dist):
         "platformdirs",
         "pydantic>=2",
         "rich",
-        "tqdm",
     ]
     with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
         assert {each.name for each in library.SOURCES} < {Path(name).name for name in wheel.namelist()}

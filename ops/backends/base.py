@@ -107,6 +107,7 @@ class Backend:
     name: str
     fills_output = False  # whether its runs take an output after the ids
     has_opaque_router = False
+    fuses_blocks = False  # whether `can_fuse` is ever true
     weighs_before_rounding = False  # with the weight on the input, and activations in FP8
 
     def describe(self, device: torch.device) -> AnyProfile:
@@ -176,6 +177,10 @@ class Backend:
 
     def compile(self, runs: Iterable[tuple[Run | RunBlock, int]]) -> None:
         """Build ahead, side by side, what each run would compile when first given that many tokens."""
+
+    def compiles(self, profile: AnyProfile) -> bool:
+        """Whether a kernel is compiled on its first launch, so that start-up must launch each once."""
+        return False
 
     def is_opaque(self, device: torch.device) -> bool:
         """Whether a compiler must not look inside, because the code reads the token count or the ids."""

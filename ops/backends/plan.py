@@ -23,13 +23,14 @@ class Span:
     by_choice: bool = False  # upstream does it better; it is not that the plugin cannot
     wrong: bool = False  # the plugin's result was wrong
     no_fallback: bool = False  # upstream cannot run it either
+    disputed: bool = False  # upstream's result is not ours, so the plugin has probably misread the layer
     unsettled: bool = False  # something raised that may not raise again, so the result is not stored
     our_us: tuple[float, ...] = ()  # the guard's time for each right candidate, fastest first
     upstream_us: float | None = None
 
     @property
     def severity(self) -> tuple[bool, ...]:
-        return not self.kernels, self.no_fallback, self.wrong, not self.by_choice
+        return not self.kernels, self.no_fallback, self.wrong, self.disputed, not self.by_choice
 
 
 @dataclass(frozen=True)

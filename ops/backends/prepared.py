@@ -90,11 +90,14 @@ class Binding(Generic[T]):
 
     def get(self, tensors: Iterable[torch.Tensor], facts: object, build: Callable[[], T]) -> T:
         if (key := (fingerprint(tensors), facts)) != self._key:
-            self._value, self._key = build(), key
-        return self._value
+            self.value = build()
+            self._key = key
+        return self.value
 
     def forget(self) -> None:
+        """Let go of what was built, and of the tensors that it holds."""
         self._key = None
+        vars(self).pop("value", None)
 
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> tuple[object, ...]:

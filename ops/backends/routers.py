@@ -3,15 +3,13 @@
 import ast
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ..checks import constant
-from ..spec import Experts, Routing, SharedSlots
+from ..spec import Routing, SharedSlots
 from .base import Backend, Choice, Routed
-from .plan import Plan
-from .prepared import BACKENDS, Prepared, flatten, prepared_from
+from .prepared import BACKENDS, Prepared
 
 # From a token count to the rows that only pad this step's batch, if any do. The framework sets it.
 padding_rows: Callable[[int], torch.Tensor | None] = lambda tokens: None  # noqa: E731
@@ -39,28 +37,17 @@ class BoundRouter:
     def __call__(self, logits: torch.Tensor, bias: torch.Tensor | None) -> Choice:
         if self._opaque and torch.compiler.is_compiling():
             return _op(logits, bias, self.slots, self._options)
-        return self._run(logits, bias, self._padding(logits))
+        return self._run(logits, bias, self.padding(logits.shape[0]))
 
-    def _padding(self, logits: torch.Tensor) -> torch.Tensor | None:
-        return padding_rows(logits.shape[0]) if self._skips_padding else None
+    def padding(self, tokens: int) -> torch.Tensor | None:
+        """Return the mask of this step's rows that should choose no expert, if there are any."""
+        return padding_rows(tokens) if self._skips_padding else None
 
     def joined_with(
         self, experts: Prepared, x: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None
     ) -> Routed:
         run = experts.run_for(x.shape[0])
-        return experts.backend.route_and_run(self._run, run, x, logits, bias, self._padding(logits))
-
-    def traced_with(
-        self,
-        experts: Experts,
-        plan: Plan,
-        x: torch.Tensor,
-        logits: torch.Tensor,
-        bias: torch.Tensor | None,
-    ) -> Routed:
-        """What a compiler sees of `joined_with`."""
-        layout, tensors = flatten(experts)
-        return _layer_op(x, logits, bias, self.slots, self._options, tensors, layout, plan.key)
+        return experts.backend.route_and_run(self._run, run, x, logits, bias, self.padding(logits.shape[0]))
 
 
 @functools.cache
@@ -81,27 +68,3 @@ def _op(
 def _empty_choice(logits: torch.Tensor, bias: torch.Tensor | None, slots: int, options: str) -> Choice:
     shape = (logits.shape[0], slots)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
-
-
-@torch.library.custom_op("vllm_moe::layer", mutates_args=())
-def _layer_op(
-    x: torch.Tensor,
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    slots: int,
-    options: str,
-    tensors: list[torch.Tensor],
-    layout: str,
-    plan: str,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    if not x.shape[0]:
-        return _empty_layer(x, logits, bias, slots, options)
-    return _bound(options).joined_with(prepared_from(tensors, layout, plan, x, slots), x, logits, bias)
-
-
-@_layer_op.register_fake
-def _empty_layer(
-    x: torch.Tensor, logits: torch.Tensor, bias: Any, slots: int, options: str, *_: Any
-) -> Routed:
-    weights, ids = _empty_choice(logits, bias, slots, options)
-    return x.new_empty(x.shape), weights, ids

@@ -86,10 +86,7 @@ def codes(packed: tl.tuple) -> tl.tuple:
 @jit
 def nibble_pair(matrix: Matrix, word: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     """Turn the nibble at bit SHIFT of each half of a word into an fp16, which is NIBBLE_BIAS too large."""
-    if SHIFT < 6:
-        in_mantissa = word << (6 - SHIFT)
-    else:
-        in_mantissa = word >> (SHIFT - 6)
+    in_mantissa = word << (6 - SHIFT) if SHIFT < 6 else word >> (SHIFT - 6)
     # With one constant in a register, the mask and the exponent take one instruction.
     return (in_mantissa & hidden(matrix, 0x03C003C0)) | 0x4C004C00
 

@@ -35,21 +35,30 @@ def in_format(shape: Shape, name: str, fp8: torch.dtype | None = None) -> Shape:
     )
 
 
-def block_of(model: str, shape: Shape) -> BlockShape:
-    """Return the block round a named model's routed experts, as checkpoints in that format usually have it.
-
-    Only FP8 checkpoints quantise the shared expert as they do the rest. GGUF files keep it in Q8_0.
-    """
-    block = BlockShape(gate_dtype=shape.dtype, logits_dtype=shape.dtype)
+def block_of(model: str, routed: Shape, ranks: int = 1) -> BlockShape:
+    """Return the block round a named model's routed experts. `ranks` split the shared expert's width."""
+    block = BlockShape(gate_dtype=routed.dtype, logits_dtype=routed.dtype)
     if model not in SHARED_EXPERTS:
         return block
     width, has_gate = SHARED_EXPERTS[model]
-    formats = {"fp8": shape.up.format.plain_name, "ggml": "Q8_0"}
-    shared = Shape(1, shape.hidden, width, 1, shape.dtype, fp8_encoding=shape.fp8_encoding)
-    name = formats.get(shape.up.format.family, shape.dtype)
-    shared = dataclasses.replace(shared, up_format=name, down_format=name)
+    shared = Shape(1, routed.hidden, max(1, width // ranks), top_k=1)
     work = Work(shared, make_activation("silu", gated=True, interleaved=False))
-    return dataclasses.replace(block, shared=work, shared_gate=has_gate)
+    return shared_in_format(dataclasses.replace(block, shared=work, shared_gate=has_gate), routed)
+
+
+def shared_in_format(block: BlockShape, routed: Shape) -> BlockShape:
+    """Give the shared expert its usual format beside such routed experts: FP8 or 16 bits."""
+    if block.shared is None:
+        return block
+    name = routed.up.format.plain_name if routed.up.format.is_fp8 else routed.dtype
+    shape = dataclasses.replace(
+        block.shared.shape,
+        dtype=routed.dtype,
+        up_format=name,
+        down_format=name,
+        fp8_encoding=routed.fp8_encoding,
+    )
+    return dataclasses.replace(block, shared=dataclasses.replace(block.shared, shape=shape))
 
 
 class Sampler:

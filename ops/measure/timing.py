@@ -1,5 +1,6 @@
-"""Time a call the way serving runs it: replayed from a graph on a GPU, synchronised elsewhere."""
+"""Time a call the way serving runs it: replayed from a graph, or eagerly with Python's time included."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -7,7 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-Call = Callable[[], object]
+Timed = Callable[[], object]
+
+COLD_BYTES = 512 << 20  # twice the largest last-level cache of any card: an MI300X's
+MOST_TURNS = 64
 
 
 class Timing(NamedTuple):
@@ -16,21 +20,43 @@ class Timing(NamedTuple):
     high_us: float
 
 
+def cold_turns(bytes_per_call: float) -> int:
+    """Return how many calls, each on other weights, push the first call's out of the cache."""
+    return min(MOST_TURNS, math.ceil(COLD_BYTES / bytes_per_call))
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize()
 
 
-def capture(calls: Sequence[Call], device: torch.device) -> Call:
-    """One callable that runs them all, after a first run that compiles what they need."""
+def rehearse(call: Timed, device: torch.device, graphed: bool = True) -> None:
+    """Make a call that is about to be timed, which compiles what it needs.
+
+    If a graph could not hold it, because it waits for the device, it raises here. That spares a failed
+    capture, after which some ROCm releases refuse every later call.
+    """
+    call()
+    synchronize(device)
+    if not graphed or device.type != "cuda":
+        return
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def capture(calls: Sequence[Timed], device: torch.device, graphed: bool = True) -> Timed:
+    """Return one callable that makes all the calls: on a GPU, and with `graphed`, a graph's replay."""
 
     def run_all() -> None:
         for call in calls:
             call()
 
-    run_all()
-    synchronize(device)
-    if device.type != "cuda":
+    rehearse(run_all, device, graphed)
+    if not graphed or device.type != "cuda":
         return run_all
     graph = torch.cuda.CUDAGraph()
     serving = torch.cuda.current_stream()
@@ -43,22 +69,23 @@ def capture(calls: Sequence[Call], device: torch.device) -> Call:
 
 
 def time_side_by_side(
-    contenders: Sequence[Sequence[Call]],
+    contenders: Sequence[Sequence[Timed]],
     device: torch.device,
     samples: int = 9,
     sample_seconds: float = 0.005,
     clock: Callable[[], float] = lambda: time.perf_counter(),
+    graphed: bool = True,
 ) -> list[Timing]:
-    """Time per call for each contender. Their samples alternate, so that drift favours nobody."""
+    """Return each contender's time for one call. Their samples alternate, so that drift favours nobody."""
 
-    def seconds(run: Call, repeats: int) -> float:
+    def seconds(run: Timed, repeats: int) -> float:
         start = clock()
         for _ in range(repeats):
             run()
         synchronize(device)
         return (clock() - start) / repeats
 
-    runs = [capture(calls, device) for calls in contenders]
+    runs = [capture(calls, device, graphed) for calls in contenders]
     repeats = [max(1, int(sample_seconds / seconds(run, 1))) for run in runs]
     rounds = []
     for sample in range(samples):

@@ -17,10 +17,10 @@ from vllm_moe_plugin.ops.backends.triton import cards, launches
 from vllm_moe_plugin.ops.backends.triton import launch as launcher
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
-from vllm_moe_plugin.ops.measure.offline import meta_launches
 from vllm_moe_plugin.ops.measure.samples import MODELS, Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.ops.spec import Work as Layer
+from vllm_moe_plugin.tools.audit.offline import meta_launches
 
 
 class Work(TorchDispatchMode):

@@ -7,10 +7,10 @@ import torch
 
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
-from vllm_moe_plugin.ops.measure import assembly
-from vllm_moe_plugin.ops.measure.audit import breaches
 from vllm_moe_plugin.ops.measure.samples import MODELS
-from vllm_moe_plugin.ops.measure.traffic import read_ratio, read_ratios
+from vllm_moe_plugin.tools.audit import assembly
+from vllm_moe_plugin.tools.audit.findings import breaches
+from vllm_moe_plugin.tools.audit.traffic import read_ratio, read_ratios
 
 # A scan of the ids, then the weights' loop, whose second block has been moved after its exit.
 LISTING = """

@@ -15,9 +15,9 @@ from vllm_moe_plugin.ops import CachedExperts, run_experts
 from vllm_moe_plugin.ops.backends.cpu import structs
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.measure import misses
-from vllm_moe_plugin.ops.measure.assembly import wait_breaches
 from vllm_moe_plugin.ops.offload import Pool, mailbox, policy, protocol
 from vllm_moe_plugin.ops.spec import Shape
+from vllm_moe_plugin.tools.audit.assembly import wait_breaches
 
 SHARDED = dict(expert_map=torch.tensor([3, -1, 0, 5, -1, 1, 2, 4]))
 small = functools.partial(sample, 12, 6, 64, 32, 3, dtype="fp32")

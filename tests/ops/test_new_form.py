@@ -21,7 +21,7 @@ from vllm_moe_plugin.plan.plan import plan
 from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.runners import Rocm
 from vllm_moe_plugin.tools import main
-from vllm_moe_plugin.tools.random_layer import RandomLayer
+from vllm_moe_plugin.tools.bench.random_layer import RandomLayer
 
 
 @pytest.fixture(autouse=True)

@@ -15,13 +15,13 @@ from vllm_moe_plugin.ops.backends.triton.cards import AMD_TARGETS, PROFILES
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.backends.triton.routing import FusedRouter
 from vllm_moe_plugin.ops.backends.triton.tiles import offered_tiles
-from vllm_moe_plugin.ops.measure.audit import compiling_pool
-from vllm_moe_plugin.ops.measure.offline import _Driver, compile_for
 from vllm_moe_plugin.ops.measure.samples import MODELS, Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan.plan import plan
 from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.runners import platform_named
+from vllm_moe_plugin.tools.audit.findings import compiling_pool
+from vllm_moe_plugin.tools.audit.offline import _Driver, compile_for
 
 MOST_TOKENS = 8192
 

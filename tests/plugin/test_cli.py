@@ -12,9 +12,10 @@ from vllm_moe_plugin.ops.backends.base import Tile, Tiles
 from vllm_moe_plugin.ops.backends.triton import cards
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tuning import tuning_path
-from vllm_moe_plugin.ops.measure import bench
-from vllm_moe_plugin.tools import audit, tune
+from vllm_moe_plugin.ops.measure import timing
+from vllm_moe_plugin.tools.audit import command as audit
 from vllm_moe_plugin.tools.explain import record_json
+from vllm_moe_plugin.tools.tune import command as tune
 
 
 def test_explain_says_why_a_layer_is_left(cli):
@@ -48,7 +49,7 @@ def test_check_fails_on_a_mismatch_or_a_crash(cli, monkeypatch, broken):
 
 
 def test_bench_on_the_torch_backend(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)
+    monkeypatch.setattr(timing, "COLD_BYTES", 100_000)
     arguments = "bench", "tiny", "--backend", "torch", "--tokens", 1, 8
     report = cli(*arguments, "--json", "--plot", tmp_path / "plot.png")
     timed = {result["contender"] for result in report["results"] if result["timing"]}
@@ -67,7 +68,7 @@ def test_an_interrupted_tune_reports_and_keeps_what_it_had(cli, monkeypatch):
 
     monkeypatch.setattr(tune, "this_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(cards, "profile_of", lambda _: card)
-    monkeypatch.setattr(tune, "Workload", lambda *_: None)
+    monkeypatch.setattr(tune, "Harness", lambda *_, **__: None)
     monkeypatch.setattr(tune, "racing", lambda *_: race)
     monkeypatch.setattr(tune, "screening", lambda *_: contextlib.nullcontext(lambda _, tiles: tiles))
     assert str(tuning_path(card)) in cli("tune", "olmoe", status=130)

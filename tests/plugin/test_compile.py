@@ -93,16 +93,14 @@ def test_a_graph_traced_at_prefill_chooses_decode_kernels(config, launched, opti
 
 def test_a_range_left_to_upstream_stays_there_in_a_traced_graph(config, launched, monkeypatch):
     slower = by_phase("triton", "slower", prefill=False)
-    monkeypatch.setattr(
-        guard.Guard, "judge", lambda _, record, source, plan, rival: strictest([plan, slower])
-    )
+    monkeypatch.setattr(guard.Guard, "judge", lambda _, record, subjects, plan: strictest([plan, slower]))
     block = Block(config).adopted()
     with step(config):
         compiled, _ = traced_once(block, block.tokens(80))
         assert launched == []
         x = block.tokens(3)
         assert_close(compiled(x), block.expected(x))
-    assert launched == ["route_and_schedule", "grouped_up", "grouped_down", "sum_slots"]
+    assert launched == ["gate_and_route", "grouped_up", "grouped_down", "sum_slots"]
 
 
 def test_a_swapped_gate_compiles(config, backend):

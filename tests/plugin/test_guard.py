@@ -11,9 +11,10 @@ from tests.real_vllm import Block, on_plugin, step
 from tests.samples import assert_close
 from tests.samples import by_phase as Plan
 from vllm_moe_plugin.integrations.vllm import adopt, upstream
-from vllm_moe_plugin.ops.backends.triton import launches
+from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches
+from vllm_moe_plugin.ops.measure import contest
 from vllm_moe_plugin.ops.measure.timing import Timing
-from vllm_moe_plugin.plan import race, trial, verdicts
+from vllm_moe_plugin.plan import trial, verdicts
 from vllm_moe_plugin.plan.layer import PreparedLayer
 from vllm_moe_plugin.plan.plan import strictest
 from vllm_moe_plugin.runners.host import Host
@@ -36,6 +37,7 @@ BREAKAGES = {
 def break_kernel(monkeypatch):
     """As on a GPU, `auto` means Triton."""
     monkeypatch.setattr(Host, "backends", ("triton", "torch"))
+    monkeypatch.setattr(TritonBackend, "fuses_blocks", False)  # test_block.py breaks the fused kernels
     right = launches.BoundExperts.__call__
 
     def install(name, when=lambda tokens: True):
@@ -96,12 +98,12 @@ def timed(monkeypatch):
     """Times as an accelerator might report them: ours over upstream's, at decode and at prefill."""
 
     def install(decode, prefill):
-        def side_by_side(calls, place, samples):
-            ratio = decode if len(calls[0][0].args[0].x) <= 64 else prefill
-            return [Timing(ratio, 0, 0), Timing(1, 0, 0)]
+        def side_by_side(calls, *_, **__):
+            ratio = decode if len(calls[0][0].args[-1].x) <= 64 else prefill
+            return [Timing(ratio, 0, 0), Timing(1, 0, 0)][: len(calls)]
 
         monkeypatch.setattr(Host, "can_time", lambda *_: True)
-        monkeypatch.setattr(race, "time_side_by_side", side_by_side)
+        monkeypatch.setattr(contest, "time_side_by_side", side_by_side)
 
     return install
 
@@ -118,9 +120,20 @@ def test_a_slower_kernel_is_declined(config, timed, ratios, kept, log):
     assert all(kept) or "takes 1.30 times as long" in log[1]
 
 
-def test_a_quick_but_wrong_upstream_is_no_rival(config, timed, monkeypatch):
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_when_upstream_disagrees_the_layer_stays_there(config, timed, monkeypatch, log, is_timed):
+    if is_timed:
+        timed(0.5, 0.5)
+    monkeypatch.setattr(upstream.Upstream, "run", lambda runner, batch: batch.x)
+    for _ in ("first start", "restart"):
+        assert on_plugin(Block(config).adopted()) == [False]
+        assert "left to vLLM: vLLM's result differs from the plugin's" in log[-1]
+
+
+def test_an_upstream_that_is_known_to_be_wrong_is_no_rival(config, timed, monkeypatch):
     timed(2, 2)
     monkeypatch.setattr(upstream.Upstream, "run", lambda runner, batch: batch.x)
+    monkeypatch.setattr(upstream.Upstream, "known_fault", "it returns its input")
     assert on_plugin(Block(config).adopted()) == [True]
 
 

@@ -16,9 +16,10 @@ from tests.samples import contender
 from vllm_moe_plugin.integrations.vllm import metrics, report
 from vllm_moe_plugin.ops.backends.base import ANY_COUNT, KernelConfig
 from vllm_moe_plugin.ops.backends.plan import Plan, Span
-from vllm_moe_plugin.ops.measure import bench, offload
-from vllm_moe_plugin.tools import bench as bench_verb
+from vllm_moe_plugin.ops.measure import offload, timing
 from vllm_moe_plugin.tools import main
+from vllm_moe_plugin.tools.bench import command as bench_verb
+from vllm_moe_plugin.tools.bench import harness
 
 
 def test_the_version():
@@ -76,8 +77,8 @@ def test_scrapes_share_one_request_and_hold_no_engine(monkeypatch):
 
 @pytest.fixture
 def timed(cli, monkeypatch, capsys):
-    monkeypatch.setattr(bench, "ROTATED_BYTES", 100_000)
-    monkeypatch.setattr(bench, "SAMPLES", 1)
+    monkeypatch.setattr(timing, "COLD_BYTES", 100_000)
+    monkeypatch.setattr(harness, "SAMPLES", 1)
 
     def run(*flags, status=0):
         assert main(["bench", "tiny", "--backend", "torch", "--json", *map(str, flags)]) == status
@@ -100,10 +101,10 @@ def test_bench_keeps_its_points(timed, monkeypatch, failure):
     def rival(*layer):
         forward, calls = contender("torch")(*layer), []
 
-        def failing_once_it_is_timed(x, logits):
-            if len(x) == 2 and (calls.append(1) or len(calls) > 1):
+        def failing_once_it_is_timed(batch):
+            if len(batch.x) == 2 and (calls.append(1) or len(calls) > 1):
                 raise failure("gone")
-            return forward(x, logits)
+            return forward(batch)
 
         return failing_once_it_is_timed
 

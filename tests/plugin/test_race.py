@@ -15,14 +15,15 @@ from vllm_moe_plugin.integrations.vllm.report import Report
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches, routing
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
-from vllm_moe_plugin.ops.measure import timing
+from vllm_moe_plugin.ops.measure import contest, timing
 from vllm_moe_plugin.ops.offload import CachedLayer, Pool
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.plan import guard, race
+from vllm_moe_plugin.plan import guard
 from vllm_moe_plugin.plan.plan import plan
 from vllm_moe_plugin.plan.record import LayerRecord
+from vllm_moe_plugin.plan.subject import Rival, Subject
 from vllm_moe_plugin.runners import Rocm
-from vllm_moe_plugin.tools.random_layer import RandomLayer
+from vllm_moe_plugin.tools.bench.random_layer import RandomLayer
 
 RECORD = LayerRecord.plain(Shape(64, 64, 32, 2), Routing(2))
 CARD = Rocm(PROFILES["gfx942"], torch.device("cpu"))
@@ -32,14 +33,16 @@ def by_form(tiles, tokens):
     return sum(1.4 * tokens if tile.form == "vector" else 6 for tile in (tiles.up, tiles.down))
 
 
-class Track(race.Rival):
+class Track(Rival):
     """A card on which a GEMM takes 1.4 µs a token in the vector form and 6 in the grouped one."""
 
     name = "upstream"
 
     def __init__(self, monkeypatch, theirs=lambda tokens: 20, wrong=lambda tiles: False, ours=by_form):
-        self.now, self.readings, self.theirs, self.source = 0.0, 0, theirs, RandomLayer(RECORD, CARD)
-        self.guard = guard.Guard(CARD, 128, timed=True)
+        self.now, self.readings, self.theirs = 0.0, 0, theirs
+        self.source = RandomLayer(RECORD, CARD).subjects()[0].source
+        self.guard = guard.Guard(CARD, guard.Serving(most_tokens=128))
+        monkeypatch.setattr(timing, "MOST_TURNS", 2)
 
         def kernel(bound, x, weights, ids, router=None):
             if router:
@@ -54,7 +57,7 @@ class Track(race.Rival):
             routing.FusedRouter, "__call__", lambda router, logits, *_: route(logits, router.routing)
         )
         timer = functools.partial(timing.time_side_by_side, sample_seconds=0, clock=self.clock)
-        monkeypatch.setattr(race, "time_side_by_side", timer)
+        monkeypatch.setattr(contest, "time_side_by_side", timer)
 
     def clock(self):
         self.readings += 1
@@ -67,8 +70,11 @@ class Track(race.Rival):
     def can_run(self, batch):
         return True
 
+    def raced(self, record=RECORD):
+        return self.guard.judge(record, [Subject(self.source, self)], plan(record, CARD.profile, "triton"))
+
     def judge(self, record=RECORD):
-        verdict = self.guard.judge(record, self.source, plan(record, CARD.profile, "triton"), self)
+        verdict = self.raced(record)
         self.guard.store(record, verdict)
         return verdict
 
@@ -109,14 +115,7 @@ def test_ranks_agree_and_a_restart_times_nothing(monkeypatch):
     ranks, verdicts = [], []
     for theirs in (lambda tokens: 20, slow_at_16):
         ranks.append(Track(monkeypatch, theirs))
-        verdicts.append(
-            adopt.Judged(
-                ranks[-1].guard.judge(
-                    RECORD, ranks[-1].source, plan(RECORD, CARD.profile, "triton"), ranks[-1]
-                ),
-                RECORD,
-            )
-        )
+        verdicts.append(adopt.Judged(ranks[-1].raced(), RECORD))
     first, *rest = verdicts[1].plan.spans  # on the second rank, another kernel wins at one token
     verdicts[1] = verdicts[1]._replace(
         plan=replace(verdicts[1].plan, spans=(replace(first, kernels=first.kernels[::-1]), *rest))

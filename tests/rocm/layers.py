@@ -21,8 +21,8 @@ from tests.stand_ins.card import rounding_as_hardware
 from vllm_moe_plugin.integrations.vllm import adopt, upstream
 from vllm_moe_plugin.integrations.vllm.checkpoint import compare, watch
 from vllm_moe_plugin.ops.backends.triton.cards import profile_from
+from vllm_moe_plugin.ops.measure import contest
 from vllm_moe_plugin.ops.measure.timing import Timing
-from vllm_moe_plugin.plan import race
 from vllm_moe_plugin.runners import Host, Rocm
 
 PLAIN = {"bf16": "bfloat16", "fp16": "float16"}
@@ -32,6 +32,7 @@ class Card(Rocm):
     """The card's formats and rounding, with the interpreter's few large tiles."""
 
     trial_sizes = Host.trial_sizes
+    caches_weights = False
 
     def __init__(self, timed):
         profile = profile_from(torch.cuda.get_device_properties())
@@ -127,10 +128,13 @@ class Layer(torch.nn.Module):
         """`ratio` gives our time over upstream's at a token count; with none, nothing can be timed."""
         self.timed = []
 
-        def side_by_side(contenders, place, samples):
+        def side_by_side(contenders, *_, **__):
+            if not hasattr(self, "batch"):  # ours are timed among themselves first
+                return [Timing(1, 0, 0)] * len(contenders)
             for first, *_ in contenders:
                 self.timed.append(first)
-            return [Timing(ratio(len(self.batch.x)), 0, 0)] * (len(contenders) - 1) + [Timing(1, 0, 0)]
+            tokens = len(vars(self).pop("batch").x)
+            return [Timing(ratio(tokens), 0, 0)] * (len(contenders) - 1) + [Timing(1, 0, 0)]
 
         def their_kernel(_, batch):
             self.batch = batch
@@ -140,7 +144,7 @@ class Layer(torch.nn.Module):
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
             mock.patch.object(adopt, "platform_on", lambda *_: Card(timed=ratio is not None)),
-            mock.patch.object(race, "time_side_by_side", side_by_side),
+            mock.patch.object(contest, "time_side_by_side", side_by_side),
             mock.patch.object(upstream.Upstream, "run", their_kernel),
             self.stepping(),
         ):

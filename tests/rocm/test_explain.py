@@ -13,7 +13,7 @@ from tests.producers import PRODUCERS
 from tests.quantised import FP8_LAYOUTS
 from tests.rocm.layers import Card, Checkpoint, Layer, on_rank, use_aiter
 from tests.stand_ins.rocm import CARDS
-from vllm_moe_plugin.integrations.vllm.adopt import planned
+from vllm_moe_plugin.integrations.vllm.adopt import gate_sites, planned
 from vllm_moe_plugin.tools import main
 from vllm_moe_plugin.tools.explain import record_json
 
@@ -70,7 +70,7 @@ def loaded(producer, setting):
         except (ValueError, NotImplementedError, AssertionError):
             return "refused"
         with set_current_vllm_config(block.config):
-            decision, record, _ = planned(block.experts, Card(timed=False), "triton")
+            decision, record, _ = planned(gate_sites(block)[block.experts], Card(timed=False), "triton")
     if record is None:
         return "refused" if decision.objection.no_fallback else decision.objection.reason
     return json.loads(json.dumps(record_json(record)))

@@ -15,7 +15,7 @@ from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.triton import launches
 from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.settings import PluginError
-from vllm_moe_plugin.tools.rivals import vllm_layer
+from vllm_moe_plugin.tools.bench import vllm_layer
 
 mi300 = pytest.mark.xdist_group("gfx942")
 radeon = pytest.mark.xdist_group("gfx1100")

@@ -16,9 +16,9 @@ from tests.samples import assert_close, sample
 from tests.stand_ins.rocm import CARDS
 from vllm_moe_plugin.integrations.vllm.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
-from vllm_moe_plugin.ops.measure import bench
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.tools.rivals import vllm_layer
+from vllm_moe_plugin.tools.bench import results as bench
+from vllm_moe_plugin.tools.bench import vllm_layer
 
 pytestmark = pytest.mark.seam
 NEWEST = vllm.__version__ >= "0.35"  # older releases do not pad Triton's rows

@@ -12,10 +12,28 @@ from .record import LayerRecord
 
 
 def plan(record: LayerRecord, profile: AnyProfile, backend: str) -> Plan:
+    """List the back end's candidates for each range of token counts, or say why it has none."""
     try:
-        return Plan.of(BACKENDS[backend], record.work, profile)
+        unfused = Plan.of(BACKENDS[backend], record.work, profile)
     except Unsupported as error:
         return Plan.left(str(error))
+    return replace(unfused, spans=tuple(with_fusion(span, record, profile) for span in unfused.spans))
+
+
+def with_fusion(span: Span, record: LayerRecord, profile: AnyProfile) -> Span:
+    """Fuse each candidate that can be. The default also stays as it is, should fusing prove wrong."""
+    if record.block is None:
+        return span
+    backend = BACKENDS[span.kernels[0].backend]
+    fused = []
+    unfused = []
+    for index, kernel in enumerate(span.kernels):
+        fuses = backend.can_fuse(record.work, record.block, profile, span.last, kernel)
+        if fuses:
+            fused.append(replace(kernel, fused=True))
+        if index == 0 or not fuses:
+            unfused.append(kernel)
+    return replace(span, kernels=(*fused, *unfused))
 
 
 def strictest(plans: Sequence[Plan]) -> Plan:

@@ -29,6 +29,7 @@ class Platform:
     offloads = True  # whether its kernels can read host memory
     dispatches_itself = False  # inside its experts, so that ours cannot run between the collectives
     reencodes = False  # 4-bit experts as FP8, if it is asked to
+    caches_weights = False  # whether a last-level cache would hold a few experts from one call to the next
     needs = ""  # what a user must set for the plugin to act here
 
     def __init__(self, profile: AnyProfile, device: torch.device) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..ops.block import BlockShape
 from ..ops.spec import Activation, Routing, Shape, SharedSlots, Work
 
 SILU = Activation("silu", gated=True, interleaved=False)
@@ -16,9 +17,14 @@ class LayerRecord:
     selection_bias: bool = False
     shared: SharedSlots | None = None  # `shape` counts these among its experts and its top_k
     offloaded: bool = False
+    block: BlockShape | None = None  # what may be fused round the routed experts
 
     @classmethod
-    def plain(cls, shape: Shape, routing: Routing, selection_bias: bool = False) -> "LayerRecord":
+    def plain(
+        cls, shape: Shape, routing: Routing | None = None, selection_bias: bool = False
+    ) -> "LayerRecord":
+        """Describe SiLU experts with no biases. The routing is a plain softmax unless it is given."""
+        routing = routing or Routing(shape.top_k)
         return cls(Work(shape, SILU, distinct=True), routing, selection_bias=selection_bias)
 
     @property

@@ -1,4 +1,4 @@
-"""Run a layer's router and experts on random tokens, against the reference."""
+"""Run one kernel of a layer on random tokens, and compare it with the reference."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,13 @@ from ..ops.backends.base import JOINED_TOKENS, Choice, KernelConfig
 from ..ops.backends.hpu.op import weighing_inputs
 from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import BACKENDS
-from ..ops.backends.reference import run_reference
+from ..ops.backends.reference import finish_block, run_reference
 from ..ops.backends.routers import BoundRouter
 from ..ops.backends.torch.router import shared_choice
+from ..ops.block import BlockResult, Gate
 from ..ops.checks import DTYPES
 from ..ops.formats import Weight
+from ..ops.front import route
 from ..ops.measure.compare import (
     ROUTING_TOLERANCE,
     routing_error,
@@ -24,103 +26,157 @@ from ..ops.measure.compare import (
 )
 from ..ops.measure.samples import Sampler
 from ..ops.spec import Routing, Work
-from .layer import Source
 from .platform import Platform
 from .record import LayerRecord
+from .subject import Batch, Subject
 
 CHECKED_TOKENS, CHECKED_RANK = (1, 70), 8  # for LoRA
 SEED = 0x5EED  # not a usual one, or the tokens might be rows of a random model's weights
-
-
-class Batch(NamedTuple):
-    x: torch.Tensor
-    logits: torch.Tensor
-    # Stands in for a foreign router, which may need state that only a real step has.
-    choice: tuple[torch.Tensor, torch.Tensor] | None
+TRIES = 256  # tokens among which one is sought that reaches this rank's experts
 
 
 class Outcome(NamedTuple):
+    """How far one batch's result is from the reference."""
+
     tokens: int
     routing_error: float
     experts_error: float
     tolerance: float
+    gate_error: float = 0.0
 
     @property
     def fault(self) -> str:
-        for part, error, most in (
+        """Say which part is wrong, if any is."""
+        for part, error, limit in (
+            ("gate is", self.gate_error, self.tolerance),
             ("router is", self.routing_error, ROUTING_TOLERANCE),
             ("experts are", self.experts_error, self.tolerance),
         ):
-            if error > most:
+            if error > limit:
                 return (
-                    f"the plugin's {part} wrong at {self.tokens} tokens (error {error:.3g}, limit {most:g})"
+                    f"the plugin's {part} wrong at {self.tokens} tokens (error {error:.3g}, limit {limit:g})"
                 )
         return ""
 
 
 class NoReference(Exception):
-    pass
+    """The layer cannot be checked, which says nothing against the kernel."""
 
 
 class Trial:
-    def __init__(self, platform: Platform, record: LayerRecord, source: Source, kernel: KernelConfig) -> None:
-        self.platform, self.record, self.source, self.kernel = platform, record, source, kernel
-        shape, experts = record.shape, source.experts()
+    """One kernel, bound to one layer as it would serve."""
+
+    def __init__(
+        self, platform: Platform, record: LayerRecord, subject: Subject, kernel: KernelConfig
+    ) -> None:
+        self.platform = platform
+        self.record = record
+        self.subject = subject
+        self.source = subject.source
+        self.kernel = kernel
+        self.block = subject.surroundings.block()
+        self.sampler = Sampler(platform.device, SEED)
+        shape = record.shape
+        experts = self.source.experts()
         # Where `check` stores fewer experts than the record has, several ids share each.
         distinct = record.work.distinct and experts.matrices[1].shape[0] == shape.experts
         work = Work.of(experts, shape.top_k, DTYPES[shape.dtype], distinct)
-        plan = Plan.only(kernel, work, platform.profile)
-        self.layer, self.sampler = platform.prepare(record, source, plan), Sampler(platform.device, SEED)
+        self.layer = platform.prepare(record, self.source, Plan.only(kernel, work, platform.profile))
         self.run = platform.as_served(self._run)
 
     def batch(self, tokens: int) -> Batch:
-        record, shape, experts = self.record, self.record.shape, self.source.experts()
-        x = self.sampler.normal(tokens, shape.hidden, dtype=DTYPES[shape.dtype])
-        if record.work.converted == "static" and (scale := experts.matrices[0].static_scale) is not None:
-            x = x * min(1.0, float(scale) * self.platform.profile.fp8_max / 5)  # as large as were measured
+        """Draw a batch. Under expert parallelism, its first token reaches an expert on this rank."""
+        record = self.record
+        shape = record.shape
+        x = self._tokens(tokens)
         logits = self.sampler.logits(tokens, record.logit_count)
         if shape.id_count > shape.experts:
             routed = shape.id_count - (record.shared.experts if record.shared else 0)
+            routing = record.routing or Routing(shape.top_k)
             bias = self.source.selection_bias() if record.routing else None  # EPLB has more ids than biases
-            logits[0, :routed] = self.sampler.reaching(
-                experts, record.routing or Routing(shape.top_k), bias, routed
-            )
+            logits[0, :routed] = self.sampler.reaching(self.source.experts(), routing, bias, routed)
+            if self.block is not None and self.block.gate is not None:
+                x[0] = self._reaching_token(self.block.gate, routing)
         if record.routing is not None:
             return Batch(x, logits, None)
         shares, ids = logits.softmax(1).topk(shape.top_k)
         return Batch(x, logits, (shares / shares.sum(1, keepdim=True), ids.int()))
 
-    def _run(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _tokens(self, count: int) -> torch.Tensor:
+        shape = self.record.shape
+        x = self.sampler.normal(count, shape.hidden, dtype=DTYPES[shape.dtype])
+        if self.record.work.converted != "static":
+            return x
+        scale = self.source.experts().matrices[0].static_scale
+        if scale is None:
+            return x
+        return x * min(1.0, float(scale) * self.platform.profile.fp8_max / 5)  # as large as were measured
+
+    def _reaching_token(self, gate: Gate, routing: Routing) -> torch.Tensor:
+        tries = self._tokens(TRIES)
+        _, ids = route(gate.logits(tries), routing, self.source.selection_bias(), "torch")
+        reaches = (self.source.experts().local(ids) >= 0).any(1)
+        return tries[int(reaches.int().argmax())]
+
+    def _run(self, batch: Batch) -> BlockResult:
         if batch.choice:
-            return self.layer.run_experts(batch.x, *batch.choice), *batch.choice
-        return self.layer.forward(batch.x, batch.logits)
+            return BlockResult(self.layer.run_experts(batch.x, *batch.choice), *batch.choice, batch.logits)
+        if not self.kernel.fused:
+            return BlockResult(*self.layer.forward(batch.x, batch.logits), batch.logits)
+        assert self.block is not None, "only a layer with a block has fused candidates"
+        return self.layer.forward_block(batch.x, batch.logits, self.block)
+
+    def run_whole_block(self, batch: Batch) -> torch.Tensor:
+        """Run all that serving does from the hidden states to the block's sum. It is what the race times."""
+
+        def inner(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            return self.run(Batch(x, logits, batch.choice)).out
+
+        return self.subject.surroundings.around(inner, batch.x, batch.logits, self.kernel.fused)
+
+    def run_with_narrow_logits(self, batch: Batch) -> tuple[Choice, torch.Tensor] | None:
+        """Route again with the logits in the tokens' dtype, where that is a kernel of its own.
+
+        A gate outside our kernels may give either dtype. Returns the choice, and those logits.
+        """
+        has_gate = self.kernel.fused and self.block is not None and self.block.gate is not None
+        specialised = BACKENDS[self.kernel.backend].has_opaque_router and batch.x.dtype != batch.logits.dtype
+        if batch.choice or has_gate or not specialised:
+            return None
+        logits = batch.logits.to(batch.x.dtype)
+        if len(logits) > JOINED_TOKENS and not self.kernel.fused:
+            return self.layer.route(logits), logits
+        result = self._run(batch._replace(logits=logits))
+        return (result.weights, result.ids), logits
 
     def check(self, batch: Batch) -> Outcome:
-        tokens, (out, weights, ids) = len(batch.x), self.run(batch)
-        routing = self._routing_error((weights, ids), batch.logits)
-        if (
-            not batch.choice
-            and BACKENDS[self.kernel.backend].has_opaque_router
-            and out.dtype != batch.logits.dtype
-        ):
-            # A gate gives either dtype, and each is a kernel of its own.
-            narrow = batch.logits.to(out.dtype)
-            choice = (
-                self.layer.forward(batch.x, narrow)[1:]
-                if tokens <= JOINED_TOKENS
-                else self.layer.route(narrow)
-            )
-            routing = max(routing, self._routing_error(choice, narrow))
-        limit = tolerance(out.dtype, fp8_activations=bool(self.kernel.activation_quant))
+        """Compare each step with the reference: the gate if it is fused, the router, and the result."""
+        tokens = len(batch.x)
+        result = self.run(batch)
+        block = self.block if self.kernel.fused else None
+        gate_error = 0.0
+        if block is not None and block.gate is not None:
+            expected_logits = block.gate.logits(batch.x)
+            if not expected_logits.isfinite().all():
+                raise NoReference("its gate gives no finite reference to check the plugin against")
+            gate_error = row_error(result.logits, expected_logits)
+        routing = self._routing_error((result.weights, result.ids), result.logits)
+        narrow = self.run_with_narrow_logits(batch)
+        if narrow is not None:
+            routing = max(routing, self._routing_error(*narrow))
+        limit = tolerance(result.out.dtype, fp8_activations=bool(self.kernel.activation_quant))
         if routing > ROUTING_TOLERANCE:
-            return Outcome(tokens, routing, 0.0, limit)
-        x, out, weights, ids = map(spread_rows, (batch.x, out, weights, ids))
+            return Outcome(tokens, routing, 0.0, limit, gate_error)
+
+        x, out, weights, ids = map(spread_rows, (batch.x, result.out, result.weights, result.ids))
         if not (self.source.experts().local(ids) >= 0).any():
             raise NoReference("no token reaches this rank's experts, so they cannot be checked")
         expected = self.reference(x, weights, ids, self.kernel.activation_quant == "static")
+        if block is not None:
+            expected = finish_block(x, expected, block)
         if not expected.isfinite().all():
             raise NoReference("its weights give no finite reference to check the plugin against")
-        return Outcome(tokens, routing, row_error(out, expected), limit)
+        return Outcome(tokens, routing, row_error(out, expected), limit, gate_error)
 
     def _routing_error(self, choice: Choice, logits: torch.Tensor) -> float:
         routing, shared = self.record.routing, self.record.shared

@@ -18,10 +18,11 @@ from ..plan.record import LayerRecord
 class Rocm(Platform):
     backends = ("triton", "torch")
     profiles = PROFILES
+    caches_weights = True
     surveyed = (
         (
-            *(("qwen3-30b-a3b", "bf16"), ("deepseek-v3-tp8", "fp8_block128")),
-            *(("qwen3-30b-a3b", format) for format in ("mxfp4", "int4", "Q4_K", "fp8")),
+            *(("qwen3.5-35b-a3b", "int4"), ("deepseek-v3-tp8", "fp8_block128"), ("qwen3.5-35b-a3b", "bf16")),
+            *(("qwen3-30b-a3b", format) for format in ("mxfp4", "Q4_K", "fp8")),
         ),
         (1, 4, 16, 64, 512, 4096),
     )

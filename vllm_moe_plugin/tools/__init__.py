@@ -14,7 +14,17 @@ from .. import __version__
 from ..settings import BACKEND, CHOICES, PluginError, parse_share, printable
 
 MODEL_HELP = "a hub name, a folder, a config file or a .gguf file"
-SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, or {MODEL_HELP}"
+SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, qwen3.5-35b-a3b, or {MODEL_HELP}"
+# The module that has each verb's `run`.
+VERBS = {
+    "demo": "demo",
+    "explain": "explain",
+    "check": "bench.check",
+    "bench": "bench.command",
+    "survey": "bench.survey",
+    "tune": "tune.command",
+    "audit": "audit.command",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     try:
-        return importlib.import_module(f"{__name__}.{options.verb}").run(options)
+        return importlib.import_module(f"{__name__}.{VERBS[options.verb]}").run(options)
     except BrokenPipeError:
         raise
     except (ValueError, OSError, NotImplementedError, PluginError, MemoryError) as error:
@@ -117,8 +127,8 @@ def parser() -> argparse.ArgumentParser:
             help="as with --enable-eplb",
         )
 
-    bench = verb("bench", "time whole layers beside vLLM's own")
-    bench.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")
+    bench = verb("bench", "time whole MoE blocks beside vLLM's own")
+    bench.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first five")
     bench.add_argument("--plot", metavar="FILE", help="draw the times to this image file")
     bench.add_argument(
         "--rivals", nargs="*", metavar="NAME", help="only these, or none; default: all that are installed"
@@ -142,7 +152,7 @@ def parser() -> argparse.ArgumentParser:
     tune.add_argument("--budget", type=_count, default=300, metavar="SECONDS", help="default: 300")
 
     audit = verb("audit", "compile the kernels for AMD cards, with no GPU, and check the machine code")
-    audit.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first four")
+    audit.add_argument("models", nargs="*", metavar="model", help=f"{SHAPE_HELP}; default: the first five")
     audit.add_argument("--device", nargs="+", help="default: all six AMD targets")
     audit.add_argument("--beside-vllm", action="store_true", help="compare the GEMMs' loops with vLLM's")
     audit.add_argument(

@@ -22,7 +22,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from .. import settings
 from ..integrations.vllm import offload, owning
-from ..integrations.vllm.adopt import planned
+from ..integrations.vllm.adopt import gate_sites, planned
 from ..integrations.vllm.budget import budget_of, runners_of, table_bytes, tables_of
 from ..integrations.vllm.methods import activation_rounding
 from ..ops.checks import Unservable, Unsupported
@@ -99,6 +99,7 @@ class Build:
                 stack.enter_context(weightless.with_any_linear_kernel())
             weightless.be_first_rank(question.tp, question.dp)
             self.model = self._from_gguf() if is_gguf(Path(question.model)) else self._from_config()
+            self.sites = gate_sites(self.model)
             self.layers = list(map(self._layer, runners_of(self.model)))
 
     def _from_config(self) -> Any:
@@ -127,7 +128,7 @@ class Build:
             experts.quant_method.process_weights_after_loading(experts)
         if any(each.dim() > 2 for each in tables_of(experts)):  # else a kernel's own objects hold them
             self.expert_bytes[runner] = table_bytes(experts)
-        decision, record, _ = planned(runner, self.platform, self.platform.choose_backend("auto"))
+        decision, record, _ = planned(self.sites[runner], self.platform, self.platform.choose_backend("auto"))
         if record is None:
             return Layer(None, decision.spans[0].reason, refused=decision.spans[0].no_fallback)
         try:

@@ -6,7 +6,7 @@ from collections import Counter
 from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 
-from ..ops.measure.samples import MODELS, in_format
+from ..ops.measure.samples import MODELS, block_of, in_format, shared_in_format
 from ..ops.spec import Shape
 from ..plan.platform import Platform
 from ..plan.record import LayerRecord
@@ -37,6 +37,8 @@ class Model:
             shape = replace(shape, experts=shape.experts + (getattr(self.options, "eplb", None) or 0))
             shape = _split(shape, self.tp * self.dp, self.options.ep)
             record = LayerRecord.plain(shape, routing, routing.scoring == "sigmoid")
+            if self.dp == 1:
+                record = replace(record, block=block_of(self.name, shape, self.tp))
             if getattr(self.options, "eplb", None) is not None:
                 record = LayerRecord(replace(record.work, distinct=False), None, "vLLM's")
             built = Built([Layer(record)])
@@ -102,7 +104,8 @@ def _in_format(layer: Layer, format: str, platform: Platform) -> Layer:
             f"rows of {shape.hidden} and {shape.width} values do not both fit {shape.up_format}'s "
             f"blocks of {values}; use another --format"
         )
-    return replace(layer, record=layer.record.with_shape(shape))
+    block = layer.record.block and shared_in_format(layer.record.block, shape)
+    return replace(layer, record=replace(layer.record.with_shape(shape), block=block))
 
 
 def _under_inc(layer: Layer, platform: Platform) -> Layer:

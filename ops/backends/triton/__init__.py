@@ -9,7 +9,18 @@ from ...block import Block, BlockShape
 from ...checks import Unsupported
 from ...formats import Weight
 from ...spec import Experts, Routing, SharedSlots, Work
-from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Project, Routed, Router, Run, RunBlock, Tiles
+from ..base import (
+    ANY_COUNT,
+    DECODE_TOKENS,
+    Backend,
+    KernelConfig,
+    Project,
+    Routed,
+    Router,
+    Run,
+    RunBlock,
+    Tiles,
+)
 from . import cards, tuning
 from .cards import Profile
 from .tiles import can_fuse, fitted, offered_tiles, why_unsound
@@ -29,7 +40,7 @@ def config_with(tiles: Tiles, work: Work, source: str) -> KernelConfig:
 
 class TritonBackend(Backend):
     name = "triton"
-    has_opaque_router = fills_output = True
+    has_opaque_router = fills_output = fuses_blocks = True
 
     def describe(self, device: torch.device) -> Profile:
         return cards.profile_of(device)
@@ -120,6 +131,9 @@ class TritonBackend(Backend):
         from .launch import compile_all
 
         compile_all(each for run, tokens in runs for each in run.gemm_launches(tokens))
+
+    def compiles(self, profile: Profile) -> bool:
+        return not profile.interpreted
 
     def is_opaque(self, device: torch.device) -> bool:
         return True

@@ -30,7 +30,9 @@ class BoundSharedExpert:
         up, down = problems(self.shape, 0, profile, fp8_activations=False)
         self.up = bind_gemm(expert, own_tiles.up, up)
         self.down = bind_gemm(expert, own_tiles.down, down, scale)
-        self.unweighted_down = self.down._replace(stage=self.down.stage._replace(WEIGHTED=tl.constexpr(False)))
+        self.unweighted_down = self.down._replace(
+            stage=self.down.stage._replace(WEIGHTED=tl.constexpr(False))
+        )
         self.slots = empty_slots(top_k=1, count=1, expert_map=None)
 
     def calls(
@@ -101,7 +103,9 @@ class BoundBlock:
         router = self.router.launch(logits, bias, padding)
         if gate is not None or shares is not None:
             router = self._with_gates(router, x, shares)
-        result = BlockResult(x.new_empty(x.shape), router.arguments["weights"], router.arguments["ids"], logits)
+        result = BlockResult(
+            x.new_empty(x.shape), router.arguments["weights"], router.arguments["ids"], logits
+        )
         shared = self.shared.calls(x, shares, result.out) if self.shared else None
         return list(self.routed.launches(x, result.weights, result.ids, result.out, router, shared)), result
 
@@ -128,7 +132,9 @@ class BoundBlock:
         sizes = self._gate_sizes(len(x))
         row_tiles = cdiv(rows, sizes["BLOCK_ROWS"]) + (shares is not None)
         grid = (row_tiles, cdiv(len(x), sizes["BLOCK_TOKENS"]))
-        own = dict(x=plain_rows(x), gates=gates, arrivals=self.arrivals, AWAIT_STORES=self.profile.await_stores)
+        own = dict(
+            x=plain_rows(x), gates=gates, arrivals=self.arrivals, AWAIT_STORES=self.profile.await_stores
+        )
         no_schedule = dict(slots=(), into=(), BINS=0, BLOCK=0)
         return Launch(gate_and_route, grid, router.arguments | own | no_schedule | sizes)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from .problem import Problem
 
 COMPILING_THREADS = 8
 Kernel = triton.runtime.KernelInterface
+_recordings: list[list["Launch"]] = []
 
 
 class Launch(NamedTuple):
@@ -74,7 +75,9 @@ class Call(NamedTuple):
         stage = self.shared.gemm.stage._replace(source=self.shared.source, target=self.shared.target)
         return dict(shared=stage, shared_slots=self.shared.slots)
 
-    def launch(self, kernel: Kernel, grid: tuple[int, ...], source: Rows, target: Rows, **rest: Any) -> Launch:
+    def launch(
+        self, kernel: Kernel, grid: tuple[int, ...], source: Rows, target: Rows, **rest: Any
+    ) -> Launch:
         stage = self.gemm.stage._replace(source=source, target=target)
         arguments = dict(self.gemm.options, stage=stage, slots=self.slots, **rest)
         return Launch(kernel, grid, arguments, self.gemm, self.shared.gemm if self.shared else None)
@@ -99,6 +102,18 @@ def run(launches: Iterable[Launch], device: torch.device) -> None:
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         for launch in launches:
             launch.kernel[launch.grid](**launch.arguments)
+            for recording in _recordings:
+                recording.append(launch)
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[list[Launch]]:
+    """Collect every launch that is run meanwhile, to count or time them."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
 
 
 def compile_all(launches: Iterable[Launch]) -> None:

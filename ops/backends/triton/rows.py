@@ -36,7 +36,9 @@ def quantize_launch(source: Rows, target: Rows, slots: Slots | None = None) -> L
     return Launch(quantize, (cdiv(count, block_rows), cdiv(columns, block)), arguments)
 
 
-def sum_launch(partial: Rows, shared: torch.Tensor | None, out: Rows, slots: Slots, splits: int, interpreted: bool) -> Launch:
+def sum_launch(
+    partial: Rows, shared: torch.Tensor | None, out: Rows, slots: Slots, splits: int, interpreted: bool
+) -> Launch:
     tokens, hidden = out.data.shape
     block, values = min(next_power_of_2(hidden), 1024), 1 << 20 if interpreted else 8192
     block_tokens = min(128, max(1, values // (block * slots.CHOICES.value * splits)))

@@ -65,7 +65,7 @@ def shared_tiles(tiles: Tiles, routed: Shape, shared: Shape, profile: Profile) -
 
 
 def can_fuse(tiles: Tiles, shape: Shape, block: BlockShape, tokens: int, profile: Profile) -> bool:
-    """Whether the whole block can run in these tiles' launches. Past decode, launches cost next to nothing."""
+    """Whether the whole block can run in these tiles' launches. Past decode, a launch costs little."""
     if tokens > DECODE_TOKENS or tiles.fp8_activations:
         return False
     return block.shared is None or shared_tiles(tiles, shape, block.shared.shape, profile) is not None

@@ -6,58 +6,74 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ... import settings
 from ...ops.backends.plan import Plan, Span
+from ...ops.backends.prepared import BACKENDS
 from ...ops.checks import Unservable, Unsupported
-from ...plan.guard import Guard
+from ...plan.guard import Guard, Serving
 from ...plan.layer import Source
 from ...plan.plan import plan, strictest
 from ...plan.record import LayerRecord
+from ...plan.subject import Subject, Surroundings
 from ...plan.trial import Trial, projection_fault
 from ...runners import Platform, platform_on
 from ...settings import PluginError, logger
 from .describe import describe
 from .fast_path import AdoptedLayer
-from .features import ON_THE_CPU, RUNNERS, Way, dispatches, obstacle
+from .features import ON_THE_CPU, RUNNERS, Way, dispatches, obstacle, sums_its_block
 from .gate import GateSite
 from .gaudi import lend_router
 from .methods import method_of
 from .offload import pool_of, race_misses
 from .report import REPORT, Report
+from .surroundings import SharedBeside, WholeBlock
 from .upstream import Upstream
+from .whole_layer import WholeLayer
 
 
 class Judged(NamedTuple):
+    """What has been decided of one layer. The last two are None if it could not be read."""
+
     plan: Plan
     record: LayerRecord | None = None
-    source: Source | None = None
+    subject: Subject | None = None
 
 
-def adopt(model: torch.nn.Module, vllm_config: Any, required: bool = False) -> None:
-    """With `required`, raise PluginError unless the plugin ends up active."""
+def adopt(model: torch.nn.Module, vllm_config: VllmConfig, required: bool = False) -> None:
+    """Take over the model's MoE layers. With `required`, raise PluginError unless some can be."""
     adoption(model, vllm_config, required)()
 
 
 def adoption(
-    model: torch.nn.Module, vllm_config: Any, required: bool, may_capture: bool = True, draft: bool = False
+    model: torch.nn.Module,
+    vllm_config: VllmConfig,
+    required: bool,
+    may_capture: bool = True,
+    draft: bool = False,
 ) -> Callable[[], None]:
-    """`adopt`, for later. The gates are found now: vllm-gaudi hands one even to runners built without."""
-    places = _places(model)
-    sites = {each: GateSite.find(each, places) for each in model.modules() if isinstance(each, MoERunner)}
+    """Return `adopt`, for later. The gates are found now: vllm-gaudi hands one even to runners without."""
+    sites = gate_sites(model)
     return functools.partial(_adopt, model, sites, vllm_config, required, may_capture, draft)
+
+
+def gate_sites(model: torch.nn.Module) -> dict[MoERunner, GateSite]:
+    """Find each of the model's runners, and where its gate lives."""
+    places = _places(model)
+    return {each: GateSite.find(each, places) for each in model.modules() if isinstance(each, MoERunner)}
 
 
 def _adopt(
     model: torch.nn.Module,
-    sites: dict[Any, GateSite],
-    vllm_config: Any,
+    sites: dict[MoERunner, GateSite],
+    vllm_config: VllmConfig,
     required: bool,
     may_capture: bool,
     draft: bool,
@@ -66,56 +82,88 @@ def _adopt(
         if required:
             _refuse_model_without_runners(vllm_config)
         return
-    for runner in sites:
+    start = time.monotonic()
+    runners = list(sites)
+    for runner in runners:
         runner._moe_plugin = None
     device = torch.device(vllm_config.device_config.device_type)
-    platform = platform_on(
-        device, settings.backend(), getattr(vllm_config.model_config, "enforce_eager", False)
-    )
-    backend, start = platform.choose_backend(settings.backend()), time.monotonic()
+    eager = vllm_config.model_config is not None and vllm_config.model_config.enforce_eager
+    platform = platform_on(device, settings.backend(), eager)
+    backend = platform.choose_backend(settings.backend())
     if settings.reencodes() and not platform.reencodes:
         raise PluginError(f"moe plugin: {settings.REENCODE} is fp8, which is only for Gaudi; unset it")
 
-    first = next(iter(sites)).moe_config
-    # A range counts the rows that arrive after dispatch.
-    most_tokens = vllm_config.scheduler_config.max_num_batched_tokens * first.dp_size * first.pcp_size
-    guard = Guard(platform, most_tokens, may_capture and platform.can_time())
+    guard = Guard(platform, _serving(vllm_config, runners[0], timed=may_capture and platform.can_time()))
     with set_current_vllm_config(vllm_config):
-        judged = [_judge(runner, vllm_config, platform, guard, backend) for runner in sites]
-    plans = _agree(judged, list(sites))
-    for decision, (_, record, _) in zip(plans, judged, strict=True):
-        if record:
-            guard.store(record, decision)
+        # In sleep mode's memory pool, which is where no graph can be captured, a fused block's counts
+        # would not survive a deep sleep.
+        read = [_read(sites[each], vllm_config, platform, backend, fuses=may_capture) for each in runners]
+        judged = _judge_all(runners, read, guard)
+    plans = _agree(judged, runners)
+    for decision, each in zip(plans, judged, strict=True):
+        if each.record:
+            guard.store(each.record, decision)
     plans = [
-        _settled(runner, each.source, decision, platform)
-        for runner, each, decision in zip(sites, judged, plans, strict=True)
+        _settled(runner, each.subject.source if each.subject else None, decision, platform)
+        for runner, each, decision in zip(runners, judged, plans, strict=True)
     ]
-    _stop_if_need_be(dict(zip(sites, plans, strict=True)), required)
+    _stop_if_need_be(dict(zip(runners, plans, strict=True)), required)
+    judged = [each._replace(plan=decision) for each, decision in zip(judged, plans, strict=True)]
 
-    for runner, decision, (_, record, source) in zip(sites, plans, judged, strict=True):
-        if type(runner).__name__ not in RUNNERS:
-            continue
-        kernels = None
-        if decision.backend and record and source:
-            kernels = platform.prepare(record, source, decision.for_serving(record.work, platform.profile))
-            kernels.bind()
-        runner._moe_plugin = layer = AdoptedLayer(
-            runner, sites[runner], decision, kernels, platform.inlines_everything
-        )
-        if kernels and (layer.dispatched or layer.adapters):
-            layer.join_vllms_kernel()
-        left = [min(span.last, most_tokens) for span in decision.spans if not span.kernels]
-        if record and left and decision.at(most_tokens).kernels and not platform.inlines_everything:
-            layer.reserve = functools.partial(Upstream(runner, vllm_config, device).reserve, record, left)
-    _mark_compile_cache(model, vllm_config, plans)
+    with set_current_vllm_config(vllm_config):
+        for record, each in {each.record: each for each in judged}.items():
+            if record and each.subject:
+                guard.warm_up(record, each.subject, each.plan)
+    for runner, each in zip(runners, judged, strict=True):
+        if type(runner).__name__ in RUNNERS:
+            _install(sites[runner], each, platform, guard.serving.most_tokens)
+    _mark_compile_cache(model, vllm_config, plans, [site.owned for site in sites.values()])
     seconds = time.monotonic() - start if guard.trials else None
-    vars(model)[REPORT] = Report(plans, backend, platform.profile.name, seconds, draft)
+    blocks = [each._moe_plugin.block for each in runners if isinstance(each._moe_plugin, WholeLayer)]
+    notes = [line for block in blocks for line in block.account()]
+    vars(model)[REPORT] = Report(plans, backend, platform.profile.name, seconds, draft, notes)
     if pool := pool_of(model):
         if pool.mailbox:
             pooled = [each._moe_plugin.kernels for each in sites if each._moe_plugin.kernels.record.offloaded]
             race_misses(pool, pooled, platform.can_time())
         pool.clear()  # the trials' random tokens say nothing of real ones
         pool.forget_counts()
+
+
+def _serving(vllm_config: VllmConfig, runner: MoERunner, timed: bool) -> Serving:
+    # A range counts the rows that arrive after dispatch.
+    senders = runner.moe_config.dp_size * runner.moe_config.pcp_size
+    compilation = vllm_config.compilation_config
+    has_graphs = compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE)
+    graphed_tokens = (compilation.max_cudagraph_capture_size or 0) if has_graphs else 0
+    most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+    return Serving(most_tokens * senders, graphed_tokens * senders, timed)
+
+
+def _install(site: GateSite, judged: Judged, platform: Platform, most_tokens: int) -> None:
+    """Bind the layer's kernels, and give its runner the way into them."""
+    runner = site.runner
+    decision, record, subject = judged
+    if not (decision.backend and record and subject):
+        runner._moe_plugin = AdoptedLayer(runner, site, decision, None, platform.inlines_everything)
+        return
+    kernels = platform.prepare(record, subject.source, decision.for_serving(record.work, platform.profile))
+    kernels.bind()
+    layer: AdoptedLayer
+    if isinstance(subject.surroundings, WholeBlock):
+        layer = WholeLayer(runner, subject.surroundings, decision, kernels)
+        is_fused = any(span.kernels[0].fused for span in kernels.plan.spans)
+        if is_fused and record.block and record.block.gate_dtype:
+            site.take_from_block()
+    else:
+        layer = AdoptedLayer(runner, site, decision, kernels, platform.inlines_everything)
+    runner._moe_plugin = layer
+    if layer.dispatched or layer.adapters:
+        layer.join_vllms_kernel()
+    left = [min(span.last, most_tokens) for span in decision.spans if not span.kernels]
+    if left and decision.at(most_tokens).kernels and not platform.inlines_everything:
+        assert isinstance(subject.rival, Upstream)
+        layer.reserve = functools.partial(subject.rival.reserve, record, left)
 
 
 def _settled(runner: Any, source: Source | None, decision: Plan, platform: Platform) -> Plan:
@@ -148,56 +196,99 @@ def _refuse_model_without_runners(vllm_config: Any) -> None:
         )
 
 
-def planned(runner: Any, platform: Platform, backend: str) -> Judged:
-    """What can be decided with no weights. `explain` stops here."""
-    owned = _is_owned(runner)
+def planned(
+    site: GateSite, platform: Platform, backend: str, fuses: bool = True, witnessed: bool = False
+) -> Judged:
+    """Decide all that needs no trial. `explain`, whose tensors have no values, stops here."""
+    runner = site.runner
     way = Way.DISPATCHED if dispatches(runner) and not platform.dispatches_itself else Way.FAST_PATH
     try:
         if found := obstacle(way, runner=runner):
             raise Unsupported(found.reason)
-        record, source = describe(runner, platform.source_of)
+        sums = sums_its_block(runner) and not platform.inlines_everything
+        record, source = describe(runner, platform.source_of, skips_padding=sums)
     except Unsupported as error:
-        no_fallback = owned or isinstance(error, Unservable) or not _upstream_has_kernel(runner)
+        no_fallback = _is_owned(runner) or isinstance(error, Unservable) or not _upstream_has_kernel(runner)
         return Judged(Plan.left(str(error), no_fallback=no_fallback))
-    return Judged(plan(record, platform.profile, backend), record, source)
+
+    surroundings: Surroundings = SharedBeside(runner)
+    if sums:
+        surroundings = block = WholeBlock(runner, site, platform.device)
+        routes_alone = record.routing is not None and record.shared is None and not record.offloaded
+        if fuses and routes_alone and BACKENDS[backend].fuses_blocks:
+            block.choose_parts(record.shape.hidden, record.logit_count, witnessed)
+            record = replace(record, block=block.shape)
+    return Judged(plan(record, platform.profile, backend), record, Subject(source, surroundings=surroundings))
 
 
-def _is_owned(runner: Any) -> bool:
+def _is_owned(runner: MoERunner) -> bool:
     return getattr(method_of(runner.routed_experts), "owned", False)
 
 
-def _judge(runner: Any, vllm_config: Any, platform: Platform, guard: Guard, backend: str) -> Judged:
-    """Never raises: a rank that did would leave the others waiting in `_agree`."""
-    owned = _is_owned(runner)
+def _unreadable(runner: MoERunner, error: Exception) -> Judged:
+    """Leave a layer that raised. A rank that raised itself would leave the others waiting in `_agree`."""
+    logger.debug("moe plugin: cannot read %s", runner.layer_name, exc_info=error)
+    reason = f"the plugin cannot read the layer ({type(error).__name__}: {error})"
+    return Judged(Plan.left(reason, no_fallback=_is_owned(runner)))
+
+
+def _read(site: GateSite, vllm_config: VllmConfig, platform: Platform, backend: str, fuses: bool) -> Judged:
+    """Plan one layer, and make it ready for its trial."""
+    runner = site.runner
     try:
-        decision, record, source = planned(runner, platform, backend)
-        if not (record and source and (decision.backend or owned)):
-            return Judged(decision)
-        if source.experts().matrices[0].data.device.type != platform.device.type:
-            return Judged(Plan.left(ON_THE_CPU, no_fallback=owned))
         rival = Upstream(runner, vllm_config, platform.device)
-        judge = functools.partial(_judge_owned, guard) if owned else guard.judge
-        verdict = judge(record, source, decision, rival)
-        if runner.moe_config.is_lora_enabled and verdict.backend:
-            kernel = next(span.kernels[0] for span in verdict.spans if span.kernels)
-            if reason := guard.once(
-                record, lambda: projection_fault(Trial(platform, record, source, kernel))
-            ):
-                verdict = Plan((Span(reason=reason, wrong=True, no_fallback=owned),))
-        return Judged(verdict, record, source)
+        with torch.no_grad(), rival.undisturbed():
+            decision, record, subject = planned(site, platform, backend, fuses, witnessed=True)
+        if not (subject and (decision.backend or _is_owned(runner))):
+            return Judged(decision)
+        if subject.source.experts().matrices[0].data.device.type != platform.device.type:
+            return Judged(Plan.left(ON_THE_CPU, no_fallback=_is_owned(runner)))
+        return Judged(decision, record, replace(subject, rival=rival))
     except Exception as error:
-        logger.debug("moe plugin: cannot read %s", runner.layer_name, exc_info=True)
-        reason = f"the plugin cannot read the layer ({type(error).__name__}: {error})"
-        return Judged(Plan.left(reason, no_fallback=owned))
+        return _unreadable(runner, error)
 
 
-def _judge_owned(guard: Guard, record: LayerRecord, source: Source, decision: Plan, rival: Upstream) -> Plan:
-    """There is no upstream to race or fall back on, so a failed layer moves to the `torch` back end."""
-    verdict = guard.judge(record, source, decision, rival) if decision.backend else decision
-    if (fault := verdict.objection) and not (settings.is_forced() or record.offloaded):
-        logger.warning("moe plugin: trying the slower torch back end, because %s", fault.reason)
-        verdict = guard.judge(record, source, plan(record, guard.platform.profile, "torch"), rival)
-    return Plan.left(fault.reason, no_fallback=True) if (fault := verdict.objection) else verdict
+def _judge_all(runners: list[MoERunner], read: list[Judged], guard: Guard) -> list[Judged]:
+    """Try each kind of layer once. Layers of one kind take turns while they are timed."""
+    kinds = defaultdict(list)
+    for index, each in enumerate(read):
+        if each.record and each.subject:
+            kinds[each.record, each.subject.rival.name].append(index)
+    judged = list(read)
+    for (record, _), indices in kinds.items():
+        runner = runners[indices[0]]
+        subjects = [subject for index in indices if (subject := read[index].subject)]
+        try:
+            verdict = _judge(runner, record, subjects, read[indices[0]].plan, guard)
+        except Exception as error:
+            verdict = _unreadable(runner, error).plan
+        for index in indices:
+            judged[index] = read[index]._replace(plan=verdict)
+    return judged
+
+
+def _judge(
+    runner: MoERunner, record: LayerRecord, subjects: list[Subject], decision: Plan, guard: Guard
+) -> Plan:
+    owned = _is_owned(runner)
+    if owned:
+        verdict = _judge_owned(guard, record, subjects, decision)
+    else:
+        verdict = guard.judge(record, subjects, decision)
+    if not (runner.moe_config.is_lora_enabled and verdict.backend):
+        return verdict
+    kernel = next(span.kernels[0] for span in verdict.spans if span.kernels)
+    reason = guard.once(record, lambda: projection_fault(Trial(guard.platform, record, subjects[0], kernel)))
+    return Plan((Span(reason=reason, wrong=True, no_fallback=owned),)) if reason else verdict
+
+
+def _judge_owned(guard: Guard, record: LayerRecord, subjects: list[Subject], decision: Plan) -> Plan:
+    """Judge a layer that has no upstream to race or fall back on. If it fails, it moves to `torch`."""
+    verdict = guard.judge(record, subjects, decision) if decision.backend else decision
+    if verdict.objection and not (settings.is_forced() or record.offloaded):
+        logger.warning("moe plugin: trying the slower torch back end, because %s", verdict.objection.reason)
+        verdict = guard.judge(record, subjects, plan(record, guard.platform.profile, "torch"))
+    return Plan.left(verdict.objection.reason, no_fallback=True) if verdict.objection else verdict
 
 
 def _upstream_has_kernel(runner: Any) -> bool:
@@ -243,10 +334,13 @@ def _places(model: torch.nn.Module) -> dict[int, list[tuple[torch.nn.Module, str
     return places
 
 
-def _mark_compile_cache(model: torch.nn.Module, vllm_config: Any, plans: list[Plan]) -> None:
+def _mark_compile_cache(
+    model: torch.nn.Module, vllm_config: VllmConfig, plans: list[Plan], gates_inside: list[bool]
+) -> None:
     """vLLM keys its compiled graphs by its config, and another plan traces to another graph."""
     outline = [
         len(pool.layers) if (pool := pool_of(model)) else 0,
+        gates_inside,
         *([(span.last, span.kernels[:1]) for span in each.spans] for each in plans),
     ]
     # A multimodal model's language model is compiled under a copy of the config.

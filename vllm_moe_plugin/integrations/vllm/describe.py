@@ -14,11 +14,15 @@ CUSTOM_FUNCTION = "the model's own function"
 
 
 def describe(
-    runner: Any, source_of: Callable[[LayerWeights], Any] = lambda weights: weights
+    runner: Any,
+    source_of: Callable[[LayerWeights], Any] = lambda weights: weights,
+    skips_padding: bool = False,
 ) -> tuple[LayerRecord, Any]:
     """The layer's record, and the source of its weights. Raises Unsupported."""
     config = runner.moe_config
-    source = source_of(weights_of(runner.routed_experts, runner.router))
+    weights = weights_of(runner.routed_experts, runner.router)
+    weights.skips_padding = skips_padding and weights.cached_layer is None  # a pool holds whole experts
+    source = source_of(weights)
     experts = _checked(source)
     routing, foreign_router = routing_of(runner.router, config.num_experts)
     # Only vLLM knows which replica a token goes to, and which rows of a split sequence are padding.

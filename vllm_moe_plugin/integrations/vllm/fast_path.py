@@ -31,16 +31,22 @@ routers.padding_rows = _padding_rows
 class AdoptedLayer:
     """What the patched runner consults. With no kernels, only the gate of upstream's layer is minded."""
 
+    sums = False  # whether `enter` returns the block's sum, and not the shared and the routed result
+
     def __init__(
         self, runner: Any, gate: GateSite, plan: Plan, kernels: PreparedLayer | None, always_inlined: bool
     ) -> None:
         self.runner, self.gate, self.plan, self.kernels = runner, gate, plan, kernels
         self.whole, self.always_inlined = plan.objection is None, always_inlined
-        self.overlaps = shared_experts.can_overlap(runner)
         self.dispatched, layer = dispatches(runner), runner.routed_experts
         self.adapters = Adapters(layer, kernels) if kernels and layer.moe_config.is_lora_enabled else None
         # Called once, in vLLM's profile run. See `Upstream.reserve`.
         self.reserve: Callable[[], None] | None = None
+
+    @property
+    def prepared(self) -> PreparedLayer:
+        assert self.kernels is not None, "only a layer that the plugin serves is run by it"
+        return self.kernels
 
     def serves(self, hidden_states: torch.Tensor) -> bool:
         if self.kernels is None or self.dispatched:
@@ -49,11 +55,8 @@ class AdoptedLayer:
 
     def inlines(self, hidden_states: torch.Tensor) -> bool:
         """Whether to run here and now. Otherwise vLLM's opaque op decides, each time it is called."""
-        if self.kernels is not None and not self.always_inlined and torch.compiler.is_compiling():
-            # Foreign code, a second stream and a pool do not trace, and a branch would be frozen.
-            ours_alone = self.kernels.record.routing is not None and self.runner.router.capture_fn is None
-            opaque = self.overlaps or self.kernels.record.offloaded or self.dispatched or self.adapters
-            return ours_alone and self.whole and not opaque
+        if torch.compiler.is_compiling() and not self.always_inlined:
+            return False  # vLLM drops the guards, so a branch on the token count would be frozen
         return self.serves(hidden_states)
 
     def enter(
@@ -118,31 +121,38 @@ class AdoptedLayer:
     def _routed(
         self, hidden_states: torch.Tensor, router_logits: torch.Tensor | None, input_ids: torch.Tensor | None
     ) -> torch.Tensor:
-        assert self.kernels is not None
         logits = self.gate.run(hidden_states) if router_logits is None else router_logits
         if hidden_states.dim() == logits.dim() == 2:
-            return self._experts(self.kernels, hidden_states, logits, input_ids)
-        flat = hidden_states.flatten(0, -2), logits.flatten(0, -2)
-        return self._experts(self.kernels, *flat, input_ids).reshape(hidden_states.shape)
+            return self._experts(hidden_states, logits, input_ids)
+        rows = self._experts(hidden_states.flatten(0, -2), logits.flatten(0, -2), input_ids)
+        return rows.reshape(hidden_states.shape)
 
-    def _experts(
-        self, kernels: PreparedLayer, x: torch.Tensor, logits: torch.Tensor, input_ids: torch.Tensor | None
-    ) -> torch.Tensor:
-        router = self.runner.router
+    def _experts(self, x: torch.Tensor, logits: torch.Tensor, input_ids: torch.Tensor | None) -> torch.Tensor:
+        kernels = self.prepared
         if kernels.record.routing is None:
+            router = self.runner.router
             weights, ids = router.select_experts(hidden_states=x, router_logits=logits, input_ids=input_ids)
             return self.run_experts(x, weights, ids)
-        shared = kernels.record.shared
-        if logits.shape[1] != router.global_num_experts + (shared.logits if shared else 0):
-            raise ValueError(
-                f"{self.runner.layer_name} got router logits of width {logits.shape[1]}, for "
-                f"{router.global_num_experts} experts; pass the gate's output, or give the runner its gate"
-            )
+        self._check_width(logits)
         if self.adapters and self.adapters.of_tokens(len(x)) is not None:
             weights, ids = kernels.route(logits)
             out = self.run_experts(x, weights, ids)
         else:
             out, _, ids = kernels.forward(x, logits)
-        if router.capture_fn is not None:
-            router.capture_fn(ids)
+        self._capture(ids)
         return out
+
+    def _check_width(self, logits: torch.Tensor) -> None:
+        shared = self.prepared.record.shared
+        experts = self.runner.router.global_num_experts
+        if logits.shape[1] != experts + (shared.logits if shared else 0):
+            raise ValueError(
+                f"{self.runner.layer_name} got router logits of width {logits.shape[1]}, for "
+                f"{experts} experts; pass the gate's output, or give the runner its gate"
+            )
+
+    def _capture(self, ids: torch.Tensor) -> None:
+        """Show the routes to vLLM, if a client has asked to see them."""
+        capture = self.runner.router.capture_fn
+        if capture is not None:
+            capture(ids)

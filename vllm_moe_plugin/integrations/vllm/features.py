@@ -52,6 +52,13 @@ def dispatches(layer: Any) -> bool:
     return layer.moe_config.dp_size > 1 or splits_sequences(layer)
 
 
+def sums_its_block(runner: Any) -> bool:
+    """Whether nothing of vLLM's comes between the block's parts, so that the plugin can run them all."""
+    transforms = runner.routed_input_transform is not None or runner.routed_output_transform is not None
+    plain = type(runner).__name__ == "MoERunner" and not runner.moe_config.is_lora_enabled
+    return plain and not (transforms or dispatches(runner))
+
+
 def _other_all2all(layer: Any) -> str:
     parallel = layer.moe_config.moe_parallel_config
     return (

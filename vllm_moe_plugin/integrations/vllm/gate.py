@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from . import outside_gates
+
 
 class GateSite:
     """Not a module, so that neither the parent nor the gate is registered a second time."""
@@ -27,7 +29,24 @@ class GateSite:
     def find(cls, runner: Any, places: dict[int, list[tuple[torch.nn.Module, str]]]) -> "GateSite":
         """`places` maps the id of each module to the (parent, name) pairs that hold it."""
         homes = [place for place in places.get(id(runner.gate), []) if place[0] is not runner]
-        return cls(runner, *(homes[0] if homes else (None, "")))
+        if homes:
+            return cls(runner, *homes[0])
+        for block, held_as in places.get(id(runner), []):
+            name = outside_gates.gate_name(block)
+            if runner.gate is None and name and held_as == "experts":
+                return cls(runner, block, name)
+        return cls(runner, None, "")
+
+    def take_from_block(self) -> None:
+        """From now on, run the gate that the block has called itself, if it is such a block."""
+        if self.parent is not None and not self.owned:
+            outside_gates.move_gate_inside(self.parent)
+            self.owned = True
+
+    def current(self) -> torch.nn.Module | None:
+        """Return the gate that would run now, or None if no working one can be found."""
+        gate = self.runner.gate if self._is_live() else self._in_block()
+        return gate if _is_usable(gate) else None
 
     def _in_block(self) -> Any:
         return None if self.parent is None else getattr(self.parent, self.name, None)
@@ -53,8 +72,8 @@ class GateSite:
         return False
 
     def run(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        gate = self.runner.gate if self._is_live() else self._in_block()
-        if not _is_usable(gate):
+        gate = self.current()
+        if gate is None:
             raise RuntimeError(
                 f"{self.runner.layer_name} has lost its gate: the runner's was cleared or replaced, and its "
                 "block holds no working one. Set the converted gate on the block or the runner."

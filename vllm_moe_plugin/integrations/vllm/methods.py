@@ -20,7 +20,7 @@ class Method(NamedTuple):
 
 FP8 = Method("fp8", "fp8_backend", ownable=True)
 ONLINE_FP8 = Method("fp8", "fp8_backend", online=True)
-INT = Method("int", "wna16_backend", ("TRITON", "RDNA3_INT4_INT8"), ownable=True)
+INT = Method("int", "wna16_backend", ("TRITON", "RDNA3_INT4_INT8", "RDNA3", "RDNA_HYBRID"), ownable=True)
 INT8 = Method("int8", "int8_backend", ownable=True)
 # For this method the fused Triton kernels reorder the rows; for gpt-oss's they do not.
 MXFP4 = Method("mxfp4", "mxfp4_backend", ("EMULATION", "TRITON_UNFUSED"), ownable=True)

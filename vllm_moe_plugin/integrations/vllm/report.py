@@ -1,8 +1,10 @@
 """What a worker logs once its layers are adopted, and tells whoever asks."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+from ...ops.backends.base import KernelConfig
 from ...ops.backends.plan import Plan
 from ...plan.plan import objections, range_name, token_range
 from ...settings import logger
@@ -15,19 +17,31 @@ class Report:
     """`seconds` is what the start-up check took, or None if every verdict was cached."""
 
     def __init__(
-        self, plans: list[Plan], backend: str, device: str, seconds: float | None, draft: bool = False
+        self,
+        plans: list[Plan],
+        backend: str,
+        device: str,
+        seconds: float | None,
+        draft: bool = False,
+        notes: Sequence[str] = (),
     ) -> None:
         self.noun = "draft layers" if draft else "layers"
         self.plans, self.taken, self.lines = plans, Counter({backend: 0}), list[str]()
         self.taken.update(filter(None, (decision.backend for decision in plans)))
         for name, count in self.taken.items():
             self._log(count, f"on {name} ({device})")
-        left = Counter((part, span.reason, span.wrong) for each in plans for part, span in objections(each))
+        left = Counter(
+            (part, span.reason, span.wrong or span.disputed)
+            for each in plans
+            for part, span in objections(each)
+        )
         for (part, reason, wrong), count in left.items():
             self._log(count, f"left to vLLM{part and ' at '}{part}: {reason}", wrong)
         when = "cached" if seconds is None else f"the start-up check took {seconds:.0f} s"
         for won, count in Counter(filter(None, map(_won, plans))).items():
             self._log(count, f"timed beside vLLM ({when}): {won}")
+        for note, count in Counter(notes).items():
+            self._log(count, note)
 
     def _log(self, count: int, what: str, wrong: bool = False) -> None:
         self.lines.append(f"moe plugin: {count}/{len(self.plans)} {self.noun} {what}")
@@ -79,10 +93,14 @@ def worker_report(worker: Any) -> dict[str, Any]:
     return found
 
 
+def _form(kernel: KernelConfig) -> str:
+    return f"{kernel.form}, whole block" if kernel.fused else kernel.form
+
+
 def _won(plan: Plan) -> str:
     return "; ".join(
         f"{range_name(first, span.last) or 'all'} {span.our_us[0]:.0f} µs against {span.upstream_us:.0f}"
-        + (f" ({span.kernels[0].form})" if span.kernels[0].form else "")
+        + (f" ({_form(span.kernels[0])})" if span.kernels[0].form else "")
         for first, span in plan.ranges()
         if span.kernels and span.upstream_us
     )

@@ -35,6 +35,25 @@ class PluginRunner(MoERunner):
         """A compiler that reads the name builds one graph for each layer."""
         return super()._encode_layer_name() if wanted or self._moe_plugin is None else ""
 
+    @property
+    def _sums(self) -> bool:
+        return self._moe_plugin is not None and self._moe_plugin.sums
+
+    def _maybe_pad_hidden_states(self, shared_experts_input: Any, hidden_states: Any) -> Any:
+        """A layer that sums its block pads only for a kernel that needs it, and cuts the result itself."""
+        if self._sums:
+            return hidden_states, None, None
+        return super()._maybe_pad_hidden_states(shared_experts_input, hidden_states)
+
+    def _maybe_apply_routed_scale_to_output(self, shared_output: Any, fused_output: Any) -> Any:
+        if self._sums:
+            return shared_output, fused_output
+        return super()._maybe_apply_routed_scale_to_output(shared_output, fused_output)
+
+    def vllm_forward_impl(self, *inputs: torch.Tensor | None) -> Any:
+        """Run vLLM's own gate, router and experts."""
+        return super()._forward_impl(*inputs)
+
     def _forward_impl(self, hidden_states: Any, router_logits: Any, *args: Any, **kwargs: Any) -> Any:
         """Inside vLLM's opaque op, for the layers that cannot be traced."""
         if (layer := self._moe_plugin) is None or not layer.serves(hidden_states):

@@ -22,9 +22,14 @@ def beside(shared: Any, x: torch.Tensor | None, routed: Callable[[], Any]) -> tu
     return output, result
 
 
-def input_width(shared: Any) -> int | None:
-    """None if the shared experts cannot run outside a step: a collective would wait for the other ranks."""
-    parts = list(shared._layer.modules())
+def input_width(runner: Any) -> int | None:
+    """Return the shared experts' input size, or None if there are none that can run outside a step.
+
+    A collective among them would wait for the other ranks.
+    """
+    if runner._shared_experts is None:
+        return None
+    parts = list(runner._shared_experts._layer.modules())
     if any(getattr(part, "reduce_results", False) and getattr(part, "tp_size", 1) > 1 for part in parts):
         return None
     widths = (getattr(part, "input_size", None) or getattr(part, "in_features", None) for part in parts)

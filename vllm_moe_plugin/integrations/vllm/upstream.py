@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
 from ...ops.backends.base import Tiles
 from ...patches.scoped import OWN_WORKSPACE
-from ...plan.race import Forward, Rival
 from ...plan.record import LayerRecord
-from ...plan.trial import Batch
+from ...plan.subject import Batch, Rival
 from ...settings import logger
-from . import shared_experts, tuned
+from . import tuned
 from .methods import method_of
 from .modular import run_vllms_experts
 
@@ -27,6 +27,11 @@ class Upstream(Rival):
         self.name = "" if getattr(method, "owned", False) else type(method).__name__
 
     def run(self, batch: Batch) -> torch.Tensor:
+        """Run its router and experts, with the padding that they need and our kernels skip."""
+        padded = MoERunner._maybe_pad_hidden_states(self.runner, None, batch.x)[0]
+        return self._run(batch._replace(x=padded))[:, : batch.x.shape[1]]
+
+    def _run(self, batch: Batch) -> torch.Tensor:
         layer = self.runner.routed_experts
         layer._ensure_moe_quant_config_init()
         if layer.quant_method.is_monolithic:
@@ -51,18 +56,6 @@ class Upstream(Rival):
     def tuned_tiles(self, record: LayerRecord, tokens: int) -> Tiles | None:
         return tuned.tuned_tiles(record.shape, tokens) if current_platform.is_cuda_alike() else None
 
-    def whole_layer(self, routed: Forward) -> Forward:
-        """With the shared experts, which a kernel that leaves the card half idle can hide."""
-        shared = self.runner._shared_experts
-        width = shared and shared_experts.input_width(shared)
-        if not width:
-            return routed
-        return lambda batch: shared_experts.beside(
-            shared,
-            batch.x if batch.x.shape[1] == width else batch.x.new_ones(len(batch.x), width),
-            lambda: routed(batch),
-        )
-
     def reserve(self, record: LayerRecord, token_counts: list[int]) -> None:
         """Grow vLLM's workspace before it is locked. The profile run is ours, so it does not."""
         layer, shape = self.runner.routed_experts, record.shape
@@ -71,6 +64,7 @@ class Upstream(Rival):
         layer._ensure_moe_quant_config_init()
         for tokens in token_counts:
             x = torch.zeros(tokens, shape.hidden, dtype=self.runner.moe_config.in_dtype, device=self.device)
+            x = MoERunner._maybe_pad_hidden_states(self.runner, None, x)[0]
             ids = torch.arange(shape.top_k, device=self.device).repeat(tokens, 1)
             ids = ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
             run_vllms_experts(layer, x, torch.ones_like(ids, dtype=torch.float32), ids)

@@ -1,11 +1,21 @@
 """A vLLM layer's parameters as `Experts`: always by name, so that a reload leaves nothing stale."""
 
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ...ops.checks import Unsupported
-from ...ops.formats import Fp4Weight, Fp8Weight, GgufPair, GgufWeight, ShuffledFp8Weight, ShuffledWeight
+from ...ops.formats import (
+    ExLlamaWeight,
+    Fp4Weight,
+    Fp8Weight,
+    GgufPair,
+    GgufWeight,
+    ShuffledFp8Weight,
+    ShuffledWeight,
+)
 from ...ops.formats.fp8 import Fp8WeightByExpert
 from ...ops.formats.gguf import GGML_TYPES
 from ...ops.formats.integer import LoadedIntWeight
@@ -23,6 +33,7 @@ class Storage(NamedTuple):
     transposed: bool = False
     block: tuple[int, int] | None = None
     bits: int = 8
+    exllama: bool = False  # whether a word's eight columns are in ExLlama's order
 
 
 def find_storage(layer: Any) -> Storage:
@@ -44,8 +55,13 @@ def find_storage(layer: Any) -> Storage:
     storage = Storage(kind, data, scale, "", shuffled, transposed=kind == "mxfp4" and "TRITON" in kernel)
     if kind == "int":
         zero = named("qzeros", "weight_zero_point") if has_zero_points(method) else ""
-        transposed = not kernel and getattr(getattr(layer, f"w2_{data}"), "is_transposed", False)
-        return storage._replace(zero=zero, bits=bits_of(method), transposed=transposed)
+        loaded_transposed = not kernel and getattr(getattr(layer, f"w2_{data}"), "is_transposed", False)
+        return storage._replace(
+            zero=zero,
+            bits=bits_of(method),
+            transposed=loaded_transposed or kernel == "RDNA3",
+            exllama=kernel in ("RDNA3", "RDNA_HYBRID"),
+        )
     # Under TP, vLLM may refine the checkpoint's blocks.
     blocks = (
         getattr(method, name, None) for name in ("scale_block_size", "moe_block_shape", "weight_block_size")
@@ -67,6 +83,7 @@ class LayerWeights:
             module, "rows_interleaved", False
         )  # by Gaudi's runner
         self.activation, self.converted = activation._replace(interleaved=interleaved), ""
+        self.skips_padding = False  # whether `experts` leaves out the zeros that vLLM has padded them with
         self.owned = getattr(method_of(module), "owned", False)
         self.cached_layer = getattr(module, "cached_layer", None)  # if its tables are in host memory
         self._names = [
@@ -83,7 +100,7 @@ class LayerWeights:
     def experts(self, w13: Any = None, w2: Any = None) -> Experts:
         """With any matrix that the platform keeps elsewhere."""
         layer = self.module
-        return Experts(
+        experts = Experts(
             w13 if w13 is not None else _read_matrix(layer, "w13", self.storage),
             w2 if w2 is not None else _read_matrix(layer, "w2", self.storage),
             gate_up_bias=getattr(layer, "w13_bias", None),
@@ -92,9 +109,36 @@ class LayerWeights:
             weight_on_input=layer.apply_router_weight_on_input,
             **self.activation.keywords(),
         )
+        return _without_padding(experts, layer.moe_config) if self.skips_padding else experts
 
     def selection_bias(self) -> torch.Tensor | None:
         return getattr(self.router, "e_score_correction_bias", None)
+
+
+def _without_padding(experts: Experts, config: Any) -> Experts:
+    """Return views of the rows and columns that the checkpoint filled, where the format has such views."""
+    up, down = experts.matrices
+    _, padded_hidden, padded_width = down.shape
+    hidden = min(padded_hidden, config.hidden_dim_unpadded)
+    width = padded_width
+    if experts.interleaved or not experts.gated:  # or the padding lies between the gate's rows and the up's
+        # Ranks split the width in whole blocks.
+        block = down.format.block_values
+        width = min(width, math.ceil(config.intermediate_size / config.tp_size / block) * block)
+    if (hidden, width) == (padded_hidden, padded_width):
+        return experts
+    rows = up.shape[1] // padded_width * width
+    trimmed_up = up.trimmed(rows, hidden)
+    trimmed_down = down.trimmed(hidden, width)
+    if trimmed_up is None or trimmed_down is None:
+        return experts
+    return replace(
+        experts,
+        gate_up=trimmed_up,
+        down=trimmed_down,
+        gate_up_bias=None if experts.gate_up_bias is None else experts.gate_up_bias[:, :rows],
+        down_bias=None if experts.down_bias is None else experts.down_bias[:, :hidden],
+    )
 
 
 def _is_read(name: str) -> bool:
@@ -124,6 +168,8 @@ def _read_matrix(layer: Any, prefix: str, storage: Storage) -> Any:
     zero = getattr(layer, f"{prefix}_{storage.zero}") if storage.zero else None
     if storage.transposed:
         data, scale, zero = data.mT, scale.mT, None if zero is None else zero.mT
+    if storage.exllama:
+        return ExLlamaWeight(data, scale, zero)
     if storage.kind == "int":
         return LoadedIntWeight(data.view(torch.uint8), scale, zero, storage.bits)
     if storage.kind == "mxfp4":

@@ -171,7 +171,7 @@ def _gemm_launch(kernel: "Kernel", call: "Call", source: "Rows", target: "Rows",
 
 
 def _small(tile: Tile) -> Tile:
-    """Shrink a tile for a format that is unpacked value by value, which fills the registers at usual sizes."""
+    """Shrink a tile for a format that is unpacked value by value, which would fill the registers."""
     rows = min(tile.BLOCK_M, 64)
     return replace(tile, BLOCK_M=rows, BLOCK_N=min(tile.BLOCK_N, 64), BLOCK_K=LEAST_DEPTH, num_stages=1)
 

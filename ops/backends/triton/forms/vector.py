@@ -97,7 +97,7 @@ class Vector(Form):
         return Tile(self.name, 1, each * groups, across * piece, warps, 1, non_temporal=profile.is_amd)
 
     def shared_tile(self, tile: Tile, routed: Problem, shared: Problem) -> Tile | None:
-        """The same lanes and rows, with pieces of its own size. Every token reads it, so it stays in cache."""
+        """Keep the lanes and the rows, with pieces of its own size. All tokens read it, so it is cached."""
         across = tile.BLOCK_K // routed.gemm.format.piece
         return replace(tile, BLOCK_K=across * shared.gemm.format.piece, non_temporal=False)
 
@@ -129,6 +129,8 @@ class Vector(Form):
             arguments["shared_steps"] = call.shared.gemm.steps
             turns += math.ceil(call.shared.gemm.column_tiles / gemm.column_tiles)
         if gemm.problem.first:
-            yield call.launch(vector_up, (gemm.column_tiles, call.tokens * turns), source, target, **arguments)
+            yield call.launch(
+                vector_up, (gemm.column_tiles, call.tokens * turns), source, target, **arguments
+            )
         else:
             yield call.launch(vector_down, (gemm.column_tiles, call.tokens), source, target, **arguments)

@@ -25,11 +25,11 @@ from ...ops.backends.triton.cards import CARDS
 from ...ops.backends.triton.problem import can_multiply_in_fp8
 from ...ops.backends.triton.tiles import default_tiles
 from ...ops.checks import DTYPES
-from ...ops.measure.assembly import IsWeightLoad, Statistics, Step, statistics
-from ...ops.measure.audit import Case, gemm_statistics
-from ...ops.measure.offline import compile_for, meta_launches
 from ...ops.measure.samples import Sampler
-from ...ops.measure.traffic import read_ratios
+from .assembly import IsWeightLoad, Statistics, Step, statistics
+from .findings import Case, gemm_statistics
+from .offline import compile_for, meta_launches
+from .traffic import read_ratios
 
 Config = dict[str, int]  # as in vLLM's tuned files
 COMPUTE_TYPES = {"bf16": tl.bfloat16, "fp16": tl.float16, "fp32": tl.float32}

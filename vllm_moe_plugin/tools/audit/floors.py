@@ -6,14 +6,14 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..ops.backends.triton.cards import Profile
-from ..ops.backends.triton.tiles import default_tiles
-from ..ops.measure.audit import Case, audit_case, compiling_pool
-from ..ops.measure.offline import meta_launches
-from ..ops.measure.samples import MODELS, in_format
-from ..versions import versions
-from .output import print_json, print_table, progress
-from .rivals.beside_vllm import Config, SideBySide, compile_side_by_side, tuned_configs
+from ...ops.backends.triton.cards import Profile
+from ...ops.backends.triton.tiles import default_tiles
+from ...ops.measure.samples import MODELS, in_format
+from ...versions import versions
+from ..output import print_json, print_table, progress
+from .beside_vllm import Config, SideBySide, compile_side_by_side, tuned_configs
+from .findings import Case, audit_case, compiling_pool
+from .offline import meta_launches
 
 # Both of its GEMMs are deep, so that no loop is unrolled away.
 LOOP_MODEL, LOOP_TOKENS = "mixtral-8x7b", 512

@@ -1,16 +1,17 @@
+"""The command line of `vllm-moe tune`."""
+
 import argparse
 import dataclasses
 import time
 
-from ..ops import Routing
-from ..ops.backends.triton.tuning import Entry, read_entries, tuning_path
-from ..ops.files import UnusableFile
-from ..ops.measure.bench import Workload
-from ..ops.measure.tune import TOKENS, racing, screening, tune
-from ..runners import platform_on
-from .layers import Model
-from .machine import device_name, this_device
-from .output import print_json, print_table, progress
+from ...ops.backends.triton.tuning import Entry, read_entries, tuning_path
+from ...ops.files import UnusableFile
+from ...runners import platform_on
+from ..bench.harness import Harness
+from ..layers import Model
+from ..machine import device_name, this_device
+from ..output import print_json, print_table, progress
+from .search import TOKENS, racing, screening, tune
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         with progress() as bar:
             task = bar.add_task("Tuning", total=options.budget)
             for shape, record in records.items():
-                race = racing(Workload(shape, record.routing or Routing(shape.top_k), device), profile)
+                race = racing(Harness(record, platform, "triton", timed=True))
                 with screening(shape, profile) as screen:
                     for entry in tune(
                         shape, profile, options.tokens or TOKENS, options.budget / len(records), screen, race

@@ -12,9 +12,9 @@ from vllm_moe_plugin.ops.backends.triton import TritonBackend
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles, offered_tiles, why_unsound
 from vllm_moe_plugin.ops.backends.triton.tuning import Entry, read_entries, save_entry
-from vllm_moe_plugin.ops.measure import bench
-from vllm_moe_plugin.ops.measure import tune as tuner
 from vllm_moe_plugin.ops.spec import Shape, Work
+from vllm_moe_plugin.tools.bench import results as bench
+from vllm_moe_plugin.tools.tune import search as tuner
 
 CARD, SHAPE = PROFILES["gfx1151"], Shape(256, 2048, 512, 8)
 DEFAULT = default_tiles(SHAPE, 16, CARD)

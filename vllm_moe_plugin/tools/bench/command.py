@@ -1,25 +1,24 @@
+"""`vllm-moe bench`: time whole blocks beside the installed rivals."""
+
 import argparse
-import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import torch
-from tqdm import tqdm
-
-from .. import settings
-from ..ops.checks import DTYPES
-from ..ops.formats import usual_formats
-from ..ops.measure.bench import PLUGIN, TOKENS, Ceilings, Contender, Result, measure_ceilings
-from ..ops.measure.offload import time_offload
-from ..ops.measure.samples import MODELS
-from ..plan.record import LayerRecord
-from ..runners import Platform, platform_on
-from ..versions import versions
-from .layers import Model
-from .machine import device_name, this_device
-from .output import print_json, print_table
-from .rivals.installed import installed_rivals
-from .serving import collected, routing_of, timed_points
+from ... import settings
+from ...ops.checks import DTYPES
+from ...ops.formats import usual_formats
+from ...ops.measure.offload import time_offload
+from ...ops.measure.samples import MODELS
+from ...ops.spec import Routing
+from ...plan.record import LayerRecord
+from ...runners import Platform, platform_on
+from ...versions import versions
+from ..layers import Model
+from ..machine import device_name, this_device
+from ..output import print_json, print_table, progress
+from .harness import ROUTINGS, TOKENS, Contender, Extras, Harness
+from .results import PLUGIN, Ceilings, Result, collected, measure_ceilings
+from .rivals import installed_rivals
 
 HEADER = ("model", "format", "tokens", "routing", "", "µs", "range", "x plugin", "GB/s", "TFLOPS", "kernel")
 
@@ -32,11 +31,12 @@ def run(options: argparse.Namespace) -> int:
             "pass --backend cpu to time this CPU, or run `vllm-moe audit`"
         )
     check_plot(options)
-    platform, tokens = platform_on(device), options.tokens or TOKENS
+    platform = platform_on(device)
+    tokens = options.tokens or TOKENS
     backend = platform.choose_backend(options.backend or settings.backend().replace("off", "auto"))
     if options.launches and backend != "triton":
         raise ValueError(f"--launches times Triton kernels, and the back end is {backend}; drop it")
-    _chosen(installed_rivals(device, torch.bfloat16), options.rivals)  # before any model is read
+    rivals = _chosen(installed_rivals(device), options.rivals)  # before any model is read
     formats = usual_formats() if options.format == ["all"] else options.format or [None]
     models = [Model(name, options) for name in options.models or MODELS]
     layers = [
@@ -51,21 +51,15 @@ def run(options: argparse.Namespace) -> int:
         return _offloaded(layers, options, platform, about, title)
 
     ceilings = measure_ceilings(device, DTYPES[layers[0][1].shape.dtype])
+    extras = Extras(options.candidates, options.launches)
     points = (
         point
         for name, record in layers
-        for point in timed_points(
-            name,
-            record,
-            platform,
-            backend,
-            _chosen(installed_rivals(device, DTYPES[record.shape.dtype]), options.rivals),
-            tokens,
-            candidates=options.candidates,
-            launches=options.launches,
+        for point in Harness(record, platform, backend, timed=True).points(
+            name, rivals, tokens, extras=extras
         )
     )
-    results, stopped = collected(points, 2 * len(layers) * len(tokens))
+    results, stopped = collected(points, len(ROUTINGS) * len(layers) * len(tokens))
     if not options.json:
         limits = f"Ceilings: copy {ceilings.copy_gb_s:.0f} GB/s, matmul {ceilings.matmul_tflops:.3g} TFLOPS"
         print_table(f"{title}. {limits}.", HEADER, (_row(each, ceilings) for each in results))
@@ -82,13 +76,15 @@ def check_plot(options: argparse.Namespace) -> None:
 def finish(
     options: argparse.Namespace,
     title: str,
-    about: dict[str, Any],
+    about: Mapping[str, object],
     results: list[Result],
     stopped: BaseException | None,
 ) -> int:
-    """The JSON and the plot, where they are asked for, and the exit status."""
+    """Write the JSON and the plot, where they are asked for, and return the exit status."""
     if options.json:
-        print_json({**about, "results": list(map(as_json, results)), "stopped": stopped and repr(stopped)})
+        print_json(
+            {**about, "results": [each.as_json() for each in results], "stopped": stopped and repr(stopped)}
+        )
     if options.plot:
         from .plot import draw
 
@@ -98,7 +94,7 @@ def finish(
 
 
 def _chosen(rivals: dict[str, Contender], names: list[str] | None) -> dict[str, Contender]:
-    """By a rival's whole name or any word of it, in any letter case."""
+    """Pick the rivals that are named, by a whole name or any word of it, in any letter case."""
 
     def is_named(rival: str, name: str) -> bool:
         return name.lower() in (rival.lower(), *rival.lower().split())
@@ -119,23 +115,25 @@ def _offloaded(
     layers: list[tuple[str, LayerRecord]],
     options: argparse.Namespace,
     platform: Platform,
-    about: dict[str, Any],
+    about: Mapping[str, object],
     title: str,
 ) -> int:
+    """Time offloading in place of whole blocks."""
+    backend = str(about["backend"])
     others = options.plot, options.rivals, options.candidates, options.launches
     if any(others) or options.tokens not in (None, [1]):
         raise ValueError(
             "--resident times one token beside reading in place; drop --plot, --rivals, --candidates, "
             "--launches and --tokens"
         )
-    if not platform.offloads or (platform.device.type != "cpu" and about["backend"] != "triton"):
-        raise ValueError(f"--resident cannot time the {about['backend']} back end here; use triton on a GPU")
+    if not platform.offloads or (platform.device.type != "cpu" and backend != "triton"):
+        raise ValueError(f"--resident cannot time the {backend} back end here; use triton on a GPU")
     rows = []
-    for name, record in tqdm(layers, "Timing", unit="layer"):
-        times = time_offload(
-            record.shape, routing_of(record), options.resident, about["backend"], platform.device
-        )
-        rows.append({"model": name, "format": record.shape.formats, **times._asdict(), **times.summary})
+    with progress() as bar:
+        for name, record in bar.track(layers, description="Timing"):
+            routing = record.routing or Routing(record.shape.top_k)
+            times = time_offload(record.shape, routing, options.resident, backend, platform.device)
+            rows.append({"model": name, "format": record.shape.formats, **times._asdict(), **times.summary})
     if options.json:
         print_json({**about, "resident": options.resident, "offload": rows})
     else:
@@ -144,10 +142,6 @@ def _offloaded(
         )
         print_table(f"{title}, with {options.resident:.1%} resident.", list(rows[0]), cells)
     return 0
-
-
-def as_json(result: Result) -> dict[str, Any]:
-    return dataclasses.asdict(result) | {"timing": result.timing and result.timing._asdict()}
 
 
 def _row(result: Result, ceilings: Ceilings) -> list[object]:

@@ -19,14 +19,15 @@ from vllm_moe_plugin.ops.backends.triton.routing import FusedRouter
 from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
 from vllm_moe_plugin.ops.formats.fp8 import E8M0, FN
 from vllm_moe_plugin.ops.formats.integer import LoadedIntWeight
-from vllm_moe_plugin.ops.measure.assembly import in_a_format, read_instructions, statistics, weight_loop
-from vllm_moe_plugin.ops.measure.audit import Case, audit_case, compiling_pool
-from vllm_moe_plugin.ops.measure.offline import compile_for, meta_launches
 from vllm_moe_plugin.ops.measure.samples import MODELS, Sampler, in_format
 from vllm_moe_plugin.ops.spec import Shape, SharedSlots
-from vllm_moe_plugin.tools import floors, main
-from vllm_moe_plugin.tools.audit import DENSE_SHAPE
-from vllm_moe_plugin.tools.rivals.beside_vllm import compile_side_by_side, tuned_configs
+from vllm_moe_plugin.tools import main
+from vllm_moe_plugin.tools.audit import floors
+from vllm_moe_plugin.tools.audit.assembly import in_a_format, read_instructions, statistics, weight_loop
+from vllm_moe_plugin.tools.audit.beside_vllm import compile_side_by_side, tuned_configs
+from vllm_moe_plugin.tools.audit.command import DENSE_SHAPE
+from vllm_moe_plugin.tools.audit.findings import Case, audit_case, compiling_pool
+from vllm_moe_plugin.tools.audit.offline import compile_for, meta_launches
 
 pytestmark = pytest.mark.xdist_group("audit")
 

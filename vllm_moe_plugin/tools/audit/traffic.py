@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from ..spec import Shape
-from .samples import Sampler
+from ...ops.measure.samples import Sampler
+from ...ops.spec import Shape
 
 SAMPLED_TOKENS = 8192
 

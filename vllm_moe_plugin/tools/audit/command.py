@@ -1,19 +1,19 @@
 import argparse
 import dataclasses
 
-from ..ops import Routing
-from ..ops.backends.base import PROJECTION_EDGES
-from ..ops.backends.triton.cards import AMD_TARGETS, PROFILES
-from ..ops.checks import check_choice
-from ..ops.formats import usual_formats
-from ..ops.measure.audit import DENSE, Case, Finding, audit
-from ..ops.measure.samples import MODELS, in_format
-from ..ops.spec import Shape
-from ..runners import platform_named
-from ..versions import versions
+from ...ops import Routing
+from ...ops.backends.base import PROJECTION_EDGES
+from ...ops.backends.triton.cards import AMD_TARGETS, PROFILES
+from ...ops.checks import check_choice
+from ...ops.formats import usual_formats
+from ...ops.measure.samples import MODELS, in_format
+from ...ops.spec import Shape
+from ...runners import platform_named
+from ...versions import versions
+from ..layers import Model
+from ..output import print_json, print_table, progress
 from . import floors
-from .layers import Model
-from .output import print_json, print_table, progress
+from .findings import DENSE, Case, Finding, audit
 
 TOKENS = (1, 64, 512, 4096)
 # With no arguments, the usual quantised formats get one shape at one size for each form, and one of prefill.
@@ -102,6 +102,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
             tokens,
             resident=share,
             candidates=options.all_tiles,
+            block=None if share else record.block,
         )
         for platform in platforms
         for model, format, token_counts, share in wanted

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..backends.triton.cards import AMD_TARGETS, card_for
-from ..formats import KINDS, Weight
+from ...ops.backends.triton.cards import AMD_TARGETS, card_for
+from ...ops.formats import KINDS, Weight
 
 LOAD = re.compile(r"(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)")
 LOAD_BITS = {

@@ -1,4 +1,4 @@
-"""vLLM as a rival: a real layer, which chooses, prepares and runs its own router and kernels."""
+"""vLLM as a rival: a real block, which chooses, prepares and runs its own gate, router and kernels."""
 
 import contextlib
 import dataclasses
@@ -15,14 +15,21 @@ from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
 
 from ...integrations.vllm import owning
 from ...ops import Experts, Routing
+from ...ops.block import Block, Gate
+from ...ops.checks import DTYPES
 from ...ops.formats.fp8 import FN
-from ...ops.measure.bench import Forward
+from ...plan.subject import Batch, Subject
+from .harness import WholeBlock
+from .random_layer import RandomLayer
 
 FLOAT8 = dict(type="float", num_bits=8, symmetric=True)
 FP8_BY_CHANNEL = dict(
@@ -60,6 +67,13 @@ def _checkpoint(weight: Any) -> tuple[str, dict[str, Any], dict[str, torch.Tenso
             found["qzeros"] = zero if weight.bits == 8 else zero[:, 0::2] | zero[:, 1::2] << 4
         given = dict(quant_method="gptq", bits=weight.bits, group_size=weight.group, sym=zero is None)
         return "moe_wna16", given, found
+    if family == "exllama":  # vLLM's own choice of kernel then shuffles them again
+        nibbles = weight.codes(slice(None)).to(torch.uint8)
+        words = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous().view(torch.int32)
+        weights = dict(type="int", num_bits=4, symmetric=True, strategy="group", group_size=weight.group)
+        group = dict(targets=["Linear"], weights=weights)
+        config = dict(format="pack-quantized", config_groups={"all": group})  # type: ignore[dict-item]
+        return "compressed-tensors", config, {"weight_packed": words, "weight_scale": weight.scale}
     if family == "mxfp4":
         return "mxfp4", {}, {"weight": weight.data, "weight_scale": weight.scale}
     if family == "nvfp4":
@@ -89,8 +103,14 @@ def _as_first_rank(experts: Experts) -> Any:
 
 
 def build(
-    experts: Experts, routing: Routing, bias: torch.Tensor | None, dtype: torch.dtype, aiter: bool = False
+    experts: Experts,
+    routing: Routing,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    aiter: bool = False,
+    block: Block = Block(),  # noqa: B008
 ) -> tuple[Any, VllmConfig]:
+    """Build vLLM's runner with these weights, and return it with the config that it needs."""
     down, config = experts.matrices[1], VllmConfig()
     method, scheme, _ = _checkpoint(down)
     if not aiter and down.format.family in ("dense", "fp8"):
@@ -118,8 +138,11 @@ def build(
                 e_score_correction_bias=bias,
                 quant_config=get_quantization_config(method).from_config(scheme) if method else None,
                 prefix="model.layers.0.mlp.experts",
+                gate=block.gate and _gate(block.gate),
+                shared_experts=_shared_expert(block),
                 **(groups if routing.num_groups > 1 else {}),
             )
+        runner.routed_scaling_factor = block.routed_scale
         layer = runner.routed_experts
         if getattr(layer.quant_method, "owned", False):
             raise NotImplementedError("vLLM has no kernel for it on this card")
@@ -127,6 +150,41 @@ def build(
         _load(layer, "w2", down, 1)
         layer.quant_method.process_weights_after_loading(layer)
     return runner, config
+
+
+def _gate(gate: Gate) -> GateLinear:
+    experts, hidden = gate.weight.shape
+    has_bias = gate.bias is not None
+    module = GateLinear(
+        hidden, experts, has_bias, out_dtype=gate.logits_dtype, params_dtype=gate.weight.dtype
+    )
+    module.weight.copy_(gate.weight)
+    if gate.bias is not None:
+        module.bias.copy_(gate.bias)
+    module.quant_method.process_weights_after_loading(module)
+    return module
+
+
+def _shared_expert(block: Block) -> Qwen3MoeMLP | None:
+    if block.shared is None:
+        return None
+    up, down = block.shared.matrices
+    if down.format.family not in ("dense", "fp8") or block.shared_scale != 1:
+        raise NotImplementedError("vLLM's block is built only with a plain shared expert, in 16 bits or FP8")
+    _, hidden, width = down.shape
+    own_gate = None
+    if block.shared_gate is not None:
+        own_gate = ReplicatedLinear(hidden, 1, bias=False)
+        own_gate.weight.copy_(block.shared_gate)
+    method, scheme, _ = _checkpoint(down)
+    quant_config = get_quantization_config(method).from_config(scheme) if method else None
+    prefix = "model.layers.0.mlp.shared_expert"
+    module = Qwen3MoeMLP(hidden, width, "silu", quant_config, False, own_gate, prefix=prefix)
+    for linear, weight in ((module.gate_up_proj, up), (module.down_proj, down)):
+        for name, tensor in _checkpoint(weight)[2].items():
+            getattr(linear, name).copy_(tensor[0])
+        linear.quant_method.process_weights_after_loading(linear)
+    return module
 
 
 def _load(layer: Any, prefix: str, weight: Any, halves: int) -> None:
@@ -147,16 +205,17 @@ def _load(layer: Any, prefix: str, weight: Any, halves: int) -> None:
         getattr(layer, f"{prefix}_input_scale").fill_(1 / 256)  # room for activations of 10
 
 
-def contender(
-    dtype: torch.dtype, aiter: bool, experts: Experts, routing: Routing, bias: torch.Tensor | None
-) -> Forward:
-    runner, config = build(experts, routing, bias, dtype, aiter)
+def contender(aiter: bool, layer: RandomLayer, subject: Subject) -> WholeBlock:
+    """Build vLLM's whole block from one copy of the weights, with AITER or without."""
+    experts = subject.source.experts()
+    block = subject.surroundings.block() or Block()
+    runner, config = build(experts, layer.routing, layer.bias, DTYPES[layer.shape.dtype], aiter, block)
     method = runner.routed_experts.quant_method
     if aiter and not any("AITER" in getattr(choice, "name", "") for choice in vars(method).values()):
         raise NotImplementedError(f"vLLM does not give {experts.matrices[0].format.name} to AITER here")
 
-    def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def forward(batch: Batch) -> torch.Tensor:
         with set_forward_context(None, config), _with_aiter(aiter):
-            return runner(x, logits)
+            return runner(batch.x, batch.logits if block.gate is None else batch.x)
 
     return forward

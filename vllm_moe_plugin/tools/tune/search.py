@@ -2,28 +2,27 @@
 
 import contextlib
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-from triton import OutOfResources
 
-from ..backends.base import Tiles
-from ..backends.triton.cards import Profile
-from ..backends.triton.launches import BoundExperts
-from ..backends.triton.tiles import offered_tiles, why_unsound
-from ..backends.triton.tuning import Entry, read_entries, revision, save_entry
-from ..checks import DTYPES
-from ..spec import Shape
-from .assembly import statistics
-from .audit import breaches, compiling_pool
-from .bench import Workload
-from .compare import row_error, spread_rows, tolerance
-from .offline import compile_for, meta_launches
-from .timing import time_side_by_side
+from ...ops.backends.base import Tiles
+from ...ops.backends.plan import Span
+from ...ops.backends.triton import config_with
+from ...ops.backends.triton.cards import Profile
+from ...ops.backends.triton.tiles import offered_tiles, why_unsound
+from ...ops.backends.triton.tuning import Entry, read_entries, revision, save_entry
+from ...ops.measure.contest import Entrant, contest
+from ...ops.spec import Shape
+from ...plan.plan import with_fusion
+from ...plan.subject import Batch
+from ..audit.assembly import statistics
+from ..audit.findings import breaches, compiling_pool
+from ..audit.offline import compile_for, meta_launches
+from ..bench.harness import Harness, Row
+from ..bench.results import Result
 
 TOKENS = (1, 16, 2048, 64, 4, 512, 8192, 128)  # the likeliest first, in case the budget ends early
 GAIN = 0.98  # a smaller win is noise
@@ -125,27 +124,30 @@ def _fits(shape: Shape, profile: Profile, tokens: int, tiles: Tiles) -> bool:
     return not any(breaches(statistics(kernel), profile) for kernel in kernels)
 
 
-def racing(work: Workload, profile: Profile) -> Race:
+def racing(harness: Harness) -> Race:
+    """Return a race between some tiles and the default ones, on whole blocks as they would serve."""
+    record = harness.record
+    profile = harness.platform.profile
+
     @functools.lru_cache(maxsize=1)
-    def inputs(tokens: int) -> tuple[list[Any], torch.Tensor]:
-        batches = work.batches(tokens, skewed=True)
-        return [(x, *work.choose(x)) for x in batches], work.expected(batches[0])
+    def batches(tokens: int) -> list[Batch]:
+        return harness.layer.batches(tokens, skewed=True)
 
-    def calls(tokens: int, tiles: Tiles) -> list[Callable[[], torch.Tensor]]:
-        return [
-            functools.partial(BoundExperts(experts, work.shape, profile, tiles), *batch)
-            for experts, batch in zip(work.copies, inputs(tokens)[0], strict=False)
-        ]
+    def entrant(tokens: int, tiles: Tiles) -> Entrant[Row]:
+        span = Span(tokens, (config_with(tiles, record.work, "tuning"),))
+        blank = Result("", record.shape.formats, tokens, "skewed", "")
+        return harness.entrant(blank, with_fusion(span, record, profile).kernels[0], batches(tokens))
 
+    @functools.lru_cache(maxsize=1)
+    def default(tokens: int) -> Entrant[Row]:
+        return entrant(tokens, offered_tiles(record.shape, tokens, profile)[0])
+
+    @torch.no_grad()
     def race(tokens: int, tiles: Tiles) -> tuple[float, float] | None:
-        candidate = calls(tokens, tiles)
-        default = calls(tokens, offered_tiles(work.shape, tokens, profile)[0])
-        error = math.inf
-        with contextlib.suppress(OutOfResources):
-            error = row_error(spread_rows(candidate[0]()), inputs(tokens)[1])
-        if error > tolerance(DTYPES[work.shape.dtype], tiles.fp8_activations):
+        pair = [entrant(tokens, tiles), default(tokens)]
+        timings = contest(pair, harness.clock(tokens)).timings
+        if len(timings) < len(pair):
             return None
-        ours, theirs = time_side_by_side([candidate, default], work.device)
-        return ours.median_us, theirs.median_us
+        return timings[pair[0]].median_us, timings[pair[1]].median_us
 
     return race

@@ -1,19 +1,19 @@
+"""`vllm-moe check`: run a model's block with random weights on this device, against the reference."""
+
 import argparse
 import os
 import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from .. import settings
-from ..versions import versions
-from .machine import device_name, this_device
-from .output import print_json, print_table, progress
+from ... import settings
+from ...versions import versions
+from ..machine import device_name, this_device
+from ..output import print_json, print_table, progress
 
 if TYPE_CHECKING:
-    from ..plan.record import LayerRecord
-    from ..runners import Platform
+    from ...plan.record import LayerRecord
+    from ...runners import Platform
 
 
 def run(options: argparse.Namespace) -> int:
@@ -21,8 +21,8 @@ def run(options: argparse.Namespace) -> int:
     setting = options.backend or settings.backend().replace("off", "auto")
     if device.type == "cpu" and setting == "triton":
         os.environ["TRITON_INTERPRET"] = "1"  # before the imports below bring Triton in
-    from ..runners import platform_on
-    from .layers import Model
+    from ...runners import platform_on
+    from ..layers import Model
 
     platform = platform_on(device, setting, eager=device.type == "cpu")
     records = Model(options.model, options).records(platform, options.format)
@@ -53,39 +53,39 @@ def run(options: argparse.Namespace) -> int:
 def _check(
     record: "LayerRecord", platform: "Platform", backend: str, options: argparse.Namespace
 ) -> dict[str, Any]:
-    from ..plan.plan import plan
-    from ..plan.trial import Trial, projection_fault
-    from .explain import kernel_json, record_json, router_text
-    from .random_layer import RandomLayer
+    """Check one kind of layer at each token count, and return that part of the report."""
+    from ...plan.trial import projection_fault
+    from ..explain import kernel_json, record_json, router_text
+    from .harness import Harness
 
-    decision = plan(record, platform.profile, backend)
-    if decision.objection:
-        raise ValueError(f"the layer is left to vLLM: {decision.objection.reason}")
+    try:
+        harness = Harness(record, platform, backend)
+    except RuntimeError as error:  # torch's, for memory that it cannot get
+        raise MemoryError(f"the layer cannot be built ({error}); check one rank's share with --tp") from error
+    decision = harness.plan
     sizes = options.tokens or [
         size for first, span in decision.ranges() for size in platform.trial_sizes(first, span.last)
     ]
     trials = []
-    with progress() as bar, torch.no_grad(), platform.trying():
-        try:
-            layer = RandomLayer(record, platform)
-        except RuntimeError as error:  # torch's, for memory that it cannot get
-            raise MemoryError(
-                f"the layer cannot be built ({error}); check one rank's share with --tp"
-            ) from error
+    with progress() as bar:
         for tokens in bar.track(sizes, description="Checking"):
             found = kernel_json(decision, tokens)
-            trial = Trial(platform, record, layer, decision.at(tokens).kernels[0])
             try:
-                outcome = trial.check(trial.batch(tokens))
+                outcome = harness.check(tokens)
                 found |= outcome._asdict() | {"fault": outcome.fault}
-                if options.lora and tokens == sizes[0]:
-                    found["fault"] = found["fault"] or projection_fault(trial)
+                if options.lora and tokens == sizes[0] and not outcome.fault:
+                    with harness.trying():
+                        found["fault"] = projection_fault(harness.trial(decision.at(tokens).kernels[0]))
             except Exception as error:
                 found |= {"fault": f"fails with {type(error).__name__}", "traceback": traceback.format_exc()}
             trials.append(found)
-    experts = f"{layer.stored} of {record.shape.experts} {record.shape.formats} experts stored"
-    summary = {"backend": decision.backend, "router": router_text(record), "experts": experts}
-    return {**summary, "record": record_json(record), "trials": trials}
+    return {
+        "backend": decision.backend,
+        "router": router_text(record),
+        "experts": f"{harness.layer.stored} of {record.shape.experts} {record.shape.formats} experts stored",
+        "record": record_json(record),
+        "trials": trials,
+    }
 
 
 def _row(trial: dict[str, Any]) -> list[object]:

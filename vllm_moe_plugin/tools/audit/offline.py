@@ -6,17 +6,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ..backends.base import Tiles, new_arrivals
-from ..backends.triton.block import BoundBlock
-from ..backends.triton.cards import Profile
-from ..backends.triton.launch import Launch
-from ..backends.triton.launches import BoundExperts
-from ..backends.triton.projection import Projection
-from ..backends.triton.routing import FusedRouter
-from ..block import BlockShape
-from ..checks import DTYPES
-from ..spec import Routing, Shape
-from .samples import Sampler
+from ...ops.backends.base import Tiles, new_arrivals
+from ...ops.backends.triton.block import BoundBlock
+from ...ops.backends.triton.cards import Profile
+from ...ops.backends.triton.launch import Launch
+from ...ops.backends.triton.launches import BoundExperts
+from ...ops.backends.triton.projection import Projection
+from ...ops.backends.triton.routing import FusedRouter
+from ...ops.block import BlockShape
+from ...ops.checks import DTYPES
+from ...ops.measure.samples import Sampler
+from ...ops.spec import Routing, Shape
 
 
 class _Driver:
@@ -71,7 +71,9 @@ def block_launches(
     logits = sampler.normal(tokens, shape.id_count)
     bias = logits[0] if routing.scoring == "sigmoid" else None
     tensors = sampler.block(block, shape)
-    bound = BoundBlock(sampler.experts(shape), tensors, routing, new_arrivals(x.device), shape, profile, tiles)
+    bound = BoundBlock(
+        sampler.experts(shape), tensors, routing, new_arrivals(x.device), shape, profile, tiles
+    )
     return bound.launches(x, logits, bias)[0]
 
 

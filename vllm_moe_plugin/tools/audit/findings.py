@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from ..backends.base import Tile, Tiles
-from ..backends.triton.cards import Profile
-from ..backends.triton.forms import FORMS
-from ..backends.triton.launch import Launch
-from ..backends.triton.tiles import can_fuse, offered_tiles
-from ..block import BlockShape
-from ..formats import KINDS
-from ..spec import Routing, Shape
-from . import offload
+from ...ops.backends.base import Tile, Tiles
+from ...ops.backends.triton.cards import Profile
+from ...ops.backends.triton.forms import FORMS
+from ...ops.backends.triton.launch import Launch
+from ...ops.backends.triton.tiles import can_fuse, offered_tiles
+from ...ops.block import BlockShape
+from ...ops.formats import KINDS
+from ...ops.measure import offload
+from ...ops.spec import Routing, Shape
 from .assembly import Statistics, Step, statistics, wait_breaches
 from .offline import block_launches, compile_for, dense_launches, meta_launches
 from .traffic import read_ratios

@@ -1,1 +1,0 @@
-"""What `bench`, `audit` and the GPU script set beside the plugin."""

@@ -1,0 +1,1 @@
+"""`vllm-moe tune`: search for faster tiles on this card."""
