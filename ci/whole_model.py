@@ -31,7 +31,7 @@ def tokens_per_second(model: str | None, batch_size: int, plugin: bool) -> float
     gc.collect()
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--model", model]
+        options: list[object] = ["--model", model]
         if model is None:
             from transformers import AutoConfig
 

@@ -41,6 +41,20 @@ FAMILIES = {
     "llama4_text": dict(num_local_experts=4, num_experts_per_tok=1, intermediate_size_mlp=32, head_dim=32),
     "ernie4_5_moe": dict(moe_num_experts=6, moe_k=2, moe_intermediate_size=32, moe_layer_start_index=0),
 }
+QWEN3_5 = dict(
+    num_experts=6,
+    moe_intermediate_size=32,
+    shared_expert_intermediate_size=48,
+    head_dim=32,
+    full_attention_interval=2,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=16,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1], mrope_interleaved=True
+    ),
+)
 PROMPTS = [[5, 17, 99, 3, 42], [(7 * place) % 127 + 1 for place in range(70)]]
 NEW_TOKENS = 4
 

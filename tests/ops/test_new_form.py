@@ -7,13 +7,15 @@ import sys
 import pytest
 import torch
 
-from tests.ops import test_tune
+from tests.tools import test_tune
 from vllm_moe_plugin.ops import Routing
 from vllm_moe_plugin.ops.backends.base import Tile
 from vllm_moe_plugin.ops.backends.triton import launch
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.forms import FORMS
 from vllm_moe_plugin.ops.backends.triton.tuning import read_entries
+from vllm_moe_plugin.ops.measure import contest
+from vllm_moe_plugin.ops.measure.contest import Clock
 from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan import race
@@ -45,10 +47,11 @@ def test_the_race_checks_it_and_may_choose_it(monkeypatch, log):
         return Timing(1 if "toy_up" in launched else 2, 0, 0)
 
     monkeypatch.setattr(launch, "run", recording)
-    monkeypatch.setattr(race, "time_side_by_side", lambda runs, *_, **__: [time_of(each[0]) for each in runs])
-    span = race.Race(
-        card, record, RandomLayer(record, card), plan(record, card.profile, "triton").at(1), [1]
-    ).run(True)
+    monkeypatch.setattr(
+        contest, "time_side_by_side", lambda runs, *_, **__: [time_of(each[0]) for each in runs]
+    )
+    entered = plan(record, card.profile, "triton").at(1)
+    span = race.Race(card, record, RandomLayer(record, card).subjects(), entered, [1]).run(Clock(card.device))
     assert span.kernels[0].form == "toy+vector" and log == []
 
 

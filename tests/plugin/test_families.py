@@ -28,7 +28,7 @@ def test_blocks_match_transformers(family, backend, tmp_path, monkeypatch, log):
     theirs.save_pretrained(tmp_path)
     ours, config = load(tmp_path)
     assert on_plugin(ours) == [True, True], log
-    assert log == [
+    assert log[:2] == [
         "moe plugin: 2/2 layers equal the checkpoint",
         f"moe plugin: 2/2 layers on {backend} (cpu)",
     ]

@@ -12,7 +12,7 @@ from tests.rocm.layers import Checkpoint, Layer, on_rank, use_aiter
 from tests.samples import assert_close, sample
 from vllm_moe_plugin.integrations.vllm.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
-from vllm_moe_plugin.ops.backends.triton import launches
+from vllm_moe_plugin.ops.backends.triton import launch, launches
 from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.settings import PluginError
 from vllm_moe_plugin.tools.bench import vllm_layer
@@ -49,16 +49,15 @@ def test_each_producer_equals_its_librarys_decoding(on_rocm, target, ranks, prod
 
 
 def equals_its_library(target, producer, ranks):
-    named = (target, producer) == ("gfx1100", "CT W4A16")  # vLLM has a kernel for it, with its own layout
-    with mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_BACKEND="triton" if named else "auto"):
-        error, block = error_of(producer, ranks)
+    error, block = error_of(producer, ranks)
     assert error < 0.02
-    named |= (target, producer) == ("gfx942", "ModelOpt FP8")  # vLLM would clip it
+    clipped = (target, producer) == ("gfx942", "ModelOpt FP8")  # vLLM would clip it
     assert getattr(block.layer.quant_method, "owned", False) == (
-        named or any(each in producer for each in OWNED)
+        clipped or any(each in producer for each in OWNED)
     )
     experts = block.experts._moe_plugin.kernels.source.experts()
-    assert experts.matrices[1].format.name == PRODUCERS[producer][0]
+    layout = "_rdna3" if (target, producer) == ("gfx1100", "CT W4A16") else ""
+    assert experts.matrices[1].format.name == PRODUCERS[producer][0] + layout
     held = {each.untyped_storage().data_ptr() for each in block.layer.parameters()}
     assert {each.data.untyped_storage().data_ptr() for each in experts.matrices} <= held
 
@@ -94,17 +93,43 @@ def spoilt(producer, spoil):
     return error_of(producer, tokens=[1], spoil=SPOILS[spoil])[0]
 
 
-@radeon
-def test_a_working_kernel_keeps_the_layout_that_we_cannot_read(on_rocm):
-    on_rocm("gfx1100", rdna3_keeps_it)
+@pytest.mark.parametrize(
+    ("target", "kernel", "format"),
+    [
+        pytest.param("gfx1100", "RDNA3", "int4_rdna3", marks=radeon),
+        pytest.param("gfx1151", "RDNA_HYBRID", "int4_exllama", marks=pytest.mark.xdist_group("gfx1151")),
+    ],
+)
+def test_radeons_own_int4_layouts_are_read_in_place_and_raced(on_rocm, target, kernel, format):
+    on_rocm(target, raced_beside, kernel, format)
 
 
-def rdna3_keeps_it():
-    with mock.patch(
-        "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16.CompressedTensorsWNA16MoEMethod.process_weights_after_loading"
-    ):
+def raced_beside(kernel, format):
+    for ratio in (0.5, 2):
         block = Checkpoint(*PRODUCERS["CT W4A16"][1:])
-    assert "RDNA3 has taken the weights, in a layout of its own; set" in block.adopted().plan.objection.reason
+        assert block.layer.quant_method.wna16_backend.name == kernel
+        layer = block.adopted(lambda tokens, ratio=ratio: ratio)
+        assert all(span.upstream_us for span in layer.plan.spans) and layer.whole == (ratio < 1)
+        if layer.whole:
+            assert layer.kernels.record.shape.formats == format
+            for batch in map(block.batch_of, (1, 5)):
+                with block.stepping():
+                    assert_close(block.experts(*batch), block.expected(*batch))
+
+
+@radeon
+def test_the_stand_ins_shuffle_is_vllms_order(on_rocm):
+    on_rocm("gfx1100", shuffles_as_vllm)
+
+
+def shuffles_as_vllm():
+    from vllm import _custom_ops
+    from vllm.model_executor.kernels.linear.mixed_precision.rdna_hybrid_w4a16 import pack_int4_exllama_shuffle
+
+    codes = torch.randint(16, (4, 64), dtype=torch.uint8)
+    words = (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int32).T.contiguous()
+    _custom_ops.gptq_shuffle(words, 4)
+    assert torch.equal(words.T, pack_int4_exllama_shuffle(codes))
 
 
 @mi300
@@ -169,6 +194,14 @@ def inside_triton_kernels():
         x = block.batch_of(3)[0]
         with block.stepping():
             assert_close(block.experts(x, torch.zeros(3, 2)), block.expected(x, torch.zeros(3, 2)))
+
+    # vLLM has padded gpt-oss, and the kernels are given the checkpoint's bytes and no more.
+    assert gpt_oss.layer.w2_weight.numel() > 2 * 96 * 48
+    with gpt_oss.stepping(), launch.recorded() as launches:
+        gpt_oss.experts(gpt_oss.batch_of(1)[0], torch.zeros(1, 2))
+    matrices = [each.gemm.stage.matrix for each in launches if each.gemm]
+    read = sum(matrix.data.nbytes + matrix.sides[0].data.nbytes for matrix in matrices)
+    assert read == 2 * 3 * 96 * 96 * 17 // 32 and len(launches) == 3
 
 
 @mi300

@@ -11,14 +11,15 @@ from vllm.model_executor.layers.fused_moe.runner import shared_experts
 from vllm.v1.worker import workspace
 
 from tests.quantised import FP8_LAYOUTS
-from tests.rocm.layers import PLAIN, Layer, mlp, use_aiter
+from tests.rocm.layers import PLAIN, Card, Layer, mlp, use_aiter
 from tests.samples import assert_close, sample
 from tests.stand_ins.rocm import CARDS
 from vllm_moe_plugin.integrations.vllm.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.tools.bench import results as bench
+from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.tools.bench import vllm_layer
+from vllm_moe_plugin.tools.bench.random_layer import RandomLayer
 
 pytestmark = pytest.mark.seam
 NEWEST = vllm.__version__ >= "0.35"  # older releases do not pad Triton's rows
@@ -203,9 +204,8 @@ def test_the_benchmarks_rivals_are_what_serves(on_rocm):
 
 def rivals():
     use_aiter(False)
-    block, cpu = Layer("bf16"), torch.device("cpu")
-    with mock.patch.object(bench, "ROTATED_BYTES", 1):
-        (experts,) = bench.Workload(Shape(4, 256, 128, 2), Routing(2), cpu).copies[:1]
+    block = Layer("bf16")
+    experts = RandomLayer(LayerRecord.plain(Shape(4, 256, 128, 2)), Card(timed=False)).experts
     assert experts.matrices[0].data.stride() == block.layer.w13_weight.stride() == (256 * 384, 384, 1)
 
     with (

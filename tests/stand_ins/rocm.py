@@ -12,6 +12,7 @@ CARDS = {
     "gfx942": (192, 304),
     "gfx950": (288, 256),
     "gfx1100": (24, 48),
+    "gfx1151": (96, 20),
     "gfx1201": (32, 32),
 }
 
@@ -44,6 +45,12 @@ def _scaled_fp8_quant(x, scale=None, *_, use_per_token_if_dynamic=False, **__):
     return (x.float() / scale).clamp(-largest, largest).to(encoding), scale
 
 
+def _gptq_shuffle(words, *options):
+    """ExLlama's order, in place, of int32 [K / 8, N]: a word's even columns, then its odd ones."""
+    columns = [(words >> 4 * column) & 15 for column in (0, 2, 4, 6, 1, 3, 5, 7)]
+    words.copy_(sum(nibble << 4 * place for place, nibble in enumerate(columns)))
+
+
 def install(target):
     """The product's description of the card, and what real weights need beside it."""
     gib, units = CARDS[target]
@@ -55,5 +62,6 @@ def install(target):
     from vllm import _custom_ops
 
     _custom_ops.scaled_fp8_quant = _scaled_fp8_quant
+    _custom_ops.gptq_shuffle = _gptq_shuffle
     tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()  # Triton 3.7's interpreter forgets it
     assert patches.apply(patches.LOADING) is None

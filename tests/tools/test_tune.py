@@ -6,14 +6,17 @@ import torch
 
 from tests.ops.test_store import tiles_for
 from tests.samples import grouped
-from vllm_moe_plugin.ops import Routing
 from vllm_moe_plugin.ops.backends.base import Tiles
 from vllm_moe_plugin.ops.backends.triton import TritonBackend
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
+from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles, offered_tiles, why_unsound
 from vllm_moe_plugin.ops.backends.triton.tuning import Entry, read_entries, save_entry
+from vllm_moe_plugin.ops.measure import timing
 from vllm_moe_plugin.ops.spec import Shape, Work
-from vllm_moe_plugin.tools.bench import results as bench
+from vllm_moe_plugin.plan.record import LayerRecord
+from vllm_moe_plugin.runners import Rocm
+from vllm_moe_plugin.tools.bench import harness
 from vllm_moe_plugin.tools.tune import search as tuner
 
 CARD, SHAPE = PROFILES["gfx1151"], Shape(256, 2048, 512, 8)
@@ -82,14 +85,15 @@ def test_an_interrupted_search_resumes_without_repeating_itself():
 
 
 def test_the_real_race_checks_the_result_first(monkeypatch):
-    monkeypatch.setattr(bench, "ROTATED_BYTES", 1)
-    monkeypatch.setattr(bench.Workload, "_turns", lambda *_: 1)
-    work = bench.Workload(Shape(2, 32, 32, 1), Routing(1), torch.device("cpu"))
-    race, tiles = tuner.racing(work, CARD), Tiles(*[grouped(16, 64, 32, 2, 1)] * 2)
+    monkeypatch.setattr(timing, "COLD_BYTES", 1)
+    monkeypatch.setattr(harness, "SAMPLES", 1)
+    record = LayerRecord.plain(Shape(2, 32, 32, 1))
+    race = tuner.racing(harness.Harness(record, Rocm(CARD, torch.device("cpu")), "triton", timed=True))
+    tiles = Tiles(*[grouped(16, 64, 32, 2, 1)] * 2)
     monkeypatch.setattr(tuner, "offered_tiles", lambda *_: [tiles])
     assert len(race(1, tiles)) == 2
-    right = tuner.BoundExperts.__call__
-    monkeypatch.setattr(tuner.BoundExperts, "__call__", lambda *arguments: 2 * right(*arguments))
+    right = BoundExperts.__call__
+    monkeypatch.setattr(BoundExperts, "__call__", lambda *given, **named: 2 * right(*given, **named))
     assert race(1, tiles) is None
 
 

@@ -74,7 +74,11 @@ def install(arch: str, memory: int, multiprocessors: int) -> None:
     from vllm.utils import torch_utils
 
     torch_utils._aux_stream = mock.Mock(name="second stream")
-    with contextlib.suppress(ImportError):  # its probe looks for vLLM's compiled ROCm library
-        rdna3: Any = importlib.import_module("vllm.model_executor.layers.fused_moe.experts.rdna3_moe")
-        rdna3.rdna3_moe_kernel_available = lambda: arch == "gfx1100"
+    for name, has_it in (
+        ("rdna3_moe", arch == "gfx1100"),
+        ("rdna_hybrid_w4a16_moe", arch.startswith("gfx115")),
+    ):
+        with contextlib.suppress(ImportError):  # its probe looks for vLLM's compiled ROCm library
+            kernel = importlib.import_module(f"vllm.model_executor.layers.fused_moe.experts.{name}")
+            setattr(kernel, f"{name}_kernel_available", mock.Mock(return_value=has_it))
     load_general_plugins()

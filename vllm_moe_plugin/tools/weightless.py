@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
+from vllm import _custom_ops
 from vllm.distributed import parallel_state
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -80,6 +81,7 @@ def _in_this_process(inspect_class: Callable[[], Any]) -> Any:
 
 def prepare() -> None:
     vars(torch.ops).update(_C=mock.MagicMock())  # layers look their kernels up as they are built
+    _custom_ops.gptq_shuffle = lambda *_: None  # it works in place
     workspace.init_workspace_manager(torch.device("meta"))
     vars(torch.cuda).update(Stream=mock.Mock, current_device=lambda: "meta")
     vars(torch.accelerator).update(current_device_index=lambda: "meta")

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -14,7 +14,7 @@ from .kernels.operands import Rows, Slots, Stage
 from .problem import Problem
 
 COMPILING_THREADS = 8
-Kernel = triton.runtime.KernelInterface
+Kernel: TypeAlias = triton.runtime.KernelInterface
 _recordings: list[list["Launch"]] = []
 
 

@@ -40,8 +40,8 @@ def schedule_launches(slots: Slots, tokens: int, into: Schedule, router: Launch 
         return
     if router is not None and not has_gate and tokens <= JOINED_TOKENS:
         waves = max(4, next_power_of_2(tokens))
-        sizes = dict(BLOCK_TOKENS=waves, num_warps=waves)
-        yield Launch(route_and_schedule, (1,), router.arguments | arguments | sizes)
+        one_program = dict(BLOCK_TOKENS=waves, num_warps=waves)
+        yield Launch(route_and_schedule, (1,), router.arguments | arguments | one_program)
         return
     if router is not None:
         yield router

@@ -13,6 +13,7 @@ So we keep where the gate lives, and look there on each call.
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import LinearBase
 
 from . import outside_gates
 
@@ -43,7 +44,7 @@ class GateSite:
             outside_gates.move_gate_inside(self.parent)
             self.owned = True
 
-    def current(self) -> torch.nn.Module | None:
+    def current(self) -> LinearBase | None:
         """Return the gate that would run now, or None if no working one can be found."""
         gate = self.runner.gate if self._is_live() else self._in_block()
         return gate if _is_usable(gate) else None

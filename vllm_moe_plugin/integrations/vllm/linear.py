@@ -1,10 +1,16 @@
 """Read one of vLLM's linear layers in place, as a table of one expert."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch.nn.modules import module as torch_module
+from vllm.model_executor.layers.linear import LinearBase
 
 from ...ops.checks import Unsupported
 from ...ops.formats import DenseWeight, ExLlamaWeight, Fp8Weight, ShuffledFp8Weight, Weight
+
+if TYPE_CHECKING:
+    from vllm.model_executor.kernels.linear import MPLinearKernel
 
 LINEAR_CLASSES = ("ReplicatedLinear", "GateLinear", "MergedColumnParallelLinear", "RowParallelLinear")
 PLAIN_METHODS = ("UnquantizedLinearMethod", "_GateLinearMethod")
@@ -30,7 +36,7 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     return bool(own_hooks or global_hooks or "forward" in vars(module))
 
 
-def matrix_of(linear: torch.nn.Module) -> Weight:
+def matrix_of(linear: LinearBase) -> Weight:
     """Return the layer's matrix as `[1, outputs, inputs]`, without its bias. Raises Unsupported."""
     if type(linear).__name__ not in LINEAR_CLASSES:
         raise Unsupported(f"it has a layer of the class {type(linear).__name__}")
@@ -56,7 +62,7 @@ def matrix_of(linear: torch.nn.Module) -> Weight:
     raise Unsupported(f"{name} holds its weights")
 
 
-def _gguf_matrix(linear: torch.nn.Module) -> Weight:
+def _gguf_matrix(linear: LinearBase) -> Weight:
     parts = linear.quant_method.packed_parts(linear)
     if not parts:
         return DenseWeight(linear.weight.detach()[None])
@@ -65,20 +71,20 @@ def _gguf_matrix(linear: torch.nn.Module) -> Weight:
     return parts[0]
 
 
-def _fp8_matrix(linear: torch.nn.Module) -> Weight:
+def _fp8_matrix(linear: LinearBase) -> Weight:
     data = linear.weight.detach().T  # these kernels hold the transpose, as a view
     scale = linear.weight_scale.detach().reshape(1, -1)
     return Fp8Weight(data[None], scale.expand(1, len(data)) if scale.numel() == 1 else scale)
 
 
-def _block_fp8_matrix(linear: torch.nn.Module) -> Weight:
+def _block_fp8_matrix(linear: LinearBase) -> Weight:
     scale = linear.weight_scale_inv if hasattr(linear, "weight_scale_inv") else linear.weight_scale
     kind = ShuffledFp8Weight if "aiter_bpreshuffled" in vars(linear) else Fp8Weight
     rows, columns = linear.weight_block_size
     return kind(linear.weight.detach()[None], scale.detach()[None], (rows, columns))
 
 
-def _int4_matrix(linear: torch.nn.Module, kernel: "torch.nn.Module", depth_major: bool) -> Weight:
+def _int4_matrix(linear: LinearBase, kernel: "MPLinearKernel", depth_major: bool) -> Weight:
     data, scale, zero = kernel._get_weight_params(linear)[:3]
     has_zero_points = kernel.config.zero_points
     if not depth_major:

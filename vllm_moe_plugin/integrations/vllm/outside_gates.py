@@ -1,8 +1,10 @@
 """Blocks that call their gate themselves, before the runner. To be fused, such a gate must move inside."""
 
 import functools
+from typing import Protocol
 
 import torch
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 # Each block's class, and its name for the gate.
 BLOCKS = {
@@ -25,6 +27,13 @@ KNOWN_NAMES = frozenset(
 )
 
 
+class OuterBlock(Protocol):
+    """What the blocks in `BLOCKS` have in common."""
+
+    experts: MoERunner
+    hidden_size: int
+
+
 def gate_name(block: torch.nn.Module) -> str | None:
     """Return the attribute that holds the block's gate, if the block is one that we know to do no more."""
     kind = getattr(block, "vllm_class", type(block))
@@ -36,14 +45,15 @@ def gate_name(block: torch.nn.Module) -> str | None:
 
 def move_gate_inside(block: torch.nn.Module) -> None:
     """Make the block hand its hidden states straight to the runner, for as long as that runs the gate."""
-    block.__class__ = _with_gate_inside(getattr(block, "vllm_class", type(block)))
+    if not hasattr(block, "vllm_class"):
+        block.__class__ = _with_gate_inside(block.__class__)  # type: ignore[arg-type]
 
 
 @functools.cache
 def _with_gate_inside(kind: type[torch.nn.Module]) -> type:
     hidden_size_is_named = "hidden_size" in kind.forward.__code__.co_names
 
-    def forward(block: torch.nn.Module, hidden_states: torch.Tensor) -> torch.Tensor:
+    def forward(block: OuterBlock, hidden_states: torch.Tensor) -> torch.Tensor:
         layer = block.experts._moe_plugin
         if layer is None or not layer.gate.owned:
             return kind.forward(block, hidden_states)

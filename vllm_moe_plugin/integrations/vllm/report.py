@@ -25,6 +25,7 @@ class Report:
         draft: bool = False,
         notes: Sequence[str] = (),
     ) -> None:
+        self.seconds = seconds
         self.noun = "draft layers" if draft else "layers"
         self.plans, self.taken, self.lines = plans, Counter({backend: 0}), list[str]()
         self.taken.update(filter(None, (decision.backend for decision in plans)))

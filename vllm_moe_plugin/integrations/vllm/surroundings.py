@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase
 
 from ...ops.backends.prepared import Binding
 from ...ops.backends.reference import finish_block
@@ -214,7 +215,7 @@ class WholeBlock(Surroundings):
             _witness(functools.partial(self.shared_module, x), ours, limit)
 
 
-def read_gate(module: torch.nn.Module) -> Gate:
+def read_gate(module: LinearBase) -> Gate:
     """Read a gate in place. Raises ValueError if it is not a plain matrix that nothing else watches."""
     if is_intercepted(module):
         raise Unsupported("it has a hook")
@@ -228,17 +229,20 @@ def read_gate(module: torch.nn.Module) -> Gate:
 
 def read_shared(module: torch.nn.Module) -> tuple[Experts, torch.Tensor | None]:
     """Read a shared expert in place, and its own gate's row if it has one. Raises ValueError."""
-    parts = dict(module.named_children())
+    parts: dict[str, LinearBase] = dict(module.named_children())
     if type(module).__name__ not in SHARED_EXPERT_CLASSES or not parts.keys() <= SHARED_EXPERT_PARTS:
         raise Unsupported(f"it is a {type(module).__name__}, of {', '.join(parts)}")
     if any(map(is_intercepted, module.modules())):
         raise Unsupported("it has a hook")
     if type(module.act_fn).__name__ != "SiluAndMul":
         raise Unsupported(f"its activation is {type(module.act_fn).__name__}")
-    up, down = matrix_of(module.gate_up_proj), matrix_of(module.down_proj)
-    if module.gate_up_proj.bias is not None or module.down_proj.bias is not None:
+    first = parts["gate_up_proj"]
+    second = parts["down_proj"]
+    up = matrix_of(first)
+    down = matrix_of(second)
+    if first.bias is not None or second.bias is not None:
         raise Unsupported("it has biases")
-    if module.down_proj.reduce_results and module.down_proj.tp_size > 1:
+    if second.reduce_results and second.tp_size > 1:
         raise Unsupported("it reduces its own result across ranks")
     if "expert_gate" not in parts:
         return Experts(up, down), None

@@ -1,5 +1,6 @@
 """A bench's picture: a row for each block, with its times on the left and its gain on the right."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,7 +15,7 @@ WIDTH_INCHES = 8
 ROW_INCHES = 2.1
 DOTS_PER_INCH = 110  # 880 pixels, which is about the width of an issue
 GAINS = (0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 16, 32, 64)
-LINE_STYLES = {"even": "-", "skewed": "--"}
+LINE_STYLES = {"even": ".-", "skewed": ".--"}
 
 
 def check_writable(path: str) -> None:
@@ -54,11 +55,11 @@ def _draw_line(times: Axes, gains: Axes, points: list[Result], colour: str) -> L
     points = sorted(points, key=lambda each: each.tokens)
     tokens = [each.tokens for each in points]
     median, low, high = zip(*(each.timing for each in points if each.timing), strict=True)
-    style = dict(color=colour, linestyle=LINE_STYLES[points[0].routing], marker=".")
-    (line,) = times.plot(tokens, median, **style)
+    style = LINE_STYLES[points[0].routing]
+    (line,) = times.plot(tokens, median, style, color=colour)
     times.fill_between(tokens, low, high, color=colour, alpha=0.15, linewidth=0)
     if points[0].contender != PLUGIN:
-        gains.plot(tokens, [each.ratio for each in points], **style)
+        gains.plot(tokens, [each.ratio or math.nan for each in points], style, color=colour)
     return line
 
 
