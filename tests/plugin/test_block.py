@@ -27,6 +27,8 @@ class Pair:
     def __init__(self, family, folder, layers=1, **options):
         theirs = build(family, **(QWEN3_5 if "qwen3_5" in family else {"num_hidden_layers": layers}))
         theirs.save_pretrained(folder)
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()  # only the first rank writes
         self.model, self.config = load(folder, **options)
         self.theirs = next(each for each in theirs.modules() if "experts" in each._modules)
         self.runner = runners_of(self.model)[0]
@@ -102,7 +104,7 @@ def test_a_shared_expert_that_computes_something_else_stays_vllms(pair, monkeypa
 
 def test_a_replaced_gate_is_the_one_that_runs(pair):
     block = pair()
-    block.runner.gate = block.ours.gate = copy.deepcopy(block.ours.gate)
+    block.runner.gate = block.ours.gate = copy.copy(block.ours.gate)
     for gate in (block.ours.gate, block.theirs.gate):
         gate.weight.data = gate.weight.flip(0)
     assert block.launches()[0][0] == "router"
@@ -186,7 +188,7 @@ def test_ranks_sum_to_transformers_block(tmp_path):
 def rank_of_two(folder):
     os.environ["VLLM_MOE_PLUGIN_BACKEND"] = "triton"
     for family, expert_parallel in (("qwen3_5_moe_text", False), ("deepseek_v3", True)):
-        own = f"{folder}/{family}-{torch.distributed.get_rank()}"
+        own = f"{folder}/{family}"
         block = Pair(family, own, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
         torch.manual_seed(5)
         assert block.launches(1) == (FUSED, True) and block.launches(6)[1]

@@ -18,10 +18,10 @@ from tests.rocm.layers import Card, use_aiter
 mi300 = pytest.mark.xdist_group("gfx942")
 # For one token, and for 16: the plugin's launches, and the least that vLLM takes.
 LAUNCHES = {
-    "qwen3_5_moe_text": ((3, 4), 14),
-    "deepseek_v3": ((3, 4), 12),
-    "glm4_moe": ((3, 4), 12),
-    "gpt_oss": ((3, 4), 7),
+    "qwen3_5_moe_text": ((3, 4), 15),
+    "deepseek_v3": ((3, 4), 13),
+    "glm4_moe": ((3, 4), 14),
+    "gpt_oss": ((3, 4), 8),
 }
 ALLOCATIONS = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
 
@@ -35,10 +35,10 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name = operation.overloadpacket.__name__
-        if operation.namespace in ("vllm", "vllm_moe"):  # an op that only wraps Python
+        if operation.namespace == "vllm":  # an op that only wraps Python
             with self:
                 return operation.redispatch(
-                    torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs or {}
+                    torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs or {}
                 )
         if not operation.is_view and name not in ALLOCATIONS:
             self.names.append(name)
@@ -75,9 +75,6 @@ def counting():
     def choice(hidden_states, gating_output, topk, **_):
         return torch.ones(len(gating_output), topk), torch.zeros(len(gating_output), topk, dtype=torch.int32)
 
-    def linear(x, weight, bias=None):
-        return torch.nn.functional.linear(x, weight, bias)
-
     def silu_and_mul(module, x):
         return x[..., : x.shape[-1] // 2]
 
@@ -85,7 +82,6 @@ def counting():
         mock.patch.dict(vars(torch.ops), _C=Library(), _moe_C=Library()),
         mock.patch.object(InterpretedFunction, "run", triton_launch),
         mock.patch.object(grouped_topk_router, "grouped_topk", launches.one("grouped_topk", choice)),
-        mock.patch.object(torch.ops.vllm, "rocm_unquantized_gemm", launches.one("gemm", linear)),
         mock.patch.object(
             activation.SiluAndMul, "forward", lambda *given: launches.one("silu", silu_and_mul)(*given)
         ),
@@ -108,6 +104,7 @@ def without_the_card():
     with (
         mock.patch.dict(vars(torch.ops), _C=mock.MagicMock()),
         mock.patch.dict(vars(current_platform), get_attn_backend_cls=weightless._attention_for),
+        mock.patch.object(torch.cuda, "current_device", lambda: "cpu"),
         mock.patch.object(torch.accelerator, "current_device_index", lambda: "cpu"),
         mock.patch.object(torch.ops.vllm, "rocm_unquantized_gemm", torch.nn.functional.linear),
         mock.patch.object(activation.SiluAndMul, "forward", lambda module, x: module.forward_native(x)),
@@ -123,7 +120,6 @@ def without_the_card():
 @pytest.mark.parametrize("family", LAUNCHES)
 def test_a_block_takes_three_launches_where_vllm_takes_many(on_rocm, family):
     ours, vllms = on_rocm("gfx942", launches_of, family)
-    print(family, ours, vllms)
     assert tuple(map(len, ours)) == LAUNCHES[family][0]
     assert len(vllms[0]) == LAUNCHES[family][1] <= len(vllms[1])
 
@@ -166,8 +162,8 @@ def launches_of(family):
     ("target", "layout", "format"),
     [
         *(pytest.param("gfx942", name, None, marks=mi300) for name in FP8_LAYOUTS),
-        pytest.param("gfx1100", "CT W4A16", "int4_rdna3", marks=pytest.mark.xdist_group("gfx1100")),
-        pytest.param("gfx1151", "CT W4A16", "int4_exllama", marks=pytest.mark.xdist_group("gfx1151")),
+        pytest.param("gfx1100", "CT W4A16", "int4_group32_rdna3", marks=pytest.mark.xdist_group("gfx1100")),
+        pytest.param("gfx1151", "CT W4A16", "int4_group32_exllama", marks=pytest.mark.xdist_group("gfx1151")),
     ],
 )
 def test_a_quantised_shared_expert_is_read_in_place(on_rocm, target, layout, format):
@@ -202,7 +198,7 @@ def reads_the_checkpoint(layout, format):
             parameter.weight_loader(parameter, tensor)
         linear.quant_method.process_weights_after_loading(linear)
     matrix = matrix_of(linear)
-    assert matrix.format.name == format or (format is None and matrix.format.is_fp8)
+    assert matrix.format.name == format or (format is None and matrix.format.is_fp8), matrix.format.name
     assert row_error(matrix.decode(0, torch.float32), values.float()) < 0.01
     held = {each.untyped_storage().data_ptr() for each in linear.parameters()}
     assert {each.untyped_storage().data_ptr() for each in matrix.tensors.values()} <= held

@@ -96,8 +96,10 @@ def spoilt(producer, spoil):
 @pytest.mark.parametrize(
     ("target", "kernel", "format"),
     [
-        pytest.param("gfx1100", "RDNA3", "int4_rdna3", marks=radeon),
-        pytest.param("gfx1151", "RDNA_HYBRID", "int4_exllama", marks=pytest.mark.xdist_group("gfx1151")),
+        pytest.param("gfx1100", "RDNA3", "int4_group32_rdna3", marks=radeon),
+        pytest.param(
+            "gfx1151", "RDNA_HYBRID", "int4_group32_exllama", marks=pytest.mark.xdist_group("gfx1151")
+        ),
     ],
 )
 def test_radeons_own_int4_layouts_are_read_in_place_and_raced(on_rocm, target, kernel, format):

@@ -36,13 +36,18 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     return bool(own_hooks or global_hooks or "forward" in vars(module))
 
 
+def plain(parameter: torch.Tensor) -> torch.Tensor:
+    """Return a view of a parameter without vLLM's subclass, through which every operation would pass."""
+    return parameter.detach().as_subclass(torch.Tensor)
+
+
 def matrix_of(linear: LinearBase) -> Weight:
     """Return the layer's matrix as `[1, outputs, inputs]`, without its bias. Raises Unsupported."""
     if type(linear).__name__ not in LINEAR_CLASSES:
         raise Unsupported(f"it has a layer of the class {type(linear).__name__}")
     method = linear.quant_method
     if type(method).__name__ in PLAIN_METHODS:
-        return DenseWeight(linear.weight.detach()[None])
+        return DenseWeight(plain(linear.weight)[None])
     if hasattr(method, "packed_parts"):  # the plugin's own, for GGUF files
         return _gguf_matrix(linear)
 
@@ -65,15 +70,15 @@ def matrix_of(linear: LinearBase) -> Weight:
 def _gguf_matrix(linear: LinearBase) -> Weight:
     parts = linear.quant_method.packed_parts(linear)
     if not parts:
-        return DenseWeight(linear.weight.detach()[None])
+        return DenseWeight(plain(linear.weight)[None])
     if len(parts) > 1:
         raise Unsupported("its gate and up matrices have different ggml types")
     return parts[0]
 
 
 def _fp8_matrix(linear: LinearBase) -> Weight:
-    data = linear.weight.detach().T  # these kernels hold the transpose, as a view
-    scale = linear.weight_scale.detach().reshape(1, -1)
+    data = plain(linear.weight).T  # these kernels hold the transpose, as a view
+    scale = plain(linear.weight_scale).reshape(1, -1)
     return Fp8Weight(data[None], scale.expand(1, len(data)) if scale.numel() == 1 else scale)
 
 
@@ -81,15 +86,15 @@ def _block_fp8_matrix(linear: LinearBase) -> Weight:
     scale = linear.weight_scale_inv if hasattr(linear, "weight_scale_inv") else linear.weight_scale
     kind = ShuffledFp8Weight if "aiter_bpreshuffled" in vars(linear) else Fp8Weight
     rows, columns = linear.weight_block_size
-    return kind(linear.weight.detach()[None], scale.detach()[None], (rows, columns))
+    return kind(plain(linear.weight)[None], plain(scale)[None], (rows, columns))
 
 
 def _int4_matrix(linear: LinearBase, kernel: "MPLinearKernel", depth_major: bool) -> Weight:
     data, scale, zero = kernel._get_weight_params(linear)[:3]
     has_zero_points = kernel.config.zero_points
     if not depth_major:
-        zeros = zero.detach()[None] if has_zero_points else None
-        return ExLlamaWeight(data.detach().view(torch.int32)[None], scale.detach()[None], zeros)
+        zeros = plain(zero)[None] if has_zero_points else None
+        return ExLlamaWeight(plain(data).view(torch.int32)[None], plain(scale)[None], zeros)
     if has_zero_points:
         raise Unsupported(f"{DEPTH_MAJOR_KERNEL} holds its zero points")
-    return ExLlamaWeight(data.detach().T[None], scale.detach().T[None])
+    return ExLlamaWeight(plain(data).T[None], plain(scale).T[None])

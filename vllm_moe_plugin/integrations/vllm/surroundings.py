@@ -18,7 +18,7 @@ from ...plan.subject import Inner, Surroundings
 from ...plan.trial import SEED
 from . import shared_experts
 from .gate import GateSite
-from .linear import is_intercepted, matrix_of
+from .linear import is_intercepted, matrix_of, plain
 
 # Each computes down(act(gate_up(x))). Those with an `expert_gate` then multiply by its sigmoid.
 SHARED_EXPERT_CLASSES = (
@@ -222,7 +222,7 @@ def read_gate(module: LinearBase) -> Gate:
     matrix = matrix_of(module)
     if not matrix.format.is_dense:
         raise Unsupported(f"it is in {matrix.format.name}")
-    bias = None if module.bias is None or module.skip_bias_add else module.bias.detach()
+    bias = None if module.bias is None or module.skip_bias_add else plain(module.bias)
     wanted_dtype = module.out_dtype if type(module).__name__ == "GateLinear" else None
     return Gate(matrix.data[0], bias, wanted_dtype or matrix.data.dtype)
 
