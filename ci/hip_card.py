@@ -132,11 +132,14 @@ def _open_runtime() -> str:
     """Make Triton's AMD driver the active one, and return its card's architecture."""
     from triton.backends.amd.driver import HIPDriver
 
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # CPU mode sets that, and HIP would obey it
+        del os.environ["CUDA_VISIBLE_DEVICES"]
     driver = HIPDriver()
     # The driver would ask torch for these.
     driver.get_current_device = lambda: 0
     driver.get_current_stream = lambda device: 0
     triton.runtime.driver.set_active(driver)
+    # A hook also makes Triton describe each kernel's constants in JSON, as it does under vLLM's monitor.
     triton.knobs.runtime.jit_cache_hook = lambda fn, **_: _compiled.append(fn.name.rpartition(".")[2])
     return driver.get_current_target().arch
 

@@ -49,13 +49,15 @@ class Side(NamedTuple):
 
     data: Any
     strides: tuple[tl.constexpr, ...]
-    INDEX: tl.constexpr  # the type of an offset within one expert
+    # Whether an offset within one expert needs 64 bits. It is no dtype, because Triton cannot describe
+    # such a constant to a compile hook, and vLLM installs one.
+    IS_LARGE: tl.constexpr
 
 
 class Matrix(NamedTuple):
     data: Any
     strides: tuple[tl.constexpr, ...]
-    INDEX: tl.constexpr
+    IS_LARGE: tl.constexpr
     sides: tuple[Side, ...]
     COLUMNS: tl.constexpr
     UNPACK: Any
@@ -143,8 +145,8 @@ def alignment(data: torch.Tensor) -> int:
 def _side(tensor: torch.Tensor) -> Side:
     """As constants, strides show the compiler any alignment, not only multiples of 16."""
     span = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
-    index = tl.int32 if span * tensor.element_size() < 1 << 31 else tl.int64
-    return Side(tensor, tuple(map(constant, tensor.stride())), constant(index))
+    is_large = span * tensor.element_size() >= 1 << 31
+    return Side(tensor, tuple(map(constant, tensor.stride())), constant(is_large))
 
 
 @jit
@@ -169,14 +171,20 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @jit
+def as_offset(table: Side, index: tl.tensor) -> tl.tensor:
+    """Convert an index to the narrowest integers that reach all of one expert."""
+    return index.to(tl.int64 if table.IS_LARGE else tl.int32)
+
+
+@jit
 def row_of(table: Side, expert: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return table.data + expert * table.strides[0] + row.to(table.INDEX) * table.strides[1]
+    return table.data + expert * table.strides[0] + as_offset(table, row) * table.strides[1]
 
 
 @jit
 def element(matrix: Matrix, expert: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     if matrix.SHUFFLE == 0:
-        return row_of(matrix, expert, row) + column.to(matrix.INDEX) * matrix.strides[2]
+        return row_of(matrix, expert, row) + as_offset(matrix, column) * matrix.strides[2]
     else:
         tile = (column // matrix.SHUFFLE * 16 + row % 16) * matrix.SHUFFLE
         return row_of(matrix, expert, row // 16 * 16) + tile + column % matrix.SHUFFLE
@@ -204,7 +212,7 @@ def stored_piece(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.te
     """[lanes, PIECE], of a table with one element for each value."""
     within = tl.arange(0, matrix.PIECE)[None, :]
     at = element(matrix, expert, row, piece * matrix.PIECE)[:, None]
-    at += within.to(matrix.INDEX) * matrix.strides[2]
+    at += as_offset(matrix, within) * matrix.strides[2]
     if matrix.COLUMNS % matrix.PIECE == 0:
         return tl.load(at, cache_modifier=matrix.CACHE)
     else:

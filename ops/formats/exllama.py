@@ -13,7 +13,7 @@ import torch
 
 from ..checks import check_choice
 from .base import FORMATS, Draw, Format, Index, Size, Weight
-from .device import Matrix, Target, jit, row_of, tl
+from .device import Matrix, Target, as_offset, jit, row_of, tl
 from .integer import IntWeight, LoadedIntWeight, int_name, scale_and_offset
 from .words import NIBBLE_BIAS, codes, fields, nibble_pairs, words
 
@@ -84,7 +84,7 @@ class ExLlamaWeight(LoadedIntWeight):
 
 @jit
 def _piece_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    first = row_of(matrix, expert, row) + (piece * 4).to(matrix.INDEX) * matrix.strides[2]
+    first = row_of(matrix, expert, row) + as_offset(matrix, piece * 4) * matrix.strides[2]
     if matrix.DEPTH_MAJOR:
         packed = ()
         for index in tl.static_range(4):

@@ -18,7 +18,7 @@ from ..checks import (
     check_tensors,
 )
 from .base import FORMATS, Draw, Format, Index, IntParts, Size, Weight, check_table
-from .device import Matrix, Target, alignment, as_matrix, jit, row_of, tl
+from .device import Matrix, Target, alignment, as_matrix, as_offset, jit, row_of, tl
 from .words import NIBBLE_BIAS, alternating, byte, codes, fields, hidden, nibble_pairs, words
 
 # By the group that each is sampled with. A table takes the first whose group divides its own.
@@ -213,7 +213,7 @@ def _unpack_each(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.te
     runs = ()
     for index in tl.static_range(matrix.PIECE):
         column = tl.minimum(piece * matrix.PIECE + index, matrix.COLUMNS - 1)
-        stored = byte(row_of(matrix, expert, row) + (column * BITS // 8).to(matrix.INDEX) * matrix.strides[2])
+        stored = byte(row_of(matrix, expert, row) + as_offset(matrix, column * BITS // 8) * matrix.strides[2])
         code = ((stored >> (column * BITS % 8).to(tl.uint32)) & (2**BITS - 1)) ^ (128 * matrix.OPTIONS.signed)
         scale, offset = scale_and_offset(matrix, expert, row, column // matrix.OPTIONS.group)
         runs += (((code.to(tl.float32),), scale, offset),)
