@@ -87,8 +87,13 @@ def codes(packed: tl.tuple) -> tl.tuple:
 def nibble_pair(matrix: Matrix, word: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     """Turn the nibble at bit SHIFT of each half of a word into an fp16, which is NIBBLE_BIAS too large."""
     in_mantissa = word << (6 - SHIFT) if SHIFT < 6 else word >> (SHIFT - 6)
-    # With one constant in a register, the mask and the exponent take one instruction.
-    return (in_mantissa & hidden(matrix, 0x03C003C0)) | 0x4C004C00
+    if INTERPRETED:
+        return (in_mantissa & 0x03C003C0) | 0x4C004C00
+    else:  # the compiler would spend two instructions, because only one constant fits in each
+        operands = [in_mantissa, hidden(matrix, 0x03C003C0), hidden(matrix, 0x4C004C00)]
+        return tl.inline_asm_elementwise(
+            "v_and_or_b32 $0, $1, $2, $3", "=v,v,v,v", operands, tl.uint32, is_pure=True, pack=1
+        )
 
 
 @jit

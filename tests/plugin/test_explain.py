@@ -46,7 +46,7 @@ def test_r1_on_eight_mi300x(cli):
     assert layer["format"] == "fp8_block128 (e4m3fnuz) weights, bf16 activations"
     assert layer["by vLLM"] == "shared experts, output scale 2.5"
     first, *_, last = layer["kernels"]
-    assert (first["kernel"], first["source"]) == ("triton vector", "default")
+    assert (first["kernel"], first["source"]) == ("triton vector, whole block", "default")
     assert last["kernel"] == "triton grouped, FP8 activations"
     words = report["command"].split()
     served = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words[3:])

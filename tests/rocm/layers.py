@@ -20,6 +20,10 @@ from tests.real_vllm import config_for, step
 from tests.stand_ins.card import rounding_as_hardware
 from vllm_moe_plugin.integrations.vllm import adopt, upstream
 from vllm_moe_plugin.integrations.vllm.checkpoint import compare, watch
+from vllm_moe_plugin.integrations.vllm.describe import describe
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS
+from vllm_moe_plugin.ops.backends.reference import run_reference
+from vllm_moe_plugin.ops.backends.routers import BoundRouter
 from vllm_moe_plugin.ops.backends.triton.cards import profile_from
 from vllm_moe_plugin.ops.measure import contest
 from vllm_moe_plugin.ops.measure.timing import Timing
@@ -136,9 +140,15 @@ class Layer(torch.nn.Module):
             tokens = len(vars(self).pop("batch").x)
             return [Timing(ratio(tokens), 0, 0)] * (len(contenders) - 1) + [Timing(1, 0, 0)]
 
-        def their_kernel(_, batch):
+        def their_kernel(rival, batch):
+            """vLLM's kernels need the card. This agrees with the plugin; tests compare with `expected`."""
             self.batch = batch
-            return self.expected(batch.x, batch.logits).to(self.dtype)
+            record, source = describe(rival.runner, skips_padding=batch.x.shape[1] == self.hidden)
+            choice = batch.choice
+            if choice is None:
+                router = BoundRouter(BACKENDS["reference"], record.routing, record.shared)
+                choice = router(batch.logits, source.selection_bias())
+            return run_reference(batch.x, source.experts(), *choice)
 
         with (
             tempfile.TemporaryDirectory() as cache,

@@ -73,7 +73,7 @@ def loaded(producer, setting):
             decision, record, _ = planned(gate_sites(block)[block.experts], Card(timed=False), "triton")
     if record is None:
         return "refused" if decision.objection.no_fallback else decision.objection.reason
-    return json.loads(json.dumps(record_json(record)))
+    return json.loads(json.dumps(record_json(record))) | {"block": None}
 
 
 def explained(folder, capsys, producer, target, setting):
@@ -95,7 +95,10 @@ def explained(folder, capsys, producer, target, setting):
     if "error" in report:
         return "refused" if "vLLM would not start" in report["error"] else report["error"]
     (layer,) = report["layers"]
-    return "refused" if layer["path"] == "refused" else layer.get("record") or layer["reason"]
+    if layer["path"] == "refused":
+        return "refused"
+    # The layer that is loaded has no gate round it.
+    return layer["record"] | {"block": None} if layer.get("record") else layer["reason"]
 
 
 @pytest.mark.timeout(900)

@@ -133,23 +133,34 @@ def test_shared_experts_keep_their_stream_and_are_timed_on_both_sides(on_rocm):
 
 def shared_experts_overlap():
     use_aiter(False)
-    shared, calls = torch.nn.Linear(256, 256, dtype=torch.bfloat16), []
-    shared.register_forward_hook(lambda *_: calls.append(second.called))
+    calls = []
+
+    class Shared(torch.nn.Linear):
+        def forward(self, x):
+            calls.append(second.called)
+            return super().forward(x)
+
+    shared = Shared(256, 256, dtype=torch.bfloat16)
     block = Layer("bf16", shared_experts=shared)
-    layer, (x, logits) = block.adopted(faster), block.batch_of(8)
     with (
         mock.patch("torch.cuda.stream") as second,
         mock.patch.object(shared_experts, "current_stream"),
         block.stepping(),
     ):
+        block.adopted(faster)
+        x, logits = block.batch_of(8)
+        calls.clear()
+        second.reset_mock()
         out = block.experts(x, logits)
         assert calls == [True]
         for timed in block.timed[:2]:  # ours, and upstream's
             timed()
         assert len(calls) == second.call_count == 3
         assert_close(out, block.expected(x, logits) + shared(x))
-    with mock.patch("torch.compiler.is_compiling", return_value=True):
-        assert not layer.inlines(x)  # a graph would lose the stream
+        calls.clear()
+        second.reset_mock()
+        torch.compile(block.experts, backend="eager", fullgraph=True)(x, logits)
+        assert calls == [True]  # a graph that held the shared expert would lose the stream
 
 
 @mi300

@@ -164,16 +164,15 @@ def bind_gemm(experts: Experts, tile: Tile, problem: Problem, scale: float = 1.0
     """Work out all of one GEMM's arguments that do not depend on the tokens."""
     profile = problem.profile
     first = problem.first
-    as_on_amd = profile.is_amd or profile.interpreted
     target = Target(
         operands=DTYPES[problem.shape.dtype],
         # RDNA4 multiplies in FP8, but Triton widens it there in software, at twice our loader's length.
         native_fp8=profile.fp8 if problem.fp8_activations or profile.family != "rdna" else None,
-        amd=as_on_amd,
+        amd=profile.is_amd or profile.interpreted,
         native_fp4=profile.native_fp4,
         non_temporal=tile.non_temporal,
         pipelined=tile.num_stages > 1,
-        packed_dots=as_on_amd and FORMS[tile.form].packed_dots and problem.shape.dtype != "fp32",
+        packed_dots=FORMS[tile.form].uses_packed_dots(tile, problem),
     )
     bias, outputs = experts.gate_up_bias if first else experts.down_bias, tile.BLOCK_N // problem.parts
     stage = Stage(

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from ...ops.backends.triton.cards import AMD_TARGETS, card_for
 from ...ops.formats import KINDS, Weight
 
+# The compiler indents each by a tab. Later lines of inline assembly stand as they were written.
+INSTRUCTION = re.compile(r"\t[a-z]+_\w+|\s*[sv]_\w+ ")
 LOAD = re.compile(r"(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)")
 LOAD_BITS = {
     **{f"b{bits}": bits for bits in (16, 32, 64, 96, 128)},
@@ -83,7 +85,7 @@ def read_instructions(assembly: str, is_weight_load: IsWeightLoad) -> list[Instr
             loop = header[1] or block
         elif location := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
             source = files[location[1]], int(location[2])
-        elif re.match(r"\t[a-z]+_\w+", line):
+        elif INSTRUCTION.match(line):
             load = LOAD.match(line.strip())
             bits = LOAD_BITS.get(load[1], 8) if load and is_weight_load(*source) else 0
             found.append(Instruction(line.strip(), loop, bits))

@@ -18,7 +18,6 @@ class Form:
 
     name: str
     scheduled = False  # whether it reads `Call.order` and `Call.row_tiles`
-    packed_dots = False  # whether its kernels take 4-bit codes in fp16 pairs
 
     def __init_subclass__(cls) -> None:
         FORMS[cls.name] = cls()
@@ -37,6 +36,10 @@ class Form:
 
     def why_unsound(self, tile: Tile, problem: Problem) -> str | None:
         raise NotImplementedError
+
+    def uses_packed_dots(self, tile: Tile, problem: Problem) -> bool:
+        """Whether its kernel takes 4-bit codes in fp16 pairs, from the formats that offer them."""
+        return False
 
     def shared_tile(self, tile: Tile, routed: Problem, shared: Problem) -> Tile | None:
         """Return the tile for `Call.shared` beside this one, or None if the form runs no shared expert."""

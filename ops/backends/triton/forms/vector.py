@@ -20,6 +20,7 @@ MOST_TOKENS = 32  # beyond this, experts are often shared in any model
 DEFAULT_REREADS = 1.05
 CANDIDATE_REREADS = 1.6
 MOST_LANES = 256
+PACKED_ROWS = 8  # with fewer to a lane, packing the activations costs all that the dot instructions save
 
 
 def _rereads(shape: Shape, tokens: int) -> float:
@@ -32,10 +33,15 @@ def _rows_for_a_lane(problem: Problem) -> int:
     format = problem.gemm.format
     if format.slow:
         return 2
-    # Packing them for dot instructions costs more, and only Instinct cards are short of instructions.
-    packs = format.pair_gap and problem.profile.family == "cdna" and problem.shape.dtype != "fp32"
     rows = problem.gemm.outputs * _busy_slots(problem)
-    return 8 if packs and rows // 8 >= problem.profile.compute_units else 4
+    groups = _least_groups(problem)
+    fills_the_card = rows // (PACKED_ROWS * groups) >= problem.profile.compute_units
+    return PACKED_ROWS if _has_packed_dots(problem) and fills_the_card else 4
+
+
+def _has_packed_dots(problem: Problem) -> bool:
+    amd = problem.profile.is_amd or problem.profile.interpreted
+    return amd and problem.gemm.format.pair_gap > 0 and problem.shape.dtype != "fp32"
 
 
 def _busy_slots(problem: Problem) -> int:
@@ -54,7 +60,6 @@ def _least_groups(problem: Problem) -> int:
 
 class Vector(Form):
     name = "vector"
-    packed_dots = True
 
     def rank(self, problem: Problem) -> int:
         shares_little = _rereads(problem.shape, problem.tokens) <= DEFAULT_REREADS
@@ -65,8 +70,10 @@ class Vector(Form):
         if problem.tokens > MOST_TOKENS or shares_much or problem.fp8_activations:
             return []
         tile = self._tile(problem)
-        narrower = replace(tile, BLOCK_N=max(2, tile.BLOCK_N // 2))
-        others = narrower, replace(tile, non_temporal=not tile.non_temporal)
+        # The race also gets the other side of the choice between many programs and packed dots.
+        could_pack = _has_packed_dots(problem) and not self.uses_packed_dots(tile, problem)
+        resized = replace(tile, BLOCK_N=2 * tile.BLOCK_N if could_pack else max(2, tile.BLOCK_N // 2))
+        others = resized, replace(tile, non_temporal=not tile.non_temporal)
         return [tile, *(each for each in others if self.why_unsound(each, problem) is None)]
 
     def _tile(self, problem: Problem) -> Tile:
@@ -95,6 +102,11 @@ class Vector(Form):
         groups = max(groups, profile.wave // across)
         warps = groups * across // profile.wave
         return Tile(self.name, 1, each * groups, across * piece, warps, 1, non_temporal=profile.is_amd)
+
+    def uses_packed_dots(self, tile: Tile, problem: Problem) -> bool:
+        across = tile.BLOCK_K // problem.gemm.format.piece
+        rows = tile.BLOCK_N * across // (tile.num_warps * problem.profile.wave)
+        return _has_packed_dots(problem) and (rows >= PACKED_ROWS or problem.profile.interpreted)
 
     def shared_tile(self, tile: Tile, routed: Problem, shared: Problem) -> Tile | None:
         """Keep the lanes and the rows, with pieces of its own size. All tokens read it, so it is cached."""
