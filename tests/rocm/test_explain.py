@@ -56,7 +56,6 @@ def loaded(producer, setting):
     group = mock.Mock(**{"device_communicator.all2all_manager.world_size": 2})
     with (
         on_rank(0, 1),
-        mock.patch("vllm._custom_ops.gptq_shuffle"),
         mock.patch.object(all2all_utils, "get_ep_group", lambda: group),
         torch.no_grad(),
     ):
