@@ -202,22 +202,23 @@ def races_real_vllm(harness: Harness, token_counts: Sequence[int]) -> None:
     from vllm.forward_context import set_forward_context
 
     from vllm_moe_plugin import patches
-    from vllm_moe_plugin.integrations.vllm.adopt import adopt
-    from vllm_moe_plugin.integrations.vllm.report import REPORT
+    from vllm_moe_plugin.integrations.vllm.startup import adopt
+    from vllm_moe_plugin.integrations.vllm.state import attach
     from vllm_moe_plugin.tools.bench.vllm_layer import build
 
     layer = harness.layer
-    problem = patches.apply(["runner"])
+    problem = patches.apply_for_loading()
     assert problem is None, problem
     runner, config = build(
         layer.experts, layer.routing, layer.bias, DTYPES[layer.shape.dtype], block=layer.block
     )
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
     config.compilation_config.max_cudagraph_capture_size = 512
-    model = torch.nn.ModuleList([runner])
+    model = torch.nn.ModuleDict({"experts": runner})
     with _fresh_cache(), set_current_vllm_config(config):
         adopt(model, config)
-        report = vars(model)[REPORT]
+        report = attach(model).report
+        assert report is not None
         print(*report.lines, sep="\n")
         (plan,) = report.plans
         assert not any(span.wrong or span.disputed or span.unsettled for span in plan.spans), plan

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 from unittest import mock
 
-from vllm_moe_plugin.integrations.vllm import adopt
+from vllm_moe_plugin.integrations.vllm import startup
 from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
 
 from .hip_card import Card
@@ -15,7 +15,7 @@ class Worker(HostWorker):
         multiprocessing.current_process().daemon = False  # or it could not start the card's process
         self._attachment = contextlib.ExitStack()
         self.card = self._attachment.enter_context(Card().attached())
-        with mock.patch.object(adopt, "platform_on", lambda *_: self.card.platform):
+        with mock.patch.object(startup, "platform_on", lambda *_: self.card.platform):
             super().load_model(*args, **kwargs)
 
     def take_counts(self) -> tuple[dict[str, int], list[str]]:

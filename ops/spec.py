@@ -20,6 +20,7 @@ from .checks import (
 from .formats import Format, Weight, as_weight, format_named
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
+RENORMALIZING_FLOOR = 1e-20  # the models add this to the sum that they divide by
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 from .record import Group, Hook
 
-GAUDI, SLEEP = Group("On Gaudi"), Group("In a worker with sleep mode")
+GAUDI = Group("On Gaudi")
+SLEEP = Group("In a worker with sleep mode")
 waiting: list[Callable[[], None]] = []  # an adoption for each model that has loaded: the target's, a draft's
 in_memory_pool: list[Any] = []  # the worker, while it loads inside one
 

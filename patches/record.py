@@ -14,16 +14,17 @@ Hook = Callable[..., Any]
 
 
 class MovedSeam(Exception):
-    pass
+    """Something that a patch leans on is not as it was in the releases that were tested."""
 
 
 @dataclass
 class Patch:
+    """One change to vLLM."""
+
     target: str  # "module:Owner.attribute", or "module:table.key" for a dict
     reason: str
     remove_when: str
-    # From what is there now to what replaces it. None where only single objects are changed, by their user.
-    make: Callable[[Any], Any] | None = None
+    make: Callable[[Any], object]  # from what is there now to what replaces it
     parameters: tuple[str, ...] | None = None  # how its signature must begin; None if it is no function
     probe: Callable[[], object] | None = None  # raises MovedSeam, or fails to find something
     importers: tuple[str, ...] = ()  # modules whose copy of the name is replaced, in place of the target
@@ -53,8 +54,17 @@ class Patch:
         except (ImportError, AttributeError) as error:
             raise MovedSeam(f"{self.target} has moved ({error})") from error
 
+    @property
+    def problem(self) -> str:
+        """Say why it does not fit this vLLM, or nothing."""
+        try:
+            self.check()
+        except MovedSeam as error:
+            return str(error)
+        return ""
+
     def apply(self) -> None:
-        if self.applied or self.make is None:
+        if self.applied:
             return
         for owner, name in self.holders():
             found = (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
@@ -67,11 +77,19 @@ class Patch:
 
 
 class Group(list[Patch]):
-    """Patches that are applied together or not at all. A scoped group lasts only inside `applied`."""
+    """The patches of one feature, which are applied together or not at all.
 
-    def __init__(self, when: str, *patches: Patch, scoped: bool = False) -> None:
+    A scoped group lasts only inside `applied`, and there each patch that fits stands on its own.
+    `is_needed` is false where vLLM has a hook that does the group's work.
+    """
+
+    def __init__(
+        self, when: str, *patches: Patch, scoped: bool = False, is_needed: Callable[[], bool] = lambda: True
+    ) -> None:
         super().__init__(patches)
-        self.when, self.scoped = when, scoped
+        self.when = when
+        self.scoped = scoped
+        self.is_needed = is_needed
 
     def around(self, target: str, **about: Any) -> Callable[[Hook], Hook]:
         """Record a hook that is called with vLLM's function, then its arguments under vLLM's names."""
@@ -86,7 +104,7 @@ class Group(list[Patch]):
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for patch in [each for each in self if not each.applied]:
+            for patch in [each for each in self if not (each.applied or each.problem)]:
                 patch.apply()
                 stack.callback(patch.undo)
             yield
@@ -115,3 +133,12 @@ def expect_parameters(function: Hook, expected: tuple[str, ...], name: str) -> N
     found = tuple(inspect.signature(getattr(function, "__func__", function)).parameters)
     if found[: len(expected)] != expected:
         raise MovedSeam(f"{name} takes ({', '.join(found)}), not ({', '.join(expected)})")
+
+
+def lacks(target: str) -> bool:
+    """Whether this vLLM has nothing of that name, which is written as a patch's target is."""
+    try:
+        pkgutil.resolve_name(target)
+    except (ImportError, AttributeError):
+        return True
+    return False

@@ -1,4 +1,4 @@
-"""Changes that last for one call, or touch one object. The loading code imports these."""
+"""Changes that last for one call. The loading code imports these."""
 
 import functools
 import pkgutil
@@ -89,66 +89,6 @@ OWN_WORKSPACE = Group(
         "vLLM can shrink its workspace",
         lambda _: None,
         probe=functools.partial(pkgutil.resolve_name, f"{WORKSPACE}:init_workspace_manager"),
-    ),
-    scoped=True,
-)
-
-METHOD = f"{LAYERS}.fused_moe.fused_moe_method_base:FusedMoEMethodBase"
-CHECKS_LOADING = "vLLM loads these rightly, and checks what it loads"
-ON_OBJECTS = Group(
-    "On single objects, as a model is loaded",
-    Patch(
-        f"{METHOD}.apply",
-        "A layer with no vLLM fallback gets a subclass of its method, which leaves the weights as loaded",
-        OWN_KERNEL,
-        parameters=("self", "layer", "x", "topk_weights", "topk_ids"),
-    ),
-    Patch(
-        f"{LAYERS}.fused_moe.routed_experts:RoutedExperts.forward_modular",
-        "Runs the plugin's experts between vLLM's dispatch and its combine",
-        OWN_KERNEL,
-        parameters=("self", "x", "topk_weights", "topk_ids"),
-    ),
-    Patch(
-        f"{LAYERS}.fused_moe.routed_experts:RoutedExperts.get_expert_weights",
-        "Lets EPLB move a layer that has no vLLM fallback, with its derived scales",
-        OWN_KERNEL,
-        parameters=("self",),
-    ),
-    Patch(
-        f"{LAYERS}.fused_moe.router.base_router:BaseRouter._compute_routing",
-        "Runs the plugin's router under data parallelism",
-        "vLLM lets a plugin supply a router",
-        parameters=("self", "hidden_states", "router_logits"),
-    ),
-    Patch(
-        "vllm.model_executor.models.gpt_oss:MLPBlock.forward",
-        "As a few other blocks': leaves the gate to the runner, so that it can join the router's launch",
-        "These models give their gate to the runner",
-    ),
-    Patch(
-        f"{METHOD}.create_weights",
-        "Wraps each table's `weight_loader`, to mend and to watch it; frees the tables that are offloaded",
-        CHECKS_LOADING,
-        parameters=("self", "layer"),
-    ),
-    Patch(
-        "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_weights",
-        "Tells the first load from a reload, and gives offloaded experts their memory",
-        CHECKS_LOADING,
-        parameters=("self", "model"),
-    ),
-    Patch(
-        "vllm.config:CompilationConfig.static_forward_context",
-        "Forgets the layers of a first build, when `RESIDENT=auto` finds that the model fits",
-        "vLLM can size a model without registering it",
-        probe=lambda: pkgutil.resolve_name("vllm.config:CompilationConfig")().static_all_moe_layers,
-    ),
-    Patch(
-        "vllm.model_executor.models.mixtral:MixtralForCausalLM.load_weights",
-        "As any model's: empties the pool before offloaded experts are loaded again",
-        "vLLM tells plugins when weights change",
-        parameters=("self", "weights"),
     ),
     scoped=True,
 )

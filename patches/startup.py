@@ -3,14 +3,23 @@
 import functools
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import settings
 from . import late
 from .record import Group, Hook, Patch
 
-PATCHES = Group(
-    "On every platform",
+if TYPE_CHECKING:
+    import argparse
+
+    import torch
+    from vllm import EngineArgs
+    from vllm.config import LoadConfig, ModelConfig, VllmConfig
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+    from vllm.v1.worker.worker_base import WorkerBase
+
+SETTINGS = Group(
+    "On every platform, for the settings",
     *(
         Patch(
             f"vllm.envs:environment_variables.{name}",
@@ -28,14 +37,19 @@ PATCHES = Group(
         )
     ),
 )
+FLAG = Group("On every platform, for `--plugins moe`")
+CONFIG = Group("On every platform, before any worker starts")
+REPORT = Group("On every platform, for reports")
+WORKER = Group("On every platform, as a worker starts")
+LOADER = Group("On every platform, as a model is loaded")
 
 
-@PATCHES.around(
+@FLAG.around(
     "vllm.engine.arg_utils:EngineArgs.add_cli_args",
     reason="Adds `--plugins`",
     remove_when="vLLM has such a flag",
 )
-def _add_flag(upstream: Hook, parser: Any) -> Any:
+def _add_flag(upstream: Hook, parser: "argparse.ArgumentParser") -> "argparse.ArgumentParser":
     parser = upstream(parser)
     parser.add_argument(
         "--plugins",
@@ -46,12 +60,12 @@ def _add_flag(upstream: Hook, parser: Any) -> Any:
     return parser
 
 
-@PATCHES.around(
+@FLAG.around(
     "vllm.engine.arg_utils:EngineArgs.from_cli_args",
     reason="Carries `--plugins` to the workers, in `additional_config`",
     remove_when="vLLM has such a flag",
 )
-def _carry_flag(upstream: Hook, cls: type, args: Any) -> Any:
+def _carry_flag(upstream: Hook, cls: type, args: "argparse.Namespace") -> "EngineArgs":
     engine_args = upstream(cls, args)
     if getattr(args, "plugins", None):
         if settings.backend() == "off":
@@ -60,35 +74,57 @@ def _carry_flag(upstream: Hook, cls: type, args: Any) -> Any:
     return engine_args
 
 
-@PATCHES.around(
+@CONFIG.around(
     "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-    reason="Refuses options that rule out offloading, before any worker starts, and turns the metrics on",
+    reason="Refuses options that rule out offloading or `--plugins moe`, and turns the metrics on",
     remove_when="vLLM shows plugins its config",
 )
-def _see_config(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _see_config(upstream: Hook, self: "EngineArgs", *args: Any, **kwargs: Any) -> "VllmConfig":
     from vllm.platforms import current_platform
 
     from ..runners import acts_unasked
-    from . import apply
+    from . import apply_each
 
     config = upstream(self, *args, **kwargs)
     if settings.offloads():
-        from ..integrations.vllm.offload import check_options
+        from ..integrations.vllm.loading.offload import check_options
 
         check_options(config)
-    acts = settings.is_flagged(config.additional_config) or acts_unasked(current_platform)
-    if acts and config.model_config.is_moe and (problem := apply(["metrics"])):
-        settings.logger.warning("moe plugin: no metrics: %s", problem)
+    flagged = settings.is_flagged(config.additional_config)
+    if flagged and config.model_config.is_moe:
+        _check_flag(config)
+    if (flagged or acts_unasked(current_platform)) and config.model_config.is_moe:
+        apply_each(["metrics"])
     return config
 
 
-def _report(worker: Any) -> dict[str, Any]:
-    from ..integrations.vllm.report import worker_report
+def _check_flag(config: "VllmConfig") -> None:
+    """Stop now, and not after loading, if the arguments leave every layer to vLLM."""
+    from vllm.platforms import current_platform
+
+    from ..integrations.vllm.upstream.features import obstacle, way_of
+    from ..integrations.vllm.upstream.layer import options_of_engine
+    from ..runners import at_home
+
+    home = at_home(current_platform)
+    options = options_of_engine(config)
+    if home and home.dispatches_itself and options.dispatches:
+        return  # the plugin's router may still serve
+    found = obstacle(way_of(options, platform_dispatches_itself=False), options)
+    if found:
+        raise settings.PluginError(
+            f"moe plugin: --plugins moe was given, but no layer can use it: {found.reason}. "
+            f"Either {found.way_out}, or drop the flag to serve with vLLM's own kernels."
+        )
+
+
+def _report(worker: "WorkerBase") -> dict[str, object]:
+    from ..integrations.vllm.state import worker_report
 
     return worker_report(worker)
 
 
-PATCHES.append(
+REPORT.append(
     Patch(
         "vllm.v1.worker.worker_base:WorkerBase.moe_plugin_report",
         "What `collective_rpc` calls for the metrics and for `vllm_moe_plugin.report`",
@@ -98,54 +134,69 @@ PATCHES.append(
 )
 
 
-@PATCHES.around(
+@WORKER.around(
     "vllm.v1.worker.worker_base:WorkerBase.__init__",
     reason="Applies sleep mode's patch, only in the workers that need it",
     remove_when="vLLM calls plugins after loading a model",
 )
-def _see_worker(upstream: Hook, self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-    from . import apply
+def _see_worker(
+    upstream: Hook, self: "WorkerBase", vllm_config: "VllmConfig", *args: Any, **kwargs: Any
+) -> None:
+    from . import apply_each
 
     upstream(self, vllm_config, *args, **kwargs)
     pooled = late.loads_in_a_pool(vllm_config) and "vllm.v1.worker.gpu_worker" in sys.modules
-    if pooled and (problem := apply(["sleep"])):
-        settings.logger.warning("moe plugin: nothing is timed in sleep mode: %s", problem)
+    if pooled:
+        apply_each(["timing in sleep mode"])
 
 
-@PATCHES.around(
+@LOADER.around(
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.__init__",
     reason="Plans the layers after any loader has finished, including those that override `load_model`",
     remove_when="vLLM calls plugins after loading a model",
 )
-def _after_loading(upstream: Hook, self: Any, load_config: Any, *args: Any, **kwargs: Any) -> None:
+def _after_loading(
+    upstream: Hook, self: "BaseModelLoader", load_config: "LoadConfig", *args: Any, **kwargs: Any
+) -> None:
     upstream(self, load_config, *args, **kwargs)
     self.load_model = functools.partial(_load_and_adopt, self)
 
 
-def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_and_adopt(
+    loader: "BaseModelLoader",
+    vllm_config: "VllmConfig",
+    model_config: "ModelConfig",
+    *args: Any,
+    **kwargs: Any,
+) -> "torch.nn.Module":
     from vllm.platforms import current_platform
 
     from ..runners import acts_unasked, at_home
-    from . import LOADING, apply
+    from . import apply_for_loading
 
     load = functools.partial(type(loader).load_model, loader, vllm_config, model_config, *args, **kwargs)
     flagged = settings.is_flagged(vllm_config.additional_config)
     if not (flagged or acts_unasked(current_platform) or settings.offloads()):
+        if settings.host():  # where vLLM has no kernel of its own to load a layer for
+            apply_for_loading()
         return load()
     home = at_home(current_platform)
     later = [home.late_adoption] if home and home.late_adoption else []
     # Where the plugin is not at home, the flag is first seen here.
-    in_worker = ["worker"] if "vllm.v1.worker.gpu_worker" in sys.modules else []
-    if problem := apply([*LOADING, *in_worker, *later]):
+    problem = apply_for_loading(later)
+    if problem:
         if flagged or settings.is_asked_for():
             raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
         settings.logger.warning("moe plugin: inactive: %s", problem)
         return load()
-    from ..integrations.vllm import loading
-    from ..integrations.vllm.adopt import adoption
+    from ..integrations.vllm import state
+    from ..integrations.vllm.loading import hooks
+    from ..integrations.vllm.startup import adoption
 
     draft = _is_draft(vllm_config, model_config)
-    model = loading.load(loader, vllm_config, load, offloaded=settings.offloads() and not draft)
+    model, pool = hooks.load(loader, vllm_config, load, offloaded=settings.offloads() and not draft)
+    if pool is not None:
+        state.attach(model, pool)
     waits = bool(later or late.in_memory_pool)
     may_capture = waits or not late.loads_in_a_pool(vllm_config)
     adopt = adoption(model, vllm_config, flagged and not draft, may_capture, draft)
@@ -156,7 +207,7 @@ def _load_and_adopt(loader: Any, vllm_config: Any, model_config: Any, *args: Any
     return model
 
 
-def _is_draft(vllm_config: Any, model_config: Any) -> bool:
+def _is_draft(vllm_config: "VllmConfig", model_config: "ModelConfig") -> bool:
     """EAGLE's draft is loaded under the target's config; a standalone one, under a config of its own."""
     speculation = vllm_config.speculative_config
     standalone = speculation is not None and model_config is speculation.draft_model_config

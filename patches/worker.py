@@ -1,67 +1,63 @@
-"""Weights may sleep, wake or change after they are loaded."""
+"""Stand-ins for the hooks by which newer vLLM tells plugins that weights have changed, slept or woken."""
 
-import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .record import Group, Hook
+from .record import Group, Hook, lacks
 
-PATCHES = Group("In a worker where it acts")
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from ..ops.offload import Pool
+
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
-around = functools.partial(
-    PATCHES.around, remove_when="vLLM tells plugins when weights sleep, wake or change"
+LOADERS = "vllm.model_executor.model_loader"
+UPDATES = Group(
+    "In a worker where it acts, before vLLM 0.34",
+    is_needed=lambda: lacks(f"{LOADERS}.weight_utils:finalize_model_weights"),
+)
+SLEEP = Group(
+    "In a worker where it acts, before vLLM 0.35",
+    is_needed=lambda: lacks(f"{LOADERS}.base_loader:BaseModelLoader.on_sleep"),
 )
 
 
-def _pool(worker: Any) -> Any:
-    from ..integrations.vllm.offload import pool_of
+def _pools(worker: "Worker") -> list["Pool"]:
+    from ..integrations.vllm.state import states_of
 
-    return pool_of(worker.get_model())
-
-
-@around(f"{WORKER}.update_weights", reason="Empties the pool")
-def _then_clear(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return upstream(self, *args, **kwargs)
-    finally:
-        if pool := _pool(self):
-            pool.clear()
+    return [state.pool for state in states_of(worker) if state.pool is not None]
 
 
-@around(f"{WORKER}.finish_weight_update", reason="Compares the layers with what was sent")
-def _then_compare(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
-    from ..integrations.vllm.loading import compare_after_reload
+def _then_finish(upstream: Hook, self: "Worker", *args: Any, **kwargs: Any) -> None:
+    from ..integrations.vllm.state import states_of
 
-    result = _then_clear(upstream, self, *args, **kwargs)
-    compare_after_reload(self)
-    return result
-
-
-@around(
-    f"{WORKER}.reload_weights",
-    reason="Empties the pool, compares the layers with the new checkpoint, and reloads a GGUF file",
-)
-def _reload(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
-    def reload(
-        worker: Any, weights_iterator: Any = None, weights_path: Any = None, *_: Any, **__: Any
-    ) -> Any:
-        if weights_iterator is not None or "_moe_plugin_header" not in vars(worker.get_model()):
-            return upstream(worker, *args, **kwargs)
-        from ..integrations.vllm.gguf import adapter
-
-        return adapter.reload(worker.get_model(), worker.vllm_config, weights_path)
-
-    return _then_compare(reload, self, *args, **kwargs)
+    upstream(self, *args, **kwargs)
+    for state in states_of(self):
+        state.process_weights_after_loading()
 
 
-@around(f"{WORKER}.sleep", reason="Keeps the pool's counts")
-def _before_sleep(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if pool := _pool(self):
+for _name in ("finish_weight_update", "reload_weights"):
+    UPDATES.around(
+        f"{WORKER}.{_name}",
+        reason="Empties the pool, and compares the layers with the new weights",
+        remove_when="vLLM 0.34 is the oldest",
+    )(_then_finish)
+
+
+@SLEEP.around(f"{WORKER}.sleep", reason="Keeps the pool's counts", remove_when="vLLM 0.35 is the oldest")
+def _before_sleep(upstream: Hook, self: "Worker", *args: Any, **kwargs: Any) -> None:
+    for pool in _pools(self):
         pool.sleep()
-    return upstream(self, *args, **kwargs)
+    upstream(self, *args, **kwargs)
 
 
-@around(f"{WORKER}.wake_up", reason="Empties the pool, whose memory may be new")
-def _after_waking(upstream: Hook, self: Any, tags: list[str] | None = None) -> None:
+@SLEEP.around(
+    f"{WORKER}.wake_up",
+    reason="Empties the pool, whose memory may be new",
+    remove_when="vLLM 0.35 is the oldest",
+)
+def _after_waking(upstream: Hook, self: "Worker", tags: list[str] | None = None) -> None:
+    from ..integrations.vllm.loading.offload import wake
+
     upstream(self, tags)
-    if (pool := _pool(self)) and (tags is None or "weights" in tags):
-        pool.wake()
+    for pool in _pools(self):
+        wake(pool, tags)

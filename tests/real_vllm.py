@@ -21,7 +21,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
 from vllm_moe_plugin import patches, runners
-from vllm_moe_plugin.integrations.vllm.adopt import adopt
+from vllm_moe_plugin.integrations.vllm.startup import adopt
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 
 # A child process for each architecture would take longer than the tests.
@@ -44,7 +44,7 @@ def config_for(folder=None, dtype="float32", scheme=None, **options):
         arguments = dict(skip_tokenizer_init=True, enforce_eager=True, max_model_len=128) | options
         config = EngineArgs(model=str(folder), dtype=dtype, **arguments).create_engine_config()
     if runners.acts_unasked(current_platform):
-        patches.apply(patches.LOADING)  # as a loader would
+        patches.apply_for_loading()  # as a loader would
     parallel, store = config.parallel_config, tempfile.mkdtemp(dir=_scratch.name)
     tp = parallel.tensor_parallel_size
     engine, rank = divmod(torch.distributed.get_rank() if torch.distributed.is_initialized() else 0, tp)

@@ -17,7 +17,7 @@ from ci.hip_card import Card
 from tests.families import build
 from tests.real_vllm import load, runners_of, step
 from tests.stand_ins.card import rounding_as_hardware
-from vllm_moe_plugin.integrations.vllm import adopt
+from vllm_moe_plugin.integrations.vllm import startup
 from vllm_moe_plugin.ops.backends.triton.launch import Launch
 from vllm_moe_plugin.ops.backends.triton.routing import FusedRouter
 
@@ -50,10 +50,10 @@ def test_nothing_compiles_after_a_first_start_or_a_restart(card, tmp_path, monke
     build("deepseek_v3", **sizes).save_pretrained(tmp_path)
     limits = dict(max_num_batched_tokens=MOST_TOKENS, max_num_seqs=4)
     for start in ("first", "again"):
-        with card("gfx1100") as gpu, mock.patch.object(adopt, "platform_on", lambda *_: gpu.platform):
+        with card("gfx1100") as gpu, mock.patch.object(startup, "platform_on", lambda *_: gpu.platform):
             model, config = load(tmp_path, dtype="bfloat16", **limits)
             (runner,) = runners_of(model)
-            stored = vars(model)[adopt.REPORT].seconds is None
+            stored = model.moe_plugin.report.seconds is None
             assert runner._moe_plugin.whole and stored == (start == "again")
             assert 5 < len(gpu.compiled) <= 100
             gpu.compiled.clear()
@@ -75,7 +75,10 @@ def test_the_other_kernels_pass_the_launcher(card):
         checks.append(
             binaries.Check("fp8", fp8, lambda it: binaries.checks.matches_reference(it, (1, 2, 70)))
         )
-        assert [each.outcome(gpu.platform) for each in checks] == ["ok"] * 5
+        for each in checks:
+            outcome = each.outcome(gpu.platform)
+            assert outcome == "ok", outcome
+        assert len(checks) == 5
         router = FusedRouter(binaries.Routing(2)).launch(torch.randn(1, 8), None)
         too_wide = Launch(router.kernel, router.grid, router.arguments | dict(num_warps=32))
         with pytest.raises(Exception, match="threads"):

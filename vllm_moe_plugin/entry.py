@@ -19,11 +19,11 @@ def register() -> None:
 
     settings.host()  # vLLM swallows what a platform hook raises, so a bad value is reported here
     settings.offloads()
-    active, home = runners.acts_unasked(current_platform), runners.at_home(current_platform)
-    problem = patches.apply(
-        ["startup", *(["weights"] if active else []), *(home.patch_groups if home else ())]
-    )
+    active = runners.acts_unasked(current_platform)
+    home = runners.at_home(current_platform)
+    problem = patches.apply(["loading", *(home.patch_groups if home else ())])
     if problem is None:
+        patches.apply_each([*patches.EVERYWHERE, *(patches.BEFORE_CONFIGS if active else ())])
         # Apart from the rest: that package has its own releases, and most GGUF files need no patch.
         if active and importlib.util.find_spec("vllm_gguf_plugin") and (moved := patches.apply(["gguf"])):
             settings.logger.warning("moe plugin: the GGUF loader is unchanged: %s", moved)

@@ -1,6 +1,7 @@
 """The plugin's environment variables."""
 
 import contextlib
+import itertools
 import logging
 import os
 import sys
@@ -94,8 +95,9 @@ def is_forced() -> bool:
 
 
 def is_asked_for() -> bool:
-    """By a setting, or by the flag, which vLLM has yet to parse when it loads its plugins."""
-    if any(each.startswith("--plugins") for each in sys.argv):
+    """Whether a setting or the flag asks for the plugin. vLLM has yet to parse the flag when it loads us."""
+    words = [word for argument in sys.argv for word in argument.split("=", 1)]
+    if ("--plugins", "moe") in itertools.pairwise(words):
         os.environ[ASKED] = "1"  # for the engine's own processes
     return is_forced() or offloads() or host() or ASKED in os.environ
 

@@ -108,7 +108,7 @@ class Backend:
     fills_output = False  # whether its runs take an output after the ids
     has_opaque_router = False
     fuses_blocks = False  # whether `can_fuse` is ever true
-    weighs_before_rounding = False  # with the weight on the input, and activations in FP8
+    rounds_inside_an_op = False  # whether a vendor's code rounds its FP8 activations, out of our sight
 
     def describe(self, device: torch.device) -> AnyProfile:
         """The hardware behind `device`, if this back end's choices depend on it."""

@@ -1,12 +1,13 @@
 """The oracle: one expert at a time in fp32, and one token's route at a time in Python lists."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from ..block import Block
 from ..formats import Weight
-from ..spec import Experts, Routing, SharedSlots, Work
+from ..spec import RENORMALIZING_FLOOR, Experts, Routing, SharedSlots, Work
 from .base import AnyProfile, Backend, KernelConfig, Router, Run
 from .torch.activation import activate
 from .torch.router import fill_slots, score
@@ -22,25 +23,42 @@ class ReferenceBackend(Backend):
         return functools.partial(fill_slots, functools.partial(route_reference, routing), shared)
 
 
+# Rounds one GEMM's input as a kernel does. It takes the rows, the matrix that they meet, and its expert.
+Round = Callable[[torch.Tensor, Weight, int], torch.Tensor]
+# Returns what a LoRA adapter adds to a matrix. It takes 0 for gate and up or 1 for down, and the expert.
+Update = Callable[[int, int], torch.Tensor]
+
+
 def run_reference(
-    x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, fp8_max: float | None = None
+    x: torch.Tensor,
+    experts: Experts,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    rounding: tuple[Round | None, Round | None] = (None, None),
+    update: Update | None = None,
 ) -> torch.Tensor:
-    """With `fp8_max`, inputs are rounded as their static scales dictate, which suit only real activations."""
+    """Run the experts on the tokens' device, wherever their tables are. `rounding` is for each GEMM."""
     out = torch.zeros_like(x, dtype=torch.float32)
-    ids, weights = experts.local(ids).to(x.device), weights.to(x.device)
+    ids = experts.local(ids.to(experts.matrices[0].data.device)).to(x.device)
+    weights = weights.to(x.device)
+
+    def project(gemm: int, rows: torch.Tensor, expert: int, factor: torch.Tensor | float) -> torch.Tensor:
+        weight = experts.matrices[gemm]
+        matrix = weight.decode(expert, torch.float32).to(x.device)
+        if update is not None:
+            matrix = matrix + update(gemm, expert).to(x.device)
+        round_rows = rounding[gemm]
+        if round_rows is not None:
+            rows = round_rows(rows, weight, expert)
+        result = (rows * factor) @ matrix.T
+        bias = (experts.gate_up_bias, experts.down_bias)[gemm]
+        return result if bias is None else result + bias[expert].to(x.device)
+
     for expert in ids[ids >= 0].unique().tolist():
         token, slot = (ids == expert).nonzero(as_tuple=True)
         share = weights[token, slot, None].float()
-        rows = _rounded(x[token].float(), experts.matrices[0], expert, fp8_max) * (
-            share if experts.weight_on_input else 1.0
-        )
-        rows = rows @ experts.matrices[0].decode(expert, torch.float32).to(x.device).T
-        if experts.gate_up_bias is not None:
-            rows = rows + experts.gate_up_bias[expert].to(x.device)
-        rows = _rounded(activate(rows, experts.nonlinearity), experts.matrices[1], expert, fp8_max)
-        rows = rows @ experts.matrices[1].decode(expert, torch.float32).to(x.device).T
-        if experts.down_bias is not None:
-            rows = rows + experts.down_bias[expert].to(x.device)
+        rows = project(0, x[token].float(), expert, share if experts.weight_on_input else 1.0)
+        rows = project(1, activate(rows, experts.nonlinearity), expert, 1.0)
         out.index_add_(0, token, rows * (1.0 if experts.weight_on_input else share))
     return out.to(x.dtype)
 
@@ -57,13 +75,6 @@ def finish_block(x: torch.Tensor, routed: torch.Tensor, block: Block) -> torch.T
     return total + block.shared_scale * run_reference(x.float(), block.shared, shares, only_expert)
 
 
-def _rounded(rows: torch.Tensor, consumer: Weight, expert: int, fp8_max: float | None) -> torch.Tensor:
-    if fp8_max is None or consumer.static_scale is None:
-        return rows
-    scale = consumer.static_scale.float().flatten().expand(consumer.shape[0])[expert].to(rows.device)
-    return (rows / scale).clamp(-fp8_max, fp8_max).to(consumer.data.dtype).float() * scale
-
-
 def route_reference(
     routing: Routing, logits: torch.Tensor, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -73,7 +84,7 @@ def route_reference(
     ids = torch.tensor(chosen, dtype=torch.int64, device=logits.device).reshape(-1, routing.top_k)
     weights = scores.gather(1, ids)
     if routing.renormalize:
-        weights = (weights / weights.sum(1, keepdim=True)).nan_to_num()
+        weights = (weights / (weights.sum(1, keepdim=True) + RENORMALIZING_FLOOR)).nan_to_num()
     return weights * routing.scale, ids.int()
 
 

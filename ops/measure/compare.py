@@ -4,10 +4,10 @@ import torch
 
 from ..backends.torch.router import score
 from ..front import route
-from ..spec import Routing
+from ..spec import RENORMALIZING_FLOOR, Routing
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-# Activations rounded to FP8's three mantissa bits, before each of the two GEMMs.
+# From a result whose activations were not rounded to FP8's three mantissa bits, on usual weights.
 FP8_ACTIVATION_TOLERANCE = 0.1
 ROUTING_TOLERANCE = 1e-4
 
@@ -60,5 +60,5 @@ def routing_error(
     tied = (nudged.sort().values == ids.cpu().sort().values).all(1, keepdim=True)
     shares = score(logits, routing.scoring) * taken
     if routing.renormalize:
-        shares = (shares / shares.sum(1, keepdim=True)).nan_to_num()
+        shares = (shares / (shares.sum(1, keepdim=True) + RENORMALIZING_FLOOR)).nan_to_num()
     return row_error(by_expert(weights, ids), torch.where(tied, shares * routing.scale, by_expert(*expected)))

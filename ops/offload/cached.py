@@ -10,6 +10,7 @@ from ..backends.base import Backend, Run
 from ..backends.prepared import BACKENDS, Binding, fitted
 from ..checks import check_choice, check_type
 from ..spec import Experts
+from . import writes
 from .mailbox import worker_threads
 from .pool import Pool
 from .tables import compact
@@ -34,12 +35,15 @@ class CachedExperts:
             experts.matrices[0].data.device.type,
             ("cpu", torch.device(device).type),
         )
-        self.experts, self.device = experts, torch.empty(0, device=device).device
+        self.experts = experts
+        self.device = torch.empty(0, device=device).device
         self.pool = Pool([compact(experts)], slots, self.device)
         if misses == "cpu":
             self.pool.compute_misses_on_cpu(worker_threads())
-        self.slots, self._key = self.pool.entries, next(_keys)
-        self._lock, self._binding = threading.Lock(), Binding[dict[object, Run]]()
+        self.slots = self.pool.entries
+        self._key = next(_keys)
+        self._lock = threading.Lock()
+        self._binding = Binding[dict[object, Run]]()
         _alive[self._key] = self
         # The layers refer to the pool, which would wait for a collection.
         weakref.finalize(self, self.pool.layers.clear)
@@ -58,12 +62,14 @@ class CachedExperts:
         return self.pool.counts().misses
 
     def clear(self) -> None:
+        """Empty the pool, and read the tables afresh at the next call."""
         with self._lock:
             self._binding.forget()
 
     def _start_afresh(self) -> dict[object, Run]:
         self.pool.clear()
-        self.pool.layers[0].point_at(compact(self.experts))
+        # Where a write might go unseen, the pool has a copy that it cannot reach.
+        self.pool.layers[0].point_at(compact(self.experts, is_usable=writes.is_watched))
         return {}
 
     def run(
@@ -73,23 +79,12 @@ class CachedExperts:
             raise ValueError(f"misses is 'cpu', and the backend is {backend.name}; use triton, or 'copy'")
         if torch.compiler.is_compiling():
             return _op(x, weights, ids, self._key, backend.name)
-        with self._lock, torch.no_grad():
-            runs = self._binding.get(self.experts.tensors, _writes_to(self.experts), self._start_afresh)
-            if (case := (backend, backend.describe(x.device), ids.shape[1], x.dtype)) not in runs:
+        with self._lock, torch.no_grad(), writes.contents(self.experts.tensors) as contents:
+            runs = self._binding.get(self.experts.tensors, contents, self._start_afresh)
+            case = backend, backend.describe(x.device), ids.shape[1], x.dtype
+            if case not in runs:
                 runs[case] = self.pool.layers[0].prepare(fitted(backend, self.experts, ids.shape[1], x))
             return runs[case](x, weights, ids)
-
-
-def _writes_to(experts: Experts) -> object:
-    """Changes with any write that torch counts. A few values of each expert show most of the others."""
-    tensors = experts.tensors
-    versions = [None if each.is_inference() else each._version for each in tensors]
-    probes = [
-        each.detach()[(slice(None), *(slice(None, None, -(-size // 3)) for size in each.shape[1:]))]
-        for each in tensors
-        if each.is_cpu and each.dim()
-    ]
-    return versions, [each.contiguous().view(torch.uint8).numpy().tobytes() for each in probes]
 
 
 # It declares no writes: the pool can change only the rounding, so calls may run in any order.

@@ -29,12 +29,12 @@ def _row_bytes(table: torch.Tensor) -> int:
     return (last + 1) * table.element_size()
 
 
-def compact(experts: Experts) -> Experts:
-    """With a copy of any table whose experts are interleaved, since each would drag the others along."""
+def compact(experts: Experts, is_usable: Callable[[torch.Tensor], bool] = lambda _: True) -> Experts:
+    """Copy each table that is not usable, or whose experts are interleaved and so drag each other along."""
 
     def own(table: torch.Tensor) -> torch.Tensor:
         if _row_bytes(table) <= 2 * table[0].nbytes:
-            return table
+            return table if is_usable(table) else table.clone()
         by_columns = table.dim() == 3 and table.stride(1) == 1  # a BLAS sums in another order
         return table.mT.contiguous().mT if by_columns else table.contiguous()
 

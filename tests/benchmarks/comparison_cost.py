@@ -61,7 +61,11 @@ def stopwatch():
 def loaded(config):
     """With no race, which is not loading."""
     config.compilation_config.static_forward_context.clear()
-    with set_current_vllm_config(config), mock.patch.object(adopt, "adoption"), stopwatch() as (spent, held):
+    with (
+        set_current_vllm_config(config),
+        mock.patch.object(startup, "adoption"),
+        stopwatch() as (spent, held),
+    ):
         start = time.perf_counter()
         model = get_model(vllm_config=config)
         seconds = time.perf_counter() - start
@@ -80,8 +84,8 @@ if __name__ == "__main__":
     from tests.families import build
     from tests.producers import PRODUCERS, save_packed
     from tests.real_vllm import config_for
-    from vllm_moe_plugin.integrations.vllm import adopt
-    from vllm_moe_plugin.integrations.vllm.checkpoint import compare, watch
+    from vllm_moe_plugin.integrations.vllm import startup
+    from vllm_moe_plugin.integrations.vllm.loading.checkpoint import compare, watch
 
     for producer in ("bf16", "CT W8A8", "AWQ", "CT W4A16", "CT MXFP4", "CT NVFP4 weight-only"):
         with tempfile.TemporaryDirectory() as folder:

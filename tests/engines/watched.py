@@ -3,8 +3,8 @@
 import os
 from unittest import mock
 
-from vllm_moe_plugin.integrations.vllm.fast_path import AdoptedLayer
 from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
+from vllm_moe_plugin.integrations.vllm.serving.fast_path import AdoptedLayer
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 
 CALL = "a call reached the plugin's kernels"

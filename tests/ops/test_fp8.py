@@ -9,6 +9,7 @@ from vllm_moe_plugin.ops import Experts, Fp8Weight, run_experts
 from vllm_moe_plugin.ops.backends.reference import run_reference
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.measure.compare import row_error
+from vllm_moe_plugin.ops.measure.rounding import as_the_weights
 from vllm_moe_plugin.ops.measure.samples import with_static_scales
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -66,7 +67,7 @@ def test_static_activation_scales_saturate(arch):
     x, experts, *choice = sample(70, 2, 128, 128, format="fp8", fp8=encoding)
     experts, largest = with_static_scales(experts, 1 / 256), torch.finfo(encoding).max
     out = run_as_on(arch, x, experts, *choice)
-    assert_close(out, run_reference(x, experts, *choice, fp8_max=largest))
+    assert_close(out, run_reference(x, experts, *choice, (as_the_weights(largest),) * 2))
     assert row_error(out, run_reference(x, experts, *choice)) > 0.2
 
 

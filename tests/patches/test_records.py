@@ -10,7 +10,9 @@ from vllm_moe_plugin import patches
 from vllm_moe_plugin.patches import scoped
 
 pytestmark = pytest.mark.seam
-RECORDS = [patch for group in patches.GROUPS.values() if not group.scoped for patch in group]
+RECORDS = [
+    patch for group in patches.GROUPS.values() if group.is_needed() and not group.scoped for patch in group
+]
 
 
 def targets():

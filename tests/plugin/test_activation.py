@@ -6,8 +6,8 @@ import sys
 import pytest
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -20,6 +20,10 @@ pytestmark = pytest.mark.seam
 FLAGGED = dict(additional_config={"plugins": ["moe"]})
 
 
+ALWAYS = {"loading", *patches.EVERYWHERE}
+ACTIVE = ALWAYS | set(patches.BEFORE_CONFIGS)
+
+
 def applied():
     return {name for name, group in patches.GROUPS.items() if group[0].applied} - {"gguf", "metrics"}
 
@@ -27,11 +31,11 @@ def applied():
 @pytest.mark.parametrize(
     ("platform", "backend", "groups"),
     [
-        ("rocm", "auto", {"startup", "weights"}),
-        ("rocm", "off", {"startup"}),
-        ("host", "auto", {"startup", "weights", "host"}),
-        ("nvidia", "auto", {"startup"}),
-        ("nvidia", "triton", {"startup", "weights"}),
+        ("rocm", "auto", ACTIVE),
+        ("rocm", "off", ALWAYS),
+        ("host", "auto", ACTIVE | {"host"}),
+        ("nvidia", "auto", ALWAYS),
+        ("nvidia", "triton", ACTIVE),
     ],
 )
 def test_by_platform_and_setting(unpatched, monkeypatch, platform, backend, groups):
@@ -45,11 +49,11 @@ def test_by_platform_and_setting(unpatched, monkeypatch, platform, backend, grou
 
 @pytest.mark.parametrize("flagged", [False, True])
 def test_away_from_home_only_the_flag_changes_a_model(unpatched, monkeypatch, tmp_path, flagged):
-    patches.apply(["startup", "host", "weights"])
+    patches.apply([*ACTIVE, "host"])
     build("mixtral").save_pretrained(tmp_path)
     config = config_for(tmp_path, **FLAGGED if flagged else {})
     monkeypatch.setenv(settings.HOST, "0")
-    patches.undo(["runner"])
+    patches.undo(["layers"])
     with step(config):
         model = get_model(vllm_config=config)
     assert [hasattr(runner, "_moe_plugin") for runner in runners_of(model)] == [flagged] * 2
@@ -69,12 +73,12 @@ def test_a_newer_vllm_is_patched_only_on_request(unpatched, monkeypatch, log, as
         if asked:
             with (
                 pytest.MonkeyPatch.context() as moved,
-                pytest.raises(PluginError, match="_get_quant_method has moved"),
+                pytest.raises(PluginError, match="BaseModelLoader.__init__ takes"),
             ):
-                moved.delattr(RoutedExperts, "_get_quant_method")
+                moved.setattr(BaseModelLoader, "__init__", lambda self, renamed: None)
                 entry.register()
         entry.register()
-    assert applied() == ({"startup", "weights"} if asked else set())
+    assert applied() == (ACTIVE if asked else set())
     assert len(log) == (not asked) and all(
         "vLLM is 0.40.0" in line and "--plugins moe" in line for line in log
     )

@@ -10,7 +10,7 @@ from tests.families import QWEN3_5, build
 from tests.ranks import on_ranks
 from tests.real_vllm import load, runners_of, step
 from tests.samples import assert_close
-from vllm_moe_plugin.integrations.vllm.adopt import adopt
+from vllm_moe_plugin.integrations.vllm.startup import adopt
 from vllm_moe_plugin.ops.backends.triton import block as fused_kernels
 from vllm_moe_plugin.ops.backends.triton import launch
 from vllm_moe_plugin.ops.measure import contest

@@ -1,16 +1,12 @@
 """Whole models are compared with their files: as they load, offloaded, and after a reload."""
 
 import contextlib
-import functools
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu_worker import Worker
 
 from tests.families import FAMILIES, build
 from tests.gguf_files import save_gguf, tiny
@@ -19,8 +15,9 @@ from tests.producers import PRODUCERS, gptq, save_gpt_oss, save_packed
 from tests.quantised import save_fp8
 from tests.real_vllm import load, step
 from tests.samples import assert_close
-from vllm_moe_plugin.integrations.vllm.checkpoint.compare import Mismatch
+from tests.workers import reloaded
 from vllm_moe_plugin.integrations.vllm.gguf import adapter, experts
+from vllm_moe_plugin.integrations.vllm.loading.checkpoint.mismatch import Mismatch
 
 EQUAL = "moe plugin: 2/2 layers equal the checkpoint"
 
@@ -54,21 +51,6 @@ def test_a_loader_that_shows_no_tensor_is_named(tmp_path, log):
     build("mixtral").save_pretrained(tmp_path)
     load(tmp_path, load_format="dummy")
     assert any("2/2 layers are not compared with the checkpoint: this loader" in line for line in log)
-
-
-def reloaded(model, config, path):
-    """By the worker's and the model runner's own methods."""
-    runner = mock.Mock(
-        vllm_config=config, get_model=lambda: model, get_draft_model=lambda: None, extensible_kv_cache=None
-    )
-    vars(runner).update(
-        {name: getattr(config, name) for name in ("model_config", "load_config", "lora_config")}
-    )
-    runner.reload_weights = functools.partial(GPUModelRunner.reload_weights, runner)
-    worker = SimpleNamespace(
-        vllm_config=config, model_runner=runner, get_model=lambda: model, _kv_cache_reclaimable=False
-    )
-    Worker.reload_weights(worker, None, str(path))
 
 
 @pytest.mark.seam

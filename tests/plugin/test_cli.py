@@ -80,7 +80,7 @@ def test_an_interrupted_tune_reports_and_keeps_what_it_had(cli, monkeypatch):
 
 def test_audit_exits_by_its_findings(cli, monkeypatch):
     arguments = "audit", "olmoe", "--device", "gfx942", "--tokens", 1
-    assert "3 kernels compiled, 0 in breach" in cli(*arguments)
+    assert "4 kernels compiled, 0 in breach" in cli(*arguments)
     case, large = audit.Case, Tile("grouped", 16, 256, 128, 8, 3)
     monkeypatch.setattr(audit, "Case", lambda *fields, **named: case(*fields, Tiles(large, large), **named))
     assert not cli(*arguments, "--json", status=1)["passed"]

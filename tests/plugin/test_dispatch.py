@@ -19,7 +19,7 @@ from tests.families import build
 from tests.producers import PRODUCERS, save_packed
 from tests.ranks import on_ranks
 from tests.real_vllm import load, runners_of
-from vllm_moe_plugin.integrations.vllm import modular
+from vllm_moe_plugin.integrations.vllm.serving import fast_path
 from vllm_moe_plugin.ops.backends.base import ANY_COUNT
 from vllm_moe_plugin.ops.backends.plan import Plan, Span
 from vllm_moe_plugin.ops.measure.compare import TOLERANCES, row_error
@@ -87,7 +87,9 @@ def every_trap(checkpoints, expert_parallel):
     with mock.patch.object(Guard, "judge", kept_by_one_rank):
         for checkpoint in checkpoints[:2]:
             served = Served(*checkpoint, enable_expert_parallel=expert_parallel)
-            with mock.patch.object(modular, "run_vllms_experts", wraps=modular.run_vllms_experts) as theirs:
+            with mock.patch.object(
+                fast_path, "run_vllms_experts", wraps=fast_path.run_vllms_experts
+            ) as theirs:
                 assert served.check((2, 4))[1] == [6] and not theirs.called
                 assert served.check((2, 5))[1] == [] and theirs.call_count == 1
 

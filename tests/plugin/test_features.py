@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from tests.real_vllm import Block, on_plugin, step
 from tests.samples import assert_close
-from vllm_moe_plugin.integrations.vllm import adopt
+from vllm_moe_plugin.integrations.vllm import judging
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.settings import PluginError
 
@@ -145,9 +145,9 @@ def stored_by(name):
 
 
 def taken_by_aiter(block):
-    vars(block.layer.quant_method).update(
-        as_loaded=False, unquantized_backend=enum.Enum("KernelConfig", "AITER").AITER
-    )
+    method = block.layer.quant_method
+    method.__class__ = type(method).__base__  # as where its kernel is not switched off
+    method.unquantized_backend = enum.Enum("KernelConfig", "AITER").AITER
 
 
 def with_deepep(block):
@@ -170,7 +170,7 @@ def with_deepep(block):
     ],
 )
 def test_left_to_upstream(config, options, change, reason, log, monkeypatch):
-    monkeypatch.setattr(adopt, "_upstream_has_kernel", lambda _: True)  # as on a GPU
+    monkeypatch.setattr(judging, "_upstream_has_kernel", lambda _: True)  # as on a GPU
     block = Block(config, **options)
     if change:
         change(block)

@@ -8,7 +8,7 @@ from tests.families import build
 from tests.real_inc import convert_gates
 from tests.real_vllm import Block, config_for, load, step
 from tests.samples import assert_close
-from vllm_moe_plugin.integrations.vllm import adopt
+from vllm_moe_plugin.integrations.vllm import judging
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.plan import Plan
 from vllm_moe_plugin.ops.measure.compare import row_error
@@ -33,7 +33,7 @@ def replacement(gate):
 def make(request, config, monkeypatch):
     """The hidden size equals the expert count, so that no shape error helps."""
     if request.param == "left to upstream":
-        monkeypatch.setattr(adopt, "plan", lambda *_: Plan.left("declined"))
+        monkeypatch.setattr(judging, "plan", lambda *_: Plan.left("declined"))
     with step(config):
         yield lambda **options: Block(config, experts=64, hidden=64, **options).adopted()
 

@@ -12,7 +12,7 @@ from tests.real_vllm import Block, load, on_plugin, step
 from tests.samples import assert_close
 from tests.stand_ins import vllm_gaudi
 from vllm_moe_plugin import entry, patches
-from vllm_moe_plugin.integrations.vllm.adopt import adopt
+from vllm_moe_plugin.integrations.vllm.startup import adopt
 from vllm_moe_plugin.ops import Routing
 
 pytestmark = pytest.mark.seam
@@ -27,7 +27,7 @@ def on_stand_in(gaudi, monkeypatch):
 
 @pytest.fixture(params=["vllm-gaudi first", "moe first"])
 def both_plugins(request, config):
-    patches.undo(["runner"])
+    patches.undo(["layers"])
     with pytest.MonkeyPatch.context() as monkeypatch:
         package = vllm_gaudi.install(monkeypatch)
         order = [package.register_ops, entry.register][:: 1 if request.param.startswith("vllm") else -1]
@@ -35,10 +35,10 @@ def both_plugins(request, config):
             platform.setattr(type(current_platform), "device_name", "hpu")
             for register in order * 2:
                 register()
-        patches.apply(patches.LOADING)
+        patches.apply_for_loading()
         yield package
-        patches.undo(["runner"])
-    patches.apply(["runner"])
+        patches.undo(["layers"])
+    patches.apply(["layers"])
 
 
 def test_one_rank_takes_our_router_and_the_hpu_op(config, both_plugins, gaudi):

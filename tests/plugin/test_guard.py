@@ -10,7 +10,8 @@ from vllm.v1.worker import workspace
 from tests.real_vllm import Block, on_plugin, step
 from tests.samples import assert_close
 from tests.samples import by_phase as Plan
-from vllm_moe_plugin.integrations.vllm import adopt, upstream
+from vllm_moe_plugin.integrations.vllm import startup
+from vllm_moe_plugin.integrations.vllm.upstream import rival as upstream
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches
 from vllm_moe_plugin.ops.measure import contest
 from vllm_moe_plugin.ops.measure.timing import Timing
@@ -148,12 +149,12 @@ def trials(monkeypatch):
 
 def test_one_trial_for_each_record_and_none_once_cached(config, trials, monkeypatch):
     model = torch.nn.ModuleList([Block(config), Block(config), Block(config, width=48)])
-    adopt.adopt(model, config)
+    startup.adopt(model, config)
     assert trials == [1, 24, 72] * 2
-    adopt.adopt(model, config)
+    startup.adopt(model, config)
     assert len(trials) == 6 and on_plugin(model) == [True] * 3
     monkeypatch.setattr(verdicts, "versions", lambda: {"triton": "9"})
-    adopt.adopt(model, config)
+    startup.adopt(model, config)
     assert len(trials) == 12
 
 

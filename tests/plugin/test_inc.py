@@ -15,8 +15,8 @@ from tests.real_vllm import Block, config_for, on_plugin
 from tests.samples import assert_close
 from tests.stand_ins import habana, vllm_gaudi
 from vllm_moe_plugin import patches
-from vllm_moe_plugin.integrations.vllm import adopt
-from vllm_moe_plugin.integrations.vllm.upstream import Upstream
+from vllm_moe_plugin.integrations.vllm import startup
+from vllm_moe_plugin.integrations.vllm.upstream.rival import Upstream
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.ops.backends import hpu
 from vllm_moe_plugin.plan import trial
@@ -36,7 +36,7 @@ class Loader(BaseModelLoader):
     def load_model(self, vllm_config, model_config):
         for block in self.blocks:
             block.layer.moe_op = vllm_gaudi.VllmMixtureOfExpertsOp(block.layer)
-        return torch.nn.ModuleList(self.blocks)
+        return torch.nn.ModuleDict({"layers": torch.nn.ModuleList(self.blocks)})
 
 
 @pytest.fixture
@@ -66,9 +66,9 @@ def serve(gaudi, monkeypatch, tmp_path):
         with set_current_vllm_config(config):
             model = vllm_gaudi.HPUModelRunner().load_model(loader, config, **steps)
         assert set(on_plugin(model)) == {adopted}, [
-            block.experts._moe_plugin.plan.objection for block in model
+            block.experts._moe_plugin.plan.objection for block in model.layers
         ]
-        return model
+        return model.layers
 
     yield load
     patches.undo(["gaudi"])
@@ -188,7 +188,7 @@ def raising(right):
 )
 def test_with_no_flag_a_fault_of_ours_leaves_the_layer(serve, owner, name, fault, options, monkeypatch, log):
     monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "auto")
-    monkeypatch.setattr(adopt, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
+    monkeypatch.setattr(startup, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
     monkeypatch.setattr(Upstream, "run", lambda own, batch: batch.x)  # the lane runs vllm-gaudi's own
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     (block,) = serve(options, blocked=[], adopted=False)

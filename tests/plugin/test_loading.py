@@ -16,9 +16,9 @@ from tests.real_vllm import Block, config_for, on_plugin
 from tests.samples import by_phase
 from vllm_moe_plugin import patches
 from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
-from vllm_moe_plugin.ops.measure import timing
+from vllm_moe_plugin.ops.measure import contest, timing
 from vllm_moe_plugin.ops.measure.timing import Timing
-from vllm_moe_plugin.plan import guard, race
+from vllm_moe_plugin.plan import guard
 from vllm_moe_plugin.runners import Host
 from vllm_moe_plugin.settings import PluginError
 
@@ -90,7 +90,7 @@ def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_wo
 
     setattr(config.model_config, option, True)
     monkeypatch.setattr(Host, "can_time", lambda _: True)
-    monkeypatch.setattr(race, "time_side_by_side", timed)
+    monkeypatch.setattr(contest, "time_side_by_side", timed)
     if in_a_worker:
         worker = HostWorker(config, 0, 0, "")
         worker.model_runner = mock.Mock(load_model=load, intermediate_tensors=None)
@@ -116,7 +116,7 @@ def test_a_failed_capture_restores_the_stream(monkeypatch):
 
 def test_a_build_without_tags_is_judged_by_its_seams(unpatched, monkeypatch):
     monkeypatch.setattr(patches.metadata, "version", lambda _: "0.1.dev1+gabcdef0.rocm700")
-    assert patches.apply(["runner"]) is None and all(each.applied for each in patches.GROUPS["runner"])
+    assert patches.apply(["layers"]) is None and all(each.applied for each in patches.GROUPS["layers"])
 
 
 def test_cpu_mode_samples_by_the_probabilities_and_repeats_for_a_seed():

@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.v1.worker.gpu_worker import Worker
 
 from tests.families import build
 from tests.gguf_files import save_gguf, tiny
@@ -16,8 +15,9 @@ from tests.plugin.test_quantised import assert_blocks_match
 from tests.producers import PRODUCERS, save_packed
 from tests.quantised import save_fp8
 from tests.real_vllm import config_for, load, runners_of
-from vllm_moe_plugin import patches, settings
-from vllm_moe_plugin.integrations.vllm import offload
+from tests.workers import Sleeper
+from vllm_moe_plugin import settings
+from vllm_moe_plugin.integrations.vllm.loading import offload
 from vllm_moe_plugin.ops.backends import cpu
 from vllm_moe_plugin.plan import memory
 from vllm_moe_plugin.runners import Host
@@ -25,6 +25,10 @@ from vllm_moe_plugin.settings import RESIDENT, PluginError
 
 pytestmark = pytest.mark.seam
 LAYERS, LAYER_BYTES = 8, 6 * 3 * 64 * 32 * 4
+
+
+def pool_of(model):
+    return model.moe_plugin.pool
 
 
 @pytest.fixture(autouse=True)
@@ -50,11 +54,11 @@ def test_quantised_checkpoints(kind, tmp_path):
     model, config = load(path, dtype="float16")
     torch.manual_seed(1)  # tokens with no tie between two experts in fp16
     assert_blocks_match(model, config, twin)
-    assert offload.pool_of(model).entries == 6 and offload.pool_of(model).counts().misses > 0
+    assert pool_of(model).entries == 6 and pool_of(model).counts().misses > 0
 
 
 def test_the_card_holds_one_layer_at_a_time_and_the_host_each_byte_once(saved, tmp_path):
-    pinned, held, create = [], [], offload.Loading._create_and_give_back
+    pinned, held, create = [], [], offload.Loading.give_back_tables
 
     def watched(self, *args, **kwargs):
         create(self, *args, **kwargs)
@@ -64,7 +68,7 @@ def test_the_card_holds_one_layer_at_a_time_and_the_host_each_byte_once(saved, t
 
     with mock.patch.multiple(
         offload.Loading,
-        _create_and_give_back=watched,
+        give_back_tables=watched,
         in_host_memory=lambda _, table: pinned.append(table) or table,
     ):
         model, _ = load(tmp_path)
@@ -93,7 +97,7 @@ def test_auto(saved, tmp_path, monkeypatch, log, room, said):
     monkeypatch.setenv(RESIDENT, "auto")
     with_room(monkeypatch, room)
     model, _ = load(tmp_path)
-    pool = offload.pool_of(model)
+    pool = pool_of(model)
     assert any(said in line for line in log) and (pool is None or pool.nbytes <= room * LAYER_BYTES)
     assert {runner.routed_experts.quant_method.owned for runner in runners_of(model)} == {room < LAYERS}
 
@@ -202,26 +206,17 @@ def test_a_wrong_kernel_stops_start_up(saved, tmp_path, monkeypatch):
         load(tmp_path)
 
 
-def test_a_deep_sleep_and_new_weights(tmp_path, unpatched, monkeypatch):
-    """The CPU has no sleep mode, so here the worker's part is to fill the card's memory with rubbish."""
-    patches.apply(["startup", "runner", "weights", "host"])
-
-    def lose_everything(self, level):
-        for partition in offload.pool_of(self.get_model()).partitions:
-            for tensor in (partition.memory, *partition.state):
-                tensor.fill_(1)
-
-    monkeypatch.setattr(Worker, "sleep", lose_everything)
-    monkeypatch.setattr(Worker, "wake_up", lambda self, tags=None: None)
+def test_a_deep_sleep_and_new_weights(tmp_path):
     (twin := build("olmoe")).save_pretrained(tmp_path)
     model, config = load(tmp_path)
-    worker, pool = SimpleNamespace(get_model=lambda: model), offload.pool_of(model)
+    pool = pool_of(model)
+    worker = Sleeper(model, config)
     assert_blocks_match(model, config, twin)
     counts = pool.counts()
-    Worker.sleep(worker, 2)
-    Worker.wake_up(worker, ["kv_cache"])
+    worker.sleep()
+    worker.wake_up(["kv_cache"])
     assert pool.counts() == counts and (pool.partitions[0].state.owner == 1).all()
-    Worker.wake_up(worker, ["weights"])
+    worker.wake_up(["weights"])
     assert pool.counts() == counts
     assert_blocks_match(model, config, twin)
     table = twin.model.layers[1].mlp.experts.down_proj.neg_()
@@ -229,7 +224,6 @@ def test_a_deep_sleep_and_new_weights(tmp_path, unpatched, monkeypatch):
         (f"model.layers.1.mlp.experts.{row}.down_proj.weight", each) for row, each in enumerate(table)
     )
     assert_blocks_match(model, config, twin)
-    patches.undo(["worker"])
 
 
 def test_when_host_memory_is_short_whole_layers_stay_on_the_card(saved, tmp_path, monkeypatch, log):
@@ -242,7 +236,7 @@ def test_when_host_memory_is_short_whole_layers_stay_on_the_card(saved, tmp_path
     assert [each._moe_plugin.kernels.record.offloaded for each in runners_of(model)] == [False] * 2 + [
         True
     ] * 6
-    assert offload.pool_of(model).nbytes == 5 * LAYER_BYTES and "2 more layers are on the card" in str(log)
+    assert pool_of(model).nbytes == 5 * LAYER_BYTES and "2 more layers are on the card" in str(log)
     assert_blocks_match(model, config, saved)
 
 
@@ -265,7 +259,7 @@ def test_gpt_oss_120b_on_a_radeon_and_a_scale_model_of_it(cli, tmp_path, monkeyp
     monkeypatch.setattr(offload, "_free_host_bytes", lambda: (64 << 30) / layer * LAYER_BYTES)
     monkeypatch.setattr(memory, "HOST_RESERVE", memory.HOST_RESERVE / layer * LAYER_BYTES)
     with capsys.disabled():  # vLLM 0.30 needs a real stdout to make its first process group
-        pool = offload.pool_of(load(tmp_path)[0])
+        pool = pool_of(load(tmp_path)[0])
     assert len(pool.layers) == 34 and abs(pool.entries - plan["resident_share"] * pool.total) < 1
 
 

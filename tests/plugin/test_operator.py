@@ -13,7 +13,7 @@ import torch
 
 import vllm_moe_plugin
 from tests.samples import contender
-from vllm_moe_plugin.integrations.vllm import metrics, report
+from vllm_moe_plugin.integrations.vllm import metrics, report, state
 from vllm_moe_plugin.ops.backends.base import ANY_COUNT, KernelConfig
 from vllm_moe_plugin.ops.backends.plan import Plan, Span
 from vllm_moe_plugin.ops.measure import offload, timing
@@ -31,12 +31,13 @@ def test_the_guards_findings_as_metrics():
     won = Span(4, (KernelConfig("triton"),), our_us=(10.0, 12.0), upstream_us=20.0)
     lost = Span(ANY_COUNT, reason='too "slow"\n', by_choice=True, our_us=(30.0,), upstream_us=20.0)
     model = torch.nn.Module()
-    vars(model)[report.REPORT] = report.Report(
+    state.attach(model).report = report.Report(
         [Plan((won, lost))] * 2 + [Plan.left("LoRA is on")], "triton", "gfx942", 1
     )
     parallel = SimpleNamespace(data_parallel_index=1)
+    model.moe_plugin.layers = [SimpleNamespace(not_compared=reason) for reason in ("", "unseen", "unseen")]
     worker = SimpleNamespace(rank=3, parallel_config=parallel, get_model=lambda: model)
-    metrics.instruments().show("m", report.worker_report(worker), {})
+    metrics.instruments().show("m", state.worker_report(worker), None)
 
     def value(name, **labels):
         return prometheus_client.REGISTRY.get_sample_value(
@@ -46,6 +47,8 @@ def test_the_guards_findings_as_metrics():
     assert [value("layers", backend=name) for name in ("triton", "vllm")] == [2, 1]
     assert [value("guard_time_ratio", tokens=each) for each in ("1-4", "5+")] == [0.5, 1.5]
     assert value("upstream_layers", tokens="5+", reason=lost.reason) == 2
+    assert value("not_compared_layers", reason="unseen") == 2 and value("check_seconds") == 1
+    assert value("plugin_info", version=vllm_moe_plugin.__version__) == 1
     assert value("upstream_layers", tokens="1+", reason="LoRA is on") == 1
 
 

@@ -10,8 +10,9 @@ import torch
 from vllm.model_executor.layers.fused_moe import fused_moe
 
 from tests.samples import grouped
-from vllm_moe_plugin.integrations.vllm import adopt, tuned
+from vllm_moe_plugin.integrations.vllm import judging
 from vllm_moe_plugin.integrations.vllm.report import Report
+from vllm_moe_plugin.integrations.vllm.upstream import tuned
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches, routing
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
@@ -115,20 +116,20 @@ def test_ranks_agree_and_a_restart_times_nothing(monkeypatch):
     ranks, verdicts = [], []
     for theirs in (lambda tokens: 20, slow_at_16):
         ranks.append(Track(monkeypatch, theirs))
-        verdicts.append(adopt.Judged(ranks[-1].raced(), RECORD))
+        verdicts.append(judging.Judged(ranks[-1].raced(), RECORD))
     first, *rest = verdicts[1].plan.spans  # on the second rank, another kernel wins at one token
     verdicts[1] = verdicts[1]._replace(
         plan=replace(verdicts[1].plan, spans=(replace(first, kernels=first.kernels[::-1]), *rest))
     )
-    monkeypatch.setattr(adopt, "get_tp_group", lambda: types.SimpleNamespace(world_size=2, cpu_group=None))
+    monkeypatch.setattr(judging, "get_tp_group", lambda: types.SimpleNamespace(world_size=2, cpu_group=None))
     monkeypatch.setattr(
         torch.distributed,
         "all_gather_object",
         lambda into, *_, **__: into.__setitem__(slice(None), [[each] for each in verdicts]),
     )
-    sizes = dict(tp_size=2, ep_size=1, dp_size=1, pcp_size=1, is_sequence_parallel=False)
-    runner = types.SimpleNamespace(moe_config=types.SimpleNamespace(**sizes))
-    agreed = [adopt._agree([own], [runner])[0] for own in verdicts]
+    sizes = dict(tensor_parallel_size=2, data_parallel_size=1, prefill_context_parallel_size=1)
+    config = types.SimpleNamespace(parallel_config=types.SimpleNamespace(**sizes))
+    agreed = [judging.agree([own], config)[0] for own in verdicts]
     assert agreed[0] == agreed[1] and forms(agreed[0], 1, 8, 16, 32) == ["vector", "grouped", None, "grouped"]
 
     for rank, decision in zip(ranks[::-1], agreed, strict=True):  # the rank that lost nothing writes last

@@ -16,11 +16,11 @@ from tests.rocm.layers import Checkpoint, Layer
 from tests.samples import assert_close
 from tests.stand_ins import vllm_gaudi, vllm_gaudi_methods
 from vllm_moe_plugin import settings
-from vllm_moe_plugin.integrations.vllm import adopt
+from vllm_moe_plugin.integrations.vllm import judging, startup
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.ops.measure import contest
 from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.ops.measure.timing import Timing
-from vllm_moe_plugin.plan import race
 from vllm_moe_plugin.runners import Gaudi, platform_on
 
 
@@ -30,12 +30,12 @@ def on_gaudi(gaudi, monkeypatch):
         real_vllm_gaudi.install() if real_vllm_gaudi.CHECKOUT else vllm_gaudi_methods.install(monkeypatch)
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
     monkeypatch.setattr(type(current_platform), "device_name", "hpu")
-    monkeypatch.setattr(adopt, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
+    monkeypatch.setattr(startup, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
 
 
 def adopted(block):
     with step(block.config):
-        adopt.adopt(block, block.config)
+        startup.adopt(block, block.config)
     return block.experts._moe_plugin
 
 
@@ -111,7 +111,7 @@ def test_gpt_oss_stays_in_mxfp4(gaudi):
 
 
 def test_its_integer_experts_are_left_by_name(monkeypatch):
-    monkeypatch.setattr(adopt, "_upstream_has_kernel", lambda _: True)  # as outside CPU mode
+    monkeypatch.setattr(judging, "_upstream_has_kernel", lambda _: True)  # as outside CPU mode
     assert (
         "vllm-gaudi repacks integer experts"
         in adopted(Checkpoint(*PRODUCERS["CT W4A16"][1:])).plan.objection.reason
@@ -162,7 +162,7 @@ def test_it_wins_by_speed_only_where_it_is_measured_right(options, stays_ours, m
         return [Timing(2 if place else 1, 0, 0) for place in reversed(range(len(contenders)))]
 
     monkeypatch.setattr(Gaudi, "can_time", lambda _: True)
-    monkeypatch.setattr(race, "time_side_by_side", timed)
+    monkeypatch.setattr(contest, "time_side_by_side", timed)
     assert adopted(block_with(**options)).whole == stays_ours
 
 

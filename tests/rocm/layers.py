@@ -18,9 +18,10 @@ from vllm.model_executor.layers.fused_moe import layer as factory
 from tests.quantised import FP8_LAYOUTS, to_fp8
 from tests.real_vllm import config_for, step
 from tests.stand_ins.card import rounding_as_hardware
-from vllm_moe_plugin.integrations.vllm import adopt, upstream
-from vllm_moe_plugin.integrations.vllm.checkpoint import compare, watch
-from vllm_moe_plugin.integrations.vllm.describe import describe
+from vllm_moe_plugin.integrations.vllm import startup
+from vllm_moe_plugin.integrations.vllm.loading.checkpoint import compare, watch, written
+from vllm_moe_plugin.integrations.vllm.upstream import rival as upstream
+from vllm_moe_plugin.integrations.vllm.upstream.describe import describe
 from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.backends.reference import run_reference
 from vllm_moe_plugin.ops.backends.routers import BoundRouter
@@ -88,10 +89,10 @@ class Layer(torch.nn.Module):
             self.experts = factory.FusedMoEFactory(experts, 2, hidden, width, **options)
             self.layer = self.experts.routed_experts
             torch.manual_seed(7)
-            with compare.first_load(self):
+            with written.first_load(self):
                 self.stored = [self._load(expert, width) for expert in range(experts + fused)]
             self.layer.quant_method.process_weights_after_loading(self.layer)
-            compare.compare(self)
+            compare.compare([self.layer])
 
     def _scheme(self):
         return FP8_LAYOUTS.get(self.layout, [None])[0]
@@ -153,12 +154,12 @@ class Layer(torch.nn.Module):
         with (
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_CACHE=cache),
-            mock.patch.object(adopt, "platform_on", lambda *_: Card(timed=ratio is not None)),
+            mock.patch.object(startup, "platform_on", lambda *_: Card(timed=ratio is not None)),
             mock.patch.object(contest, "time_side_by_side", side_by_side),
             mock.patch.object(upstream.Upstream, "run", their_kernel),
             self.stepping(),
         ):
-            adopt.adopt(self, self.config, required)
+            startup.adopt(self, self.config, required)
         return self.experts._moe_plugin
 
     @contextlib.contextmanager

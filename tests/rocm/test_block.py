@@ -97,7 +97,8 @@ def without_the_card():
     from vllm.platforms import current_platform
     from vllm.v1.worker import workspace
 
-    from vllm_moe_plugin.integrations.vllm import adopt, upstream
+    from vllm_moe_plugin.integrations.vllm import startup
+    from vllm_moe_plugin.integrations.vllm.upstream import rival as upstream
     from vllm_moe_plugin.tools import weightless
 
     workspace.init_workspace_manager(torch.device("cpu"))
@@ -108,7 +109,7 @@ def without_the_card():
         mock.patch.object(torch.accelerator, "current_device_index", lambda: "cpu"),
         mock.patch.object(torch.ops.vllm, "rocm_unquantized_gemm", torch.nn.functional.linear),
         mock.patch.object(activation.SiluAndMul, "forward", lambda module, x: module.forward_native(x)),
-        mock.patch.object(adopt, "platform_on", lambda *_: Card(timed=False)),
+        mock.patch.object(startup, "platform_on", lambda *_: Card(timed=False)),
         mock.patch.object(upstream.Upstream, "run", side_effect=NotImplementedError),
         mock.patch("vllm.model_executor.layers.fused_moe.runner.shared_experts.aux_stream", lambda: None),
         inspecting_in_process(),
@@ -128,7 +129,7 @@ def launches_of(family):
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from vllm_moe_plugin.integrations.vllm.adopt import adopt
+    from vllm_moe_plugin.integrations.vllm.startup import adopt
 
     use_aiter(False)
     with tempfile.TemporaryDirectory() as folder, without_the_card():
@@ -175,7 +176,7 @@ def reads_the_checkpoint(layout, format):
     from vllm.model_executor.layers.linear import RowParallelLinear
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from vllm_moe_plugin.integrations.vllm.linear import matrix_of
+    from vllm_moe_plugin.integrations.vllm.upstream.linear import matrix_of
     from vllm_moe_plugin.ops.measure.compare import row_error
 
     use_aiter(False)

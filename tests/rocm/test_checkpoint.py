@@ -14,9 +14,9 @@ from tests.producers import INT8, PRODUCERS, gptq, grouped, modelopt_nvfp4, mxfp
 from tests.quantised import FP8_LAYOUTS
 from tests.rocm.layers import Checkpoint, Layer, on_rank
 from tests.samples import assert_close
-from vllm_moe_plugin.integrations.vllm import stored
-from vllm_moe_plugin.integrations.vllm.checkpoint.compare import Mismatch
-from vllm_moe_plugin.integrations.vllm.describe import experts_of
+from vllm_moe_plugin.integrations.vllm.loading import stored
+from vllm_moe_plugin.integrations.vllm.loading.checkpoint.mismatch import Mismatch
+from vllm_moe_plugin.integrations.vllm.upstream.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
 
 pytestmark = pytest.mark.xdist_group("gfx942")
@@ -41,7 +41,7 @@ def another_ranks(load, layer, *given):
 
 def skipped(load, layer, param, tensor, name, shard, expert):
     """Of an expert that is not sampled."""
-    unsampled = min({0, 1, 2} - set(layer._moe_plugin_watch.sampled))
+    unsampled = min({0, 1, 2} - set(layer.watch.turns))
     if not (shard == "w3" and expert == unsampled and name.partition("_")[2] in stored.DATA):
         load(param, tensor, name, shard, expert)
 

@@ -13,7 +13,7 @@ from tests.producers import PRODUCERS
 from tests.quantised import FP8_LAYOUTS
 from tests.rocm.layers import Card, Checkpoint, Layer, on_rank, use_aiter
 from tests.stand_ins.rocm import CARDS
-from vllm_moe_plugin.integrations.vllm.adopt import gate_sites, planned
+from vllm_moe_plugin.integrations.vllm.startup import gate_sites, planned
 from vllm_moe_plugin.tools import main
 from vllm_moe_plugin.tools.explain import record_json
 

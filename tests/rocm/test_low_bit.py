@@ -10,7 +10,7 @@ from vllm.config import set_current_vllm_config
 from tests.producers import PRODUCERS, mxfp4
 from tests.rocm.layers import Checkpoint, Layer, on_rank, use_aiter
 from tests.samples import assert_close, sample
-from vllm_moe_plugin.integrations.vllm.describe import experts_of
+from vllm_moe_plugin.integrations.vllm.upstream.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.triton import launch, launches
 from vllm_moe_plugin.ops.measure.compare import row_error

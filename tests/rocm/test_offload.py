@@ -10,7 +10,8 @@ from tests.producers import PRODUCERS
 from tests.real_vllm import config_for
 from tests.rocm.layers import Checkpoint, Layer, on_rank, use_aiter
 from tests.samples import assert_close
-from vllm_moe_plugin.integrations.vllm import offload
+from vllm_moe_plugin.integrations.vllm import state
+from vllm_moe_plugin.integrations.vllm.loading import offload
 from vllm_moe_plugin.settings import PluginError
 
 pytestmark = pytest.mark.xdist_group("gfx942")
@@ -36,8 +37,6 @@ def stays_in_host_memory(kind):
     homes = []
 
     class Offloaded(Checkpoint if kind in PRODUCERS else Layer):
-        load_weights = print
-
         def _load(self, expert, width):
             if expert == 0:
                 with mock.patch.dict(os.environ, VLLM_MOE_PLUGIN_RESIDENT="0.99"):
@@ -47,7 +46,8 @@ def stays_in_host_memory(kind):
 
     with on_rank(0, 1), loading() as own:
         use_aiter(True)
-        block = own.finish(Offloaded(*PRODUCERS[kind][1:]) if kind in PRODUCERS else Offloaded(kind))
+        block = Offloaded(*PRODUCERS[kind][1:]) if kind in PRODUCERS else Offloaded(kind)
+        pool = state.attach(block, own.make_pool(block)).pool
     layer = block.adopted()
     assert layer.whole and all(
         each.data.data_ptr() in homes for each in layer.kernels.source.experts().matrices
@@ -56,7 +56,7 @@ def stays_in_host_memory(kind):
         x, logits = block.batch_of(tokens)
         with block.stepping():
             assert_close(block.experts(x, logits), block.expected(x, logits))
-    assert offload.pool_of(block).counts().hits > 0
+    assert pool.counts().hits > 0
 
 
 def test_online_quantisation_is_refused(on_rocm):

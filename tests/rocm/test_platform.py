@@ -14,7 +14,7 @@ from tests.quantised import FP8_LAYOUTS
 from tests.rocm.layers import PLAIN, Card, Layer, mlp, use_aiter
 from tests.samples import assert_close, sample
 from tests.stand_ins.rocm import CARDS
-from vllm_moe_plugin.integrations.vllm.describe import experts_of
+from vllm_moe_plugin.integrations.vllm.upstream.describe import experts_of
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.plan.record import LayerRecord

@@ -64,4 +64,4 @@ def install(target):
     _custom_ops.scaled_fp8_quant = _scaled_fp8_quant
     _custom_ops.gptq_shuffle = _gptq_shuffle
     tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()  # Triton 3.7's interpreter forgets it
-    assert patches.apply(patches.LOADING) is None
+    assert patches.apply_for_loading() is None

@@ -1,6 +1,6 @@
 """Prove a plan on this device before it serves. In each range, the fastest right kernel wins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,7 +41,6 @@ class Guard:
         self.serving = replace(serving, most_tokens=max(serving.most_tokens, DECODE_TOKENS + 1))
         self.trials = 0  # of records whose verdict was not stored
         self._unstored: dict[LayerRecord, str] = {}
-        self._faults: dict[LayerRecord, str] = {}
 
     def judge(self, record: LayerRecord, subjects: Sequence[Subject], plan: Plan) -> Plan:
         """Return the plan with only its right kernels, fastest first. All the layers have this record."""
@@ -61,13 +60,6 @@ class Guard:
         self._unstored[record] = key
         self.trials += 1
         return strictest([Plan(tuple(run_races(races, serving)))])
-
-    def once(self, record: LayerRecord, find_fault: Callable[[], str]) -> str:
-        """Make a further check, for the first layer of each record."""
-        if record not in self._faults:
-            with torch.no_grad(), self.platform.trying():
-                self._faults[record] = find_fault()
-        return self._faults[record]
 
     def store(self, record: LayerRecord, agreed: Plan) -> None:
         """Keep what all ranks have agreed, so that a restart finds the same plan on each."""
@@ -153,7 +145,8 @@ def run_races(races: list[Race], serving: Serving) -> list[Span]:
         if not (serving.timed and first.record.offloaded):
             return _run(races, serving)
         # Copies would hide the kernels' times, so they race on the card. The winners then try the pool.
-        staged = subject.source.cached_layer.staged()  # type: ignore[attr-defined]
+        assert subject.source.cached_layer is not None
+        staged = subject.source.cached_layer.staged()
         on_card = [replace(subject, source=Tables(staged, subject.source.selection_bias()))]
         resident = replace(first.record, offloaded=False)
         won = _run([replace(race, record=resident, subjects=on_card) for race in races], serving)

@@ -12,12 +12,16 @@ from ..ops.backends.routers import BoundRouter
 from ..ops.block import Block, BlockResult
 from ..ops.checks import DTYPES
 from ..ops.front import check_tokens
+from ..ops.offload.pool import CachedLayer
 from ..ops.spec import Experts
 from .record import LayerRecord
 
 
 class Source(Protocol):
     """Where a layer's weights live. It looks them up by name, so that it always finds the current ones."""
+
+    converted: str  # "static" or "dynamic" if INC has converted the layer's op
+    cached_layer: CachedLayer | None  # its share of the pool, if its tables are in host memory
 
     def tensors(self) -> list[torch.Tensor]: ...
     def experts(self) -> Experts: ...
@@ -27,8 +31,12 @@ class Source(Protocol):
 class Tables:
     """A source that holds its weights itself."""
 
+    converted = ""
+    cached_layer: CachedLayer | None = None
+
     def __init__(self, experts: Experts, bias: torch.Tensor | None) -> None:
-        self._experts, self._bias = experts, bias
+        self._experts = experts
+        self._bias = bias
 
     def tensors(self) -> list[torch.Tensor]:
         return self._experts.tensors
@@ -132,7 +140,8 @@ class PreparedLayer:
             binding.forget()
         experts = self._checked(x)
         plan = fitted(self.plan, experts, top_k, x)
-        if (cached := getattr(self.source, "cached_layer", None)) is not None:
+        cached = self.source.cached_layer
+        if cached is not None:
             cached.follow(experts)
         run = cached.prepare(plan) if cached else Prepared(experts, plan).ready()
         self.reads_in_place = _storages(experts.tensors) <= _storages(self.source.tensors())

@@ -86,8 +86,16 @@ class Platform:
         return [max(first, min(last, most_tokens, LONG_BATCH))]
 
     def may_try_upstream(self, source: Source) -> bool:
-        """Whether its kernels can be given random tokens, on the weights as they now lie."""
+        """Whether its kernels can be given random tokens."""
         return True
+
+    def may_time_upstream(self, source: Source) -> bool:
+        """Whether its kernels can read the weights as ours do, so that the two can take turns."""
+        return True
+
+    def as_upstream_reads(self, source: Source) -> contextlib.AbstractContextManager[None]:
+        """Undo for a while whatever the plugin has done to the layer's weights."""
+        return contextlib.nullcontext()
 
     def settle(self, module: Any, source: Source | None, plan: Plan) -> Plan:
         """Once the ranks have agreed: leave the layer's weights as whoever will run it needs them."""

@@ -8,7 +8,6 @@ import torch
 
 from ..ops.backends.base import DECODE_TOKENS, KernelConfig, Tiles
 from ..ops.backends.plan import Span
-from ..ops.measure.compare import FP8_ACTIVATION_TOLERANCE
 from ..ops.measure.contest import Clock, Entrant, Fault, Standings, contest
 from ..ops.measure.timing import Timed, cold_turns
 from ..settings import logger
@@ -18,6 +17,9 @@ from .subject import Batch, Subject
 from .trial import NoReference, Trial
 
 DECODE_TURNS = 4  # at least, since a few tokens' time depends on how they happen to be routed
+WITNESSED_TOKENS = 16  # at least, so that the median row is a typical one
+# How far upstream's median row may lie from the reference, by what it rounds the activations to.
+WITNESS_LIMITS = {"": 0.04, "FP8": 0.1, "int8": 0.1, "FP4": 0.4}
 Ours = Entrant[KernelConfig]
 UPSTREAM = KernelConfig("upstream")
 
@@ -54,6 +56,8 @@ class Race:
         upstream = self._upstream(first.ranked[0].subject)
         if upstream and upstream.fault and upstream.fault.error is None:
             return self._left(upstream.fault.reason, disputed=True)
+        if not self.platform.may_time_upstream(self.subjects[0].source):
+            upstream = None
         final = first
         if clock is not None and not first.not_timed:
             rivals = [upstream] if upstream else []
@@ -150,7 +154,7 @@ class Race:
         """
         subject = self.subjects[0]
         rival = subject.rival
-        if not rival.name or rival.known_fault or not self.platform.may_try_upstream(subject.source):
+        if not rival.is_fallback or not self.platform.may_try_upstream(subject.source):
             return None
 
         @functools.cache
@@ -165,12 +169,16 @@ class Race:
 
         def check() -> str:
             trial = self._trial(right_kernel)
-            batches = [trial.batch(tokens) for tokens in self.sizes]
+            batches = [
+                rival.as_it_routes(trial.batch(max(tokens, WITNESSED_TOKENS))) for tokens in self.sizes
+            ]
             limit = self.record.work.activation.limit
             if limit:  # usual tokens would not show that a clamp is dropped
                 batches.append(batches[0]._replace(x=batches[0].x * 2 * limit))
-            error = max(trial.typical_error(routed(0)(batch), batch) for batch in batches)
-            if error <= FP8_ACTIVATION_TOLERANCE:
+            with self.platform.as_upstream_reads(subject.source):
+                results = [routed(0)(batch) for batch in batches]
+            error = max(map(trial.typical_error, results, batches))
+            if error <= WITNESS_LIMITS[rival.rounding() or ("FP8" if self.record.work.converted else "")]:
                 return ""
             return (
                 f"vLLM's result differs from the plugin's by {error:.2g}, so the plugin may have misread it"

@@ -37,6 +37,10 @@ class Surroundings:
         """Return the parts that our kernels can compute."""
         return self._block
 
+    def as_received(self, x: torch.Tensor) -> torch.Tensor:
+        """Do to the tokens whatever only the plugin's experts need done before they run."""
+        return x
+
     def around(self, inner: Inner, x: torch.Tensor, logits: torch.Tensor, fused: bool) -> torch.Tensor:
         """Run the whole block as it is served: `inner`, and whatever that leaves undone.
 
@@ -63,6 +67,19 @@ class Rival:
 
     name = ""
     known_fault = ""  # why its result is wrong for this layer, where a test has proved that
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether the layer can be left to it."""
+        return bool(self.name) and not self.known_fault
+
+    def rounding(self) -> str:
+        """Return what it may round the activations to: "FP8", "int8", "FP4" or nothing."""
+        return ""
+
+    def as_it_routes(self, batch: Batch) -> Batch:
+        """Return the batch with its own choice, if it would ignore the one that stands in for it."""
+        return batch
 
     def run(self, batch: Batch) -> torch.Tensor:
         raise NotImplementedError

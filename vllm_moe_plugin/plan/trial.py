@@ -4,18 +4,17 @@ from typing import NamedTuple
 
 import torch
 
-from ..ops.backends.adapted import LowRank
 from ..ops.backends.base import JOINED_TOKENS, Choice, KernelConfig
 from ..ops.backends.hpu.op import weighing_inputs
 from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import BACKENDS
-from ..ops.backends.reference import finish_block, run_reference
+from ..ops.backends.reference import Round, finish_block, run_reference
 from ..ops.backends.routers import BoundRouter
 from ..ops.backends.torch.router import shared_choice
 from ..ops.block import BlockResult, Gate
 from ..ops.checks import DTYPES
-from ..ops.formats import Weight
 from ..ops.front import route
+from ..ops.measure import rounding
 from ..ops.measure.compare import (
     ROUTING_TOLERANCE,
     routing_error,
@@ -30,7 +29,7 @@ from .platform import Platform
 from .record import LayerRecord
 from .subject import Batch, Subject
 
-CHECKED_TOKENS, CHECKED_RANK = (1, 70), 8  # for LoRA
+TYPICAL_ROWS = 32  # of upstream's result that are compared
 SEED = 0x5EED  # not a usual one, or the tokens might be rows of a random model's weights
 TRIES = 256  # tokens among which one is sought that reaches this rank's experts
 
@@ -130,7 +129,7 @@ class Trial:
         """Run all that serving does from the hidden states to the block's sum. It is what the race times."""
 
         def inner(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            return self.run(Batch(x, logits, batch.choice)).out
+            return self.run(Batch(self.subject.surroundings.as_received(x), logits, batch.choice)).out
 
         return self.subject.surroundings.around(inner, batch.x, batch.logits, self.kernel.fused)
 
@@ -164,19 +163,30 @@ class Trial:
         narrow = self.run_with_narrow_logits(batch)
         if narrow is not None:
             routing = max(routing, self._routing_error(*narrow))
-        limit = tolerance(result.out.dtype, fp8_activations=bool(self.kernel.activation_quant))
+        limit = tolerance(result.out.dtype)
         if routing > ROUTING_TOLERANCE:
             return Outcome(tokens, routing, 0.0, limit, gate_error)
 
         x, out, weights, ids = map(spread_rows, (batch.x, result.out, result.weights, result.ids))
         if not (self.source.experts().local(ids) >= 0).any():
             raise NoReference("no token reaches this rank's experts, so they cannot be checked")
-        expected = self.reference(x, weights, ids, self.kernel.activation_quant == "static")
-        if block is not None:
-            expected = finish_block(x, expected, block)
-        if not expected.isfinite().all():
-            raise NoReference("its weights give no finite reference to check the plugin against")
-        return Outcome(tokens, routing, row_error(out, expected), limit, gate_error)
+
+        def expected(first: Round | None = None, second: Round | None = None) -> torch.Tensor:
+            routed = self.reference(x, weights, ids, first, second)
+            total = routed if block is None else finish_block(x, routed, block)
+            if not total.isfinite().all():
+                raise NoReference("its weights give no finite reference to check the plugin against")
+            return total
+
+        quantisation = self.kernel.activation_quant
+        if not quantisation:
+            return Outcome(tokens, routing, row_error(out, expected()), limit, gate_error)
+        largest = self.platform.profile.fp8_max
+        if quantisation == "dynamic" and BACKENDS[self.kernel.backend].rounds_inside_an_op:
+            error = rounding.error_rounded_inside(out, expected, largest, float(batch.x.abs().max()))
+            return Outcome(tokens, routing, error, rounding.HIDDEN, gate_error)
+        error = rounding.error_rounded_alike(out, expected, largest)
+        return Outcome(tokens, routing, error, rounding.ALIKE, gate_error)
 
     def _routing_error(self, choice: Choice, logits: torch.Tensor) -> float:
         routing, shared = self.record.routing, self.record.shared
@@ -190,8 +200,9 @@ class Trial:
         return error
 
     def typical_error(self, out: torch.Tensor, batch: Batch) -> float:
-        """Of someone else's output. The median forgives a row whose tie was broken the other way."""
-        record, rows = self.record, slice(32)
+        """Return the median error of upstream's rows, which forgives a tie that was broken the other way."""
+        record = self.record
+        rows = slice(TYPICAL_ROWS)
         if record.routing is None:
             weights, ids = (each[rows] for each in batch.choice or ())
         else:
@@ -199,38 +210,28 @@ class Trial:
             weights, ids = router(batch.logits[rows], self.source.selection_bias())
         # Under EP, most rows may have no expert here, and zeros would agree.
         reached = (self.source.experts().local(ids) >= 0).any(1).cpu()
-        expected = [
-            self.reference(batch.x[rows], weights, ids, each) for each in {False, record.work.static_scales}
-        ]
+        ways: list[Round | None] = [None]
+        if record.work.static_scales:  # they suit only real activations, and clip others
+            ways.append(rounding.as_the_weights(self.platform.profile.fp8_max))
+        expected = (self.reference(batch.x[rows], weights, ids, way, way) for way in ways)
         return min(float(row_errors(out[rows], each)[reached].median()) for each in expected)
 
     def reference(
-        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, static: bool
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        first: Round | None = None,
+        second: Round | None = None,
     ) -> torch.Tensor:
-        fp8_max = self.platform.profile.fp8_max if static else None
-        device, experts = self.platform.reference_device, self.source.experts()
+        """Compute the routed experts' result, with each GEMM's input rounded in the given way."""
+        experts = self.source.experts()
+        device = self.platform.reference_device
 
         def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-            return run_reference(x, experts, weights, ids, fp8_max)
+            return run_reference(x, experts, weights, ids, (first, second))
 
-        if static and experts.weight_on_input and BACKENDS[self.kernel.backend].weighs_before_rounding:
-            return weighing_inputs(run, x.to(device), weights.to(device), ids.to(device))
-        return run(x.to(device), weights, ids)
-
-
-def projection_fault(trial: Trial) -> str:
-    """The adapters' path, with updates of zero, beside the reference."""
-    experts, dtype = trial.source.experts(), DTYPES[trial.record.shape.dtype]
-
-    def no_update(table: Weight) -> list[LowRank]:
-        sizes = (CHECKED_RANK, table.shape[2]), (table.shape[1], CHECKED_RANK)
-        return [LowRank(*(table.data.new_zeros((1, 1, *size), dtype=dtype) for size in sizes))]
-
-    adapted = trial.layer.adapted(*map(no_update, experts.matrices))
-    for tokens in CHECKED_TOKENS:
-        batch = trial.batch(tokens)
-        weights, ids = batch.choice or trial.layer.route(batch.logits)
-        out = adapted(batch.x, weights, ids, torch.zeros_like(ids[:, 0]))
-        if (error := row_error(out, trial.reference(batch.x, weights, ids, static=False))) > tolerance(dtype):
-            return f"the plugin's LoRA path is wrong at {tokens} tokens (error {error:.3g})"
-    return ""
+        inputs = x.to(device), weights.to(device), ids.to(device)
+        if first and experts.weight_on_input and BACKENDS[self.kernel.backend].rounds_inside_an_op:
+            return weighing_inputs(run, *inputs)  # the op is given tokens that are weighed already
+        return run(*inputs)

@@ -19,14 +19,17 @@ from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import run_traced
 from ..ops.checks import Unservable, Unsupported
 from ..ops.spec import Work, local_rows
-from ..plan.layer import PreparedLayer
+from ..plan.layer import PreparedLayer, Source
 from ..plan.platform import Platform
 from ..plan.record import LayerRecord
 from ..settings import REENCODE
 from . import gaudi_tables
 from .inc import IncWeights, is_measuring, is_patched, op_computes
 
-INTEGERS_STAY = f"vllm-gaudi repacks integer experts; set {settings.BACKEND}=hpu for Intel's int4 op"
+NATIVE_INT4 = "VLLM_WNA16_NATIVE_INT4_MOE"  # vllm-gaudi's own switch, from 0.33
+INTEGERS_STAY = (
+    f"vllm-gaudi repacks integer experts; for Intel's int4 op, set {settings.BACKEND}=hpu, or {NATIVE_INT4}=1"
+)
 # By the method that vLLM gives them elsewhere.
 NOT_LOADED = {
     "GGUFMoEMethod": "GGUF",
@@ -73,6 +76,8 @@ class Gaudi(Platform):
                 )
             gaudi_tables.reencode(module, experts.matrices, self.profile.fp8_max)
             experts = source.experts()
+        if weights.storage.kind == "int" and not gaudi_tables.kept_fp8(module):
+            gaudi_tables.keep_int_parts(module, experts.matrices)
         if is_clamped(experts.nonlinearity) and not (experts.interleaved or is_measuring(_op_of(source))):
             work = Work.of(replace(experts, interleaved=True), 1, module.moe_config.in_dtype)
             if overload_for(work, self.profile) and gaudi_tables.can_interleave(
@@ -86,7 +91,7 @@ class Gaudi(Platform):
         interleaved = getattr(module, "rows_interleaved", False)
         if plan.objection is None:
             source.empty_the_lists()
-            if interleaved or gaudi_tables.kept_fp8(module):
+            if interleaved or gaudi_tables.kept_fp8(module) or hasattr(module, "w2_op_scale"):
                 gaudi_tables.refuse_reloads(module)
         elif interleaved:  # vllm-gaudi cannot read such rows, so the two cannot share the layer
             gaudi_tables.set_interleaved(module, False)
@@ -105,8 +110,18 @@ class Gaudi(Platform):
 
     def may_try_upstream(self, source: Any) -> bool:
         """A measuring op must see only real tokens."""
-        interleaved = getattr(getattr(source, "module", None), "rows_interleaved", False)
-        return not (interleaved or is_measuring(_op_of(source)))
+        return not is_measuring(_op_of(source))
+
+    def may_time_upstream(self, source: Source) -> bool:
+        return not (isinstance(source, IncWeights) and source.module.rows_interleaved)
+
+    @contextlib.contextmanager
+    def as_upstream_reads(self, source: Source) -> Iterator[None]:
+        with contextlib.ExitStack() as afterwards:
+            if isinstance(source, IncWeights) and source.module.rows_interleaved:
+                gaudi_tables.set_interleaved(source.module, False)
+                afterwards.callback(gaudi_tables.set_interleaved, source.module, True)
+            yield
 
     def as_served(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
         """The compiled op is another implementation, and it is the one that will serve."""

@@ -1,5 +1,6 @@
 """Changes to a layer's tables that let Intel's op run it."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ import torch
 from .. import settings
 from ..ops.checks import Unservable
 from ..ops.formats import Fp8Weight, Weight
+from ..ops.formats.base import IntParts
+from ..ops.formats.integer import LoadedIntWeight
+from ..ops.spec import Experts
 from ..plan.memory import gib
 
 PREFIXES = ("w13", "w2")
@@ -24,6 +28,44 @@ def kept_fp8(module: Any) -> dict[str, Fp8Weight]:
         for prefix in PREFIXES
         if hasattr(module, f"{prefix}_fp8")
     }
+
+
+@dataclass(frozen=True, eq=False)
+class OpIntWeight(LoadedIntWeight):
+    """Integer weights, with their scales and zero points also as Intel's op takes them."""
+
+    op_scale: torch.Tensor | None = None
+    op_zero: torch.Tensor | None = None
+
+    def int_parts(self) -> IntParts:
+        assert self.op_scale is not None
+        return IntParts(self.op_scale, self.zeros(0) if self.op_zero is None else self.op_zero)
+
+
+def keep_int_parts(module: torch.nn.Module, matrices: tuple[Weight, Weight]) -> None:
+    """Unpack the zero points and convert the scales once, where every step would have to."""
+    parts = [weight.int_parts() for weight in matrices]
+    is_ready = all(scale.dtype == torch.bfloat16 and isinstance(zero, int) for scale, zero in parts)
+    if is_ready or any(weight.format.bits != 4 or weight.format.slow for weight in matrices):
+        return
+    for prefix, (scale, zero) in zip(PREFIXES, parts, strict=True):
+        module.register_buffer(f"{prefix}_op_scale", scale.bfloat16(), persistent=False)
+        unpacked = zero.bfloat16() if isinstance(zero, torch.Tensor) else None
+        module.register_buffer(f"{prefix}_op_zero", unpacked, persistent=False)
+
+
+def with_int_parts(module: torch.nn.Module, experts: Experts) -> Experts:
+    """Return the experts with what `keep_int_parts` has kept, if anything."""
+    if not hasattr(module, "w2_op_scale"):
+        return experts
+
+    def joined(prefix: str, weight: Weight) -> Weight:
+        assert isinstance(weight, LoadedIntWeight)
+        kept = getattr(module, f"{prefix}_op_scale"), getattr(module, f"{prefix}_op_zero")
+        return OpIntWeight(weight.data, weight.scale, weight.zero, weight.bits, *kept)
+
+    up, down = experts.matrices
+    return replace(experts, gate_up=joined("w13", up), down=joined("w2", down))
 
 
 def _tables(module: Any, prefix: str) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ class Host(Platform):
     backends = ("cpu", "torch", "triton")
     profiles = {"cpu": INTERPRETER}  # noqa: RUF012
     surveyed = (("olmoe", "bf16"), ("olmoe", "mxfp4"), ("olmoe", "Q4_K")), (1, 4, 16)
-    patch_groups = ("host", "weights")
+    patch_groups = ("host",)
     needs = f"{settings.HOST}=1"
 
     @classmethod

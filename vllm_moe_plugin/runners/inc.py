@@ -16,7 +16,7 @@ from ..ops.formats import Fp8Weight
 from ..ops.formats.base import Index
 from ..ops.formats.fp8 import Fp8WeightByExpert
 from ..ops.spec import Activation, Experts, make_activation
-from .gaudi_tables import PREFIXES, keep_fp8, kept_fp8
+from .gaudi_tables import PREFIXES, keep_fp8, kept_fp8, with_int_parts
 
 # With biases, the converted op always computes this.
 BIASED_ACTIVATION = make_activation("swigluoai", True, True)
@@ -54,6 +54,8 @@ class ListedWeight(Fp8WeightByExpert):
 class IncWeights:
     """Wraps the layer's own weights, and is those wherever INC has not been."""
 
+    cached_layer = None
+
     def __init__(self, loaded: Any) -> None:
         self.loaded, self.module, self.selection_bias = loaded, loaded.module, loaded.selection_bias
         self.tensors, self.converted, self.bypasses_op = loaded.tensors, "", False
@@ -68,7 +70,7 @@ class IncWeights:
             self._read(op)
 
     def experts(self) -> Experts:
-        return self.loaded.experts(**kept_fp8(self.module), **self._listed)
+        return with_int_parts(self.module, self.loaded.experts(**kept_fp8(self.module), **self._listed))
 
     def empty_the_lists(self) -> None:
         """Once nothing will call the op. A move to the CPU and back would make a copy of each view."""

@@ -39,7 +39,8 @@ def start(folder: str, arch: str, card_bytes: int, aiter: bool) -> None:
         weightless.prepare()
     except Exception as error:
         raise ValueError(f"vLLM cannot start here ({error!r}); mend its installation") from None
-    if problem := patches.apply(patches.LOADING):
+    problem = patches.apply_for_loading()
+    if problem:
         raise ValueError(f"the plugin cannot act: {problem}")
 
 

@@ -26,8 +26,6 @@ def run(options: argparse.Namespace) -> int:
         task = bar.add_task(f"Loading {options.model}", total=None)
         from vllm import LLM, SamplingParams
 
-        from ..integrations.vllm.report import REPORT
-
         llm = LLM(
             options.model, max_model_len=1024, enforce_eager=True, additional_config={"plugins": ["moe"]}
         )
@@ -40,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         "device": where,
         "prompt": options.prompt,
         "answer": reply.outputs[0].text,
-        "layers": "; ".join(llm.apply_model(lambda model: vars(model)[REPORT].lines)[0]),
+        "layers": "; ".join(llm.apply_model(lambda model: model.moe_plugin.report.lines)[0]),
     }
     if options.json:
         print_json(report)

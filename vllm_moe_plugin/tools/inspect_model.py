@@ -21,10 +21,11 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from .. import settings
-from ..integrations.vllm import offload, owning
-from ..integrations.vllm.adopt import gate_sites, planned
-from ..integrations.vllm.budget import budget_of, runners_of, table_bytes, tables_of
-from ..integrations.vllm.methods import activation_rounding
+from ..integrations.vllm.judging import planned
+from ..integrations.vllm.loading import offload, owning
+from ..integrations.vllm.loading.budget import budget_of, runners_of, table_bytes, tables_of
+from ..integrations.vllm.startup import gate_sites
+from ..integrations.vllm.upstream.methods import activation_rounding
 from ..ops.checks import Unservable, Unsupported
 from ..plan.memory import Budget
 from ..plan.platform import Platform

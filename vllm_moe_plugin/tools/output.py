@@ -33,6 +33,7 @@ def progress() -> Progress:
         TimeElapsedColumn(),
     )
     # What is printed meanwhile goes above the bar, unless it is on its way to a file.
+    console = Console(stderr=True)
     return Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+        *columns, console=console, transient=console.is_terminal, redirect_stdout=sys.stdout.isatty()
     )

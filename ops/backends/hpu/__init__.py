@@ -18,7 +18,7 @@ GATHERED, DENSE, CONVERTED = "gathered experts", "dense torch form", "op as INC 
 
 class HpuBackend(Backend):
     name = "hpu"
-    weighs_before_rounding = True
+    rounds_inside_an_op = True
 
     def describe(self, device: torch.device) -> Chip:
         return this_chip(in_graph())

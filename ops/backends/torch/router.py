@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from ...spec import Routing, SharedSlots
+from ...spec import RENORMALIZING_FLOOR, Routing, SharedSlots
 from ..base import Choice
 
 
@@ -35,8 +35,7 @@ def route_torch(
     ids = _best(keys, routing.top_k, stable)
     weights = scores.gather(1, ids)
     if routing.renormalize:
-        total = weights.sum(1, keepdim=True)
-        weights = weights / torch.where(total > 0, total, 1.0)
+        weights = weights / (weights.sum(1, keepdim=True) + RENORMALIZING_FLOOR)
     return weights * routing.scale, ids.int()
 
 

@@ -2,19 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from ...ops.backends.base import KernelConfig
 from ...ops.backends.plan import Plan
 from ...plan.plan import objections, range_name, token_range
 from ...settings import logger
-from .offload import pool_of
-
-REPORT = "_moe_plugin_report"  # where a model keeps it
 
 
 class Report:
-    """`seconds` is what the start-up check took, or None if every verdict was cached."""
+    """Logs who runs a model's layers. `seconds` is the start-up check's, or None if all was stored."""
 
     def __init__(
         self,
@@ -27,7 +23,9 @@ class Report:
     ) -> None:
         self.seconds = seconds
         self.noun = "draft layers" if draft else "layers"
-        self.plans, self.taken, self.lines = plans, Counter({backend: 0}), list[str]()
+        self.plans = plans
+        self.lines: list[str] = []
+        self.taken = Counter({backend: 0})
         self.taken.update(filter(None, (decision.backend for decision in plans)))
         for name, count in self.taken.items():
             self._log(count, f"on {name} ({device})")
@@ -48,7 +46,7 @@ class Report:
         self.lines.append(f"moe plugin: {count}/{len(self.plans)} {self.noun} {what}")
         (logger.warning if wrong else logger.info)(self.lines[-1])
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, object]:
         spans = [
             (token_range(first, span.last), span) for each in self.plans for first, span in each.ranges()
         ]
@@ -62,36 +60,12 @@ class Report:
             "upstream": [
                 dict(tokens=tokens, reason=reason, layers=count) for (tokens, reason), count in left.items()
             ],
+            "check_seconds": self.seconds or 0.0,
             "time_ratios": {
                 tokens: sum(ours for ours, _ in each) / sum(theirs for _, theirs in each)
                 for tokens, each in times.items()
             },
         }
-
-
-def draft_of(worker: Any) -> Any:
-    return getattr(worker, "get_draft_model", lambda: None)()
-
-
-def worker_report(worker: Any) -> dict[str, Any]:
-    """docs/api.md describes it."""
-    found: dict[str, Any] = {
-        "engine": worker.parallel_config.data_parallel_index,
-        "rank": worker.rank,
-        "layers": {},
-        "draft_layers": {},
-        "upstream": [],
-        "time_ratios": {},
-        "offload": None,
-    }
-    for module in worker.get_model().modules():  # Gaudi wraps the model
-        if REPORT in vars(module):
-            found |= vars(module)[REPORT].figures()
-        if pool := pool_of(module):
-            found["offload"] = {"resident": pool.entries / pool.total, **pool.counts()._asdict()}
-    if (draft := draft_of(worker)) is not None and REPORT in vars(draft):
-        found["draft_layers"] = vars(draft)[REPORT].figures()["layers"]
-    return found
 
 
 def _form(kernel: KernelConfig) -> str:

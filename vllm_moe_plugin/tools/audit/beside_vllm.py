@@ -19,7 +19,7 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from ...integrations.vllm.tuned import file_keys, tile_from
+from ...integrations.vllm.upstream.tuned import file_keys, tile_from
 from ...ops.backends.base import Tile, Tiles
 from ...ops.backends.triton.cards import CARDS
 from ...ops.backends.triton.problem import can_multiply_in_fp8

@@ -54,7 +54,7 @@ def _check(
     record: "LayerRecord", platform: "Platform", backend: str, options: argparse.Namespace
 ) -> dict[str, Any]:
     """Check one kind of layer at each token count, and return that part of the report."""
-    from ...plan.trial import projection_fault
+    from ...plan.adapters import uncut_adapter_fault
     from ..explain import kernel_json, record_json, router_text
     from .harness import Harness
 
@@ -75,7 +75,7 @@ def _check(
                 found |= outcome._asdict() | {"fault": outcome.fault}
                 if options.lora and tokens == sizes[0] and not outcome.fault:
                     with harness.trying():
-                        found["fault"] = projection_fault(harness.trial(decision.at(tokens).kernels[0]))
+                        found["fault"] = uncut_adapter_fault(harness.trial(decision.at(tokens).kernels[0]))
             except Exception as error:
                 found |= {"fault": f"fails with {type(error).__name__}", "traceback": traceback.format_exc()}
             trials.append(found)

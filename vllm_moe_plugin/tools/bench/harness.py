@@ -52,7 +52,7 @@ class _TunedFiles(Rival):
     """Brings vLLM's tuned tiles into the race, as when serving. vLLM itself is timed afterwards."""
 
     def tuned_tiles(self, record: LayerRecord, tokens: int) -> Tiles | None:
-        from ...integrations.vllm.tuned import tuned_tiles
+        from ...integrations.vllm.upstream.tuned import tuned_tiles
 
         return tuned_tiles(record.shape, tokens)
 

@@ -22,7 +22,7 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
 
-from ...integrations.vllm import owning
+from ...integrations.vllm.loading import owning
 from ...ops import Experts, Routing
 from ...ops.block import Block, Gate
 from ...ops.checks import DTYPES

@@ -6,8 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ....spec import RENORMALIZING_FLOOR
 from .sorting import largest
 
+FLOOR = tl.constexpr(RENORMALIZING_FLOOR)
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -132,8 +134,7 @@ def choose(
     chosen = best // rule.BLOCK_SIZE * rule.GROUP_SIZE + best % rule.BLOCK_SIZE
     shares = tl.where(slot < rule.TOP_K, tl.gather(scores, best, 1), 0.0)
     if rule.RENORMALIZE:
-        total = tl.sum(shares, 1, keep_dims=True)
-        shares = shares / tl.where(total > 0.0, total, 1.0)
+        shares = shares / (tl.sum(shares, 1, keep_dims=True) + FLOOR)
     shares *= rule.SCALE
 
     SLOTS: tl.constexpr = rule.TOP_K + rule.SHARED

@@ -24,8 +24,8 @@ from ....settings import logger, printable
 from ...gguf.families import MODEL_TYPES, config_of
 from ...gguf.file import GgufFile, opened
 from ...gguf.names import Contents, Origin, contents_of, draft_contents_of
-from .. import offload
-from ..budget import runners_of
+from ..loading import offload
+from ..loading.budget import runners_of
 from .arguments import file_of
 from .experts import check_experts, expert_bytes, load_experts
 from .linear import PackedLinear, places_of

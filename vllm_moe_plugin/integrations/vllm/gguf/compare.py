@@ -7,15 +7,17 @@ import torch
 from ....ops import Experts
 from ....ops.formats.base import ROW_TILE
 from ...gguf.file import GgufFile
-from ..checkpoint.compare import check_close
-from ..checkpoint.watch import experts_here, sampled_experts, span_of
+from ..loading.checkpoint.compare import check_close
+from ..loading.share import experts_here, span_of
 
 
 def compare_with_file(file: GgufFile, index: int, layer: Any, experts: Experts) -> None:
     gate, up, down = file.expert_tensors(index)
     _, hidden, width = file.tensor(down).shape
     own, here = span_of(layer, width), experts_here(layer)
-    for expert, end in zip(sampled_experts(layer), (slice(ROW_TILE), slice(-ROW_TILE, None)), strict=True):
+    for expert, end in zip(
+        layer.sampling.turns(list(here)), (slice(ROW_TILE), slice(-ROW_TILE, None)), strict=False
+    ):
         row, step = here[expert], 2 if experts.interleaved else 1
         for half, name in enumerate((gate, up)):
             rows = range(len(own))[end]

@@ -9,10 +9,10 @@ from ....ops.formats import GgufPair, GgufWeight
 from ....ops.formats.gguf import GGML_TYPES, PLAIN_TYPES
 from ....ops.formats.gguf.codebooks import GRIDS, codebook
 from ...gguf.file import GgufFile
-from ..checkpoint.compare import GGUF
-from ..checkpoint.watch import experts_here
-from ..features import Way, obstacle
-from ..owning import left_as_loaded
+from ..loading.owning import left_as_loaded
+from ..loading.share import experts_here
+from ..upstream.features import Way, obstacle
+from ..upstream.layer import options_of_experts
 from .compare import compare_with_file
 
 
@@ -48,7 +48,7 @@ def check_experts(file: GgufFile, index: int, names: set[str], layer: Any) -> No
         "MXFP4": "MXFP4" in (gate, down),
     }
     if reason := next((name for name, present in lacking.items() if present), ""):
-        if found := obstacle(Way.OWNED, experts=layer):
+        if found := obstacle(Way.OWNED, options_of_experts(layer)):
             raise ValueError(
                 f"only the plugin's kernels run GGUF experts with {reason}, "
                 f"and {found.reason}; {found.way_out}"
@@ -107,14 +107,14 @@ def load_experts(file: GgufFile, index: int, layer: Any) -> None:
     for name in GRIDS.keys() & types:
         # As a buffer, it comes back after a deep sleep.
         layer.register_buffer(f"codebook_{name}", codebook(name, device), persistent=False)
-    vars(layer)[GGUF] = functools.partial(compare_with_file, file, index, layer)
+    layer.compare_with_file = functools.partial(compare_with_file, file, index, layer)
 
 
 def keep(layer: Any, name: str, table: torch.Tensor, device: torch.device) -> None:
     """In place after a reload, because a captured graph holds its address."""
     held = getattr(layer, name, None)
     if held is None or torch.nn.parameter.is_lazy(held):
-        table = layer.home_of_tables(table) if hasattr(layer, "home_of_tables") else table.to(device)
+        table = layer.home_of_tables(table) if getattr(layer, "home_of_tables", None) else table.to(device)
         layer.register_parameter(name, torch.nn.Parameter(table, requires_grad=False))
     elif (held.shape, held.dtype) == (table.shape, table.dtype):
         held.data.copy_(table)

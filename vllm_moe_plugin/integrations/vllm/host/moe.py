@@ -1,23 +1,12 @@
 """What vLLM's own MoE path needs on the host, for the layers that are left to it."""
 
 import functools
-from typing import Any
 
 import torch
 
 from ....ops import Routing, route
 from ....ops.backends.torch.router import score
-from ....ops.checks import Unsupported
-from ..describe import experts_of
 from .platform import lacks
-
-
-def can_run(layer: Any) -> bool:
-    try:
-        experts_of(layer)
-    except Unsupported:
-        return False
-    return True
 
 
 def _choose(

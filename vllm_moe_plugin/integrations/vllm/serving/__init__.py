@@ -1,0 +1,1 @@
+"""What runs at every step: the runner's subclass, the fast path, the gate, dispatch and LoRA."""
