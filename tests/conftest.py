@@ -17,13 +17,16 @@ os.environ.update(
 
 import json
 import logging
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 
 from tests import explaining
+from tests.stand_ins import rocm
 from vllm_moe_plugin.ops.backends.triton import tuning
 from vllm_moe_plugin.ops.measure import samples
 from vllm_moe_plugin.ops.spec import Shape
@@ -80,6 +83,27 @@ def unpatched(monkeypatch):
     yield
     patches.undo(patches.GROUPS)
     patches.apply(group for group in patches.GROUPS if group != "gaudi")
+
+
+@pytest.fixture(scope="session")
+def on_rocm():
+    """Calls a function in a process that has the target's platform. Only the latest process is kept.
+
+    Any words after the target's name ask for a process apart from those of other words.
+    """
+    pools = {}
+
+    def call(target, function, *arguments):
+        if target not in pools:
+            while pools:
+                pools.popitem()[1].shutdown()
+            spawn = multiprocessing.get_context("spawn")
+            pools[target] = ProcessPoolExecutor(1, spawn, rocm.install, (target.split()[0],))
+        return pools[target].submit(function, *arguments).result()
+
+    yield call
+    for pool in pools.values():
+        pool.shutdown()
 
 
 def pytest_sessionfinish():

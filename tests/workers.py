@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -58,3 +59,18 @@ class Sleeper:
     def wake_up(self, tags=None):
         with self._without_a_card():
             Worker.wake_up(self.worker, tags)
+
+
+def updated_by_plan(model, config, tensors):
+    """As an RL trainer does: vLLM traces the loaders once, and then copies past them."""
+    from vllm.distributed.weight_transfer.base import ParamMeta
+    from vllm.model_executor.model_loader import reload
+
+    with set_current_vllm_config(config), torch.no_grad():
+        reload.check_plannable(model)
+        reload.start_reload(model)
+        plan = reload.plan_loads(
+            model, [ParamMeta(name, each.dtype, tuple(each.shape)) for name, each in tensors.items()]
+        )
+        reload.load_planned(model, plan, tensors.items())
+        reload.finish_reload(model, config.model_config, torch.device("cpu"))

@@ -1,6 +1,5 @@
 """Data parallelism, LoRA and speculative decoding in real engines."""
 
-import copy
 import json
 import re
 from collections import Counter
@@ -9,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.adapters import ON_EXPERTS, adapted
 from tests.engines.engine import assert_kernels_ran, completed, generate, vllm_serve
 from tests.engines.test_serve import samples
 from tests.engines.watched import CALL
@@ -44,22 +44,6 @@ def test_data_parallel_ranks_give_the_single_rank_tokens(producer, flags, tmp_pa
         assert layers_by_engine(ask) == {"0": 2, "1": 2}
     calls = Counter(re.findall(rf"{CALL} in engine (\d)", log.read_text()))
     assert min(calls["0"], calls["1"]) >= 2 * NEW_TOKENS
-
-
-def adapted(model, folder, seed, **targets):
-    """Saves a real PEFT adapter, and gives the model that has it."""
-    from peft import LoraConfig, get_peft_model
-
-    torch.manual_seed(seed)
-    tuned = get_peft_model(copy.deepcopy(model), LoraConfig(r=4, lora_alpha=8, **targets))
-    for name, tensor in tuned.requires_grad_(False).named_parameters():
-        if "lora_" in name:
-            tensor.copy_((torch.randn_like(tensor) / 6).bfloat16())
-    tuned.save_pretrained(folder)
-    return tuned.merge_and_unload()
-
-
-ON_EXPERTS = dict(target_modules=[], target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"])
 
 
 @pytest.mark.parametrize("producer", [None, "CT MXFP4"])

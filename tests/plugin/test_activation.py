@@ -73,7 +73,7 @@ def test_a_newer_vllm_is_patched_only_on_request(unpatched, monkeypatch, log, as
         if asked:
             with (
                 pytest.MonkeyPatch.context() as moved,
-                pytest.raises(PluginError, match="BaseModelLoader.__init__ takes"),
+                pytest.raises(PluginError, match="__init__ takes"),
             ):
                 moved.setattr(BaseModelLoader, "__init__", lambda self, renamed: None)
                 entry.register()

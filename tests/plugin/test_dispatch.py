@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.router import base_router
 from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from tests import eplb
 from tests.benchmarks import scale_out
 from tests.families import build
 from tests.producers import PRODUCERS, save_packed
@@ -133,32 +134,18 @@ def eplb_as_on_a_gpu():
 
 
 def rearranged(checkpoints):
-    from vllm.distributed.eplb.eplb_communicator import create_eplb_communicator
-    from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
-
-    def place(runner, logical):
-        copies = [(logical == expert).nonzero().flatten().repeat(2)[:2] for expert in range(8)]
-        load = torch.zeros(1, 10, dtype=torch.int32)
-        runner.set_eplb_state(0, load, torch.stack(copies)[None], logical.bincount()[None])
-        runner.router.eplb_state.should_record_tensor = torch.tensor(True)
-        runner.router.eplb_state.num_unpadded_tokens_tensors = [torch.tensor(99, dtype=torch.int32)]
-        return load
-
     old, new = torch.arange(10) % 8, torch.tensor([7, 5, 6, 3, 2, 0, 7, 4, 1, 3])
     options = dict(enable_expert_parallel=True, enable_eplb=True)
     options["eplb_config"] = dict(num_redundant_experts=2, communicator="torch_gloo", use_async=False)
     for checkpoint in checkpoints:
         with eplb_as_on_a_gpu():
             served = Served(*checkpoint, **options)
-            place(served.runner, old)
+            eplb.place(served.runner, old, 8)
             served.check((9, 7))
-            weights, group = [list(served.runner.get_expert_weights())], get_ep_group()
-            buffer = list(map(torch.empty_like, weights[0]))
-            mover = create_eplb_communicator(group, "torch_gloo", weights, buffer)
-            rearrange_expert_weights_inplace(old[None], new[None], weights, buffer, group.cpu_group, mover)
+            eplb.move(served.runner, old, new, get_ep_group())
             with pytest.raises(AssertionError):
                 served.check((9, 7))
-            load = place(served.runner, new)
+            load = eplb.place(served.runner, new, 8)
             assert served.check((9, 7))[1] == [16] and load.sum() == 2 * (9, 7)[served.engine]
 
 

@@ -146,7 +146,7 @@ def stored_by(name):
 
 def taken_by_aiter(block):
     method = block.layer.quant_method
-    method.__class__ = type(method).__base__  # as where its kernel is not switched off
+    method.__class__ = type(type(method).__name__, (type(method).__base__,), dict(is_monolithic=False))
     method.unquantized_backend = enum.Enum("KernelConfig", "AITER").AITER
 
 

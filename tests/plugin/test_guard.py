@@ -12,6 +12,7 @@ from tests.samples import assert_close
 from tests.samples import by_phase as Plan
 from vllm_moe_plugin.integrations.vllm import startup
 from vllm_moe_plugin.integrations.vllm.upstream import rival as upstream
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.backends.triton import TritonBackend, launches
 from vllm_moe_plugin.ops.measure import contest
 from vllm_moe_plugin.ops.measure.timing import Timing
@@ -87,9 +88,17 @@ def test_when_asked_for_a_wrong_result_stops_start_up(config, break_kernel, how,
         Block(config).adopted(required=how == "flag")
 
 
-def test_start_up_stops_when_upstream_cannot_run_the_layer_either(config, break_kernel, monkeypatch):
+def test_when_upstream_cannot_run_the_layer_either_torch_does_or_start_up_stops(
+    config, break_kernel, monkeypatch
+):
     break_kernel("compile error")
     monkeypatch.setattr(upstream.Upstream, "run", does_not_compile)
+    block = Block(config).adopted()
+    x = block.tokens(5)
+    assert block.experts._moe_plugin.plan.backend == "torch"
+    assert_close(block(x), block.expected(x))
+    monkeypatch.setattr(type(BACKENDS["torch"]), "prepare", does_not_compile)
+    monkeypatch.setattr(verdicts, "recall", lambda _: None)
     with pytest.raises(PluginError, match=r"no such instruction.*vLLM cannot run this layer here either"):
         Block(config).adopted()
 
@@ -134,7 +143,7 @@ def test_when_upstream_disagrees_the_layer_stays_there(config, timed, monkeypatc
 def test_an_upstream_that_is_known_to_be_wrong_is_no_rival(config, timed, monkeypatch):
     timed(2, 2)
     monkeypatch.setattr(upstream.Upstream, "run", lambda runner, batch: batch.x)
-    monkeypatch.setattr(upstream.Upstream, "known_fault", "it returns its input")
+    monkeypatch.setattr(upstream, "known_fault", lambda _: "it returns its input")
     assert on_plugin(Block(config).adopted()) == [True]
 
 

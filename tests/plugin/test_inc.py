@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -189,7 +190,9 @@ def raising(right):
 def test_with_no_flag_a_fault_of_ours_leaves_the_layer(serve, owner, name, fault, options, monkeypatch, log):
     monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "auto")
     monkeypatch.setattr(startup, "platform_on", lambda device, _, eager: platform_on(device, "hpu", eager))
-    monkeypatch.setattr(Upstream, "run", lambda own, batch: batch.x)  # the lane runs vllm-gaudi's own
+    # test_vllm_gaudi.py hears vllm-gaudi's own code. Here it can run the layer, and is not asked.
+    monkeypatch.setattr(Upstream, "can_run", lambda *_: True)
+    monkeypatch.setattr(Upstream, "as_it_routes", mock.Mock(side_effect=NotImplementedError))
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     (block,) = serve(options, blocked=[], adopted=False)
     assert "1/1 layers left to vLLM" in log[-1] and "a new bug" in log[-1]
@@ -232,5 +235,5 @@ def test_every_trial_is_compiled_as_serving_compiles(serve, gaudi, tried, monkey
     monkeypatch.setitem(sys.modules, "vllm_gaudi.utils", utilities)
     with torch._dynamo.config.patch(recompile_limit=2):
         serve(dict(width=32), dict(width=64))
-    assert len(asked) == len(tried) == 6
+    assert len(asked) == 2 * len(tried) == 12  # ours, and vLLM's beside it
     assert [in_graph for each in tried for _, in_graph in each] == [True] * 6

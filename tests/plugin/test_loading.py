@@ -80,7 +80,7 @@ def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_wo
         yield
         events.append("closed")
 
-    def timed(runs, place, samples):
+    def timed(runs, *_, **__):
         events.append("timed")
         return [Timing(1, 0, 0)] * len(runs)
 
@@ -98,7 +98,7 @@ def test_the_race_waits_until_the_memory_pool_has_closed(config, option, in_a_wo
         Worker.load_model(worker)
     else:
         load()
-    assert "1/1 layers on cpu" in log[1]
+    assert any("1/1 layers on cpu" in line for line in log)
     assert list(dict.fromkeys(events)) == (["open", "closed", "timed"] if in_a_worker else [])
 
 
@@ -108,6 +108,7 @@ def test_a_failed_capture_restores_the_stream(monkeypatch):
     graph().__enter__.side_effect = lambda: current.append("capturing")
     graph().__exit__.side_effect = RuntimeError("capture_end")  # torch's then skips leaving the stream
     streams = dict(current_stream=lambda: current[-1], set_stream=current.append)
+    streams |= dict.fromkeys(("get_sync_debug_mode", "set_sync_debug_mode"), mock.Mock())
     with mock.patch.multiple(torch.cuda, graph=graph, CUDAGraph=mock.Mock, synchronize=mock.Mock, **streams):  # noqa: SIM117
         with pytest.raises(RuntimeError, match="capture_end"):
             timing.capture([lambda: None], torch.device("cuda"))

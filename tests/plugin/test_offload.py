@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import LoRAConfig
 
 from tests.families import build
 from tests.gguf_files import save_gguf, tiny
@@ -180,7 +181,7 @@ def test_refused_before_any_weight_is_read(saved, tmp_path, monkeypatch, change,
 
 
 def test_lora_is_refused(config):
-    config.lora_config = object()
+    config.lora_config = LoRAConfig()
     with pytest.raises(PluginError, match="LoRA is on; merge"):
         offload.check_options(config)
 

@@ -17,7 +17,8 @@ from tests.samples import assert_close
 from tests.stand_ins import vllm_gaudi, vllm_gaudi_methods
 from vllm_moe_plugin import settings
 from vllm_moe_plugin.integrations.vllm import judging, startup
-from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
+from vllm_moe_plugin.integrations.vllm.upstream.faults import known_fault
+from vllm_moe_plugin.ops import Experts, IntWeight, Routing, route, run_experts
 from vllm_moe_plugin.ops.measure import contest
 from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.ops.measure.timing import Timing
@@ -132,28 +133,87 @@ def expected(block, x, routing=Routing(2), bias=None, **options):  # noqa: B008
     )
 
 
+MINIMAX_M3 = dict(activation="swigluoai_uninterleave", swiglu_limit=7.0, swiglu_alpha=1.702, swiglu_beta=1.0)
+
+
+def with_a_bug():
+    return mock.patch("vllm_moe_plugin.ops.backends.hpu.run_op", side_effect=ValueError("a new bug"))
+
+
 @pytest.mark.parametrize(
     ("options", "keywords"),
-    [
-        (dict(swiglu_limit=0.5), dict(limit=0.5)),
-        (
-            dict(activation="swigluoai_uninterleave", swiglu_limit=7.0, swiglu_alpha=1.702, swiglu_beta=1.0),
-            dict(activation="swigluoai"),
-        ),
-    ],
+    [(dict(swiglu_limit=0.5), dict(limit=0.5)), (MINIMAX_M3, dict(activation="swigluoai"))],
     ids=["clamped SiLU", "MiniMax-M3"],
 )
-def test_clamps_run_on_the_fused_op_and_a_fault_gives_the_layer_back(options, keywords, gaudi):
+def test_clamps_run_on_the_fused_op(options, keywords, gaudi):
     block = block_with(**options)
     x = block.tokens(9)
     with step(block.config):
-        theirs = block(x)
-        with mock.patch("vllm_moe_plugin.ops.backends.hpu.run_op", side_effect=ValueError("a new bug")):
-            assert "a new bug" in adopted(block).plan.objection.reason
-        assert torch.equal(block(x), theirs)
         assert adopted(block).whole
         assert_close(block(x), expected(block, x, **keywords))
     assert gaudi.calls[-1][0] == "bias_fused_weights"
+
+
+def test_a_fault_gives_back_a_layer_that_it_computes_rightly():
+    block = block_with(**MINIMAX_M3)
+    x = block.tokens(9)
+    with step(block.config), with_a_bug():
+        theirs = block(x)
+        assert "a new bug" in adopted(block).plan.objection.reason
+        assert torch.equal(block(x), theirs)
+
+
+def sigmoid_of_the_best(gating_output, **_):
+    scores, ids = gating_output.topk(1)
+    return scores.float().sigmoid(), ids.int()
+
+
+# The layer's options, and how to compute what they mean.
+KNOWN_FAULTS = {
+    "drop its clamp": (dict(swiglu_limit=0.5), dict(limit=0.5)),
+    "route it by a plain softmax": (dict(renormalize=False), dict(routing=Routing(2, renormalize=False))),
+    "weigh its experts' outputs": (
+        dict(top_k=1, apply_router_weight_on_input=True, custom_routing_function=sigmoid_of_the_best),
+        dict(routing=Routing(1, "sigmoid", False), weight_on_input=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", KNOWN_FAULTS)
+def test_what_it_is_known_to_get_wrong_is_never_left_to_it(fault):
+    options, meaning = KNOWN_FAULTS[fault]
+    block = block_with(**options)
+    x = block.tokens(9)
+    assert fault in known_fault(block.layer)
+    with step(block.config):
+        assert row_error(block(x), expected(block, x, **meaning)) > 0.15
+        with with_a_bug():
+            assert adopted(block).plan.backend == "torch"
+            assert_close(block(x), expected(block, x, **meaning))
+
+
+def test_under_data_parallelism_a_clamp_stops_start_up(monkeypatch):
+    block = block_with(swiglu_limit=0.5)
+    monkeypatch.setattr(block.experts.moe_config.moe_parallel_config, "dp_size", 2)
+    with pytest.raises(settings.PluginError, match=r"dp_size is 2\. .* vllm-gaudi would drop its clamp"):
+        adopted(block)
+
+
+def test_zero_points_are_unpacked_once(gaudi):
+    block = Checkpoint(*PRODUCERS["AWQ"][1:], engine=dict(quantization="awq_hpu"))
+    assert adopted(block).whole
+    with mock.patch.object(IntWeight, "zeros", side_effect=AssertionError):
+        assert_right(block)
+
+
+@pytest.mark.parametrize("has_its_op", [False, True])
+def test_ungated_integer_experts_stay_with_its_own_op(has_its_op, monkeypatch):
+    monkeypatch.setenv(settings.BACKEND, "hpu")
+    monkeypatch.setenv("VLLM_WNA16_NATIVE_INT4_MOE", str(int(has_its_op)))
+    config = config_for(dtype="bfloat16", scheme=PRODUCERS["CT W4A16"][1])
+    ungated = dict(activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
+    block = Block(config, hidden=256, width=128, quant_config=config.quant_config, **ungated)
+    assert type(block.layer.quant_method).__name__.startswith("HPU") == has_its_op
 
 
 @pytest.mark.parametrize(("options", "stays_ours"), [({}, False), (dict(renormalize=False), True)])

@@ -16,7 +16,8 @@ from vllm.model_executor.layers.fused_moe import expert_map_manager
 from vllm.model_executor.layers.fused_moe import layer as factory
 
 from tests.quantised import FP8_LAYOUTS, to_fp8
-from tests.real_vllm import config_for, step
+from tests.real_vllm import config_for, inspecting_in_process, step
+from tests.stand_ins import rocm
 from tests.stand_ins.card import rounding_as_hardware
 from vllm_moe_plugin.integrations.vllm import startup
 from vllm_moe_plugin.integrations.vllm.loading.checkpoint import compare, watch, written
@@ -45,6 +46,33 @@ class Card(Rocm):
             dataclasses.replace(profile, family="interpreter", shared_bytes=1 << 40), torch.device("cpu")
         )
         self.can_time = lambda: timed
+
+
+@contextlib.contextmanager
+def without_the_card():
+    """What building and trying a model needs of a card that is not there."""
+    from vllm.model_executor.layers import activation
+    from vllm.platforms import current_platform
+    from vllm.v1.worker import workspace
+
+    from vllm_moe_plugin.tools import weightless
+
+    workspace.init_workspace_manager(torch.device("cpu"))
+    with (
+        mock.patch.dict(
+            vars(torch.ops), _C=mock.MagicMock(per_token_group_fp8_quant=rocm.per_token_group_fp8_quant)
+        ),
+        mock.patch.dict(vars(current_platform), get_attn_backend_cls=weightless._attention_for),
+        mock.patch.object(torch.cuda, "current_device", lambda: "cpu"),
+        mock.patch.object(torch.accelerator, "current_device_index", lambda: "cpu"),
+        mock.patch.object(torch.ops.vllm, "rocm_unquantized_gemm", torch.nn.functional.linear),
+        mock.patch.object(activation.SiluAndMul, "forward", lambda module, x: module.forward_native(x)),
+        mock.patch.object(startup, "platform_on", lambda *_: Card(timed=False)),
+        mock.patch.object(upstream.Upstream, "run", side_effect=NotImplementedError),
+        mock.patch("vllm.model_executor.layers.fused_moe.runner.shared_experts.aux_stream", lambda: None),
+        inspecting_in_process(),
+    ):
+        yield
 
 
 def use_aiter(on, fused=False):

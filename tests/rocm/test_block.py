@@ -12,8 +12,8 @@ from triton.runtime.interpreter import InterpretedFunction
 from tests.families import QWEN3_5, build
 from tests.producers import PRODUCERS
 from tests.quantised import FP8_LAYOUTS, to_fp8
-from tests.real_vllm import config_for, inspecting_in_process, runners_of, step
-from tests.rocm.layers import Card, use_aiter
+from tests.real_vllm import config_for, runners_of, step
+from tests.rocm.layers import use_aiter, without_the_card
 
 mi300 = pytest.mark.xdist_group("gfx942")
 # For one token, and for 16: the plugin's launches, and the least that vLLM takes.
@@ -88,33 +88,6 @@ def counting():
         launches,
     ):
         yield launches.names
-
-
-@contextlib.contextmanager
-def without_the_card():
-    """What building and trying a model needs of a card that is not there."""
-    from vllm.model_executor.layers import activation
-    from vllm.platforms import current_platform
-    from vllm.v1.worker import workspace
-
-    from vllm_moe_plugin.integrations.vllm import startup
-    from vllm_moe_plugin.integrations.vllm.upstream import rival as upstream
-    from vllm_moe_plugin.tools import weightless
-
-    workspace.init_workspace_manager(torch.device("cpu"))
-    with (
-        mock.patch.dict(vars(torch.ops), _C=mock.MagicMock()),
-        mock.patch.dict(vars(current_platform), get_attn_backend_cls=weightless._attention_for),
-        mock.patch.object(torch.cuda, "current_device", lambda: "cpu"),
-        mock.patch.object(torch.accelerator, "current_device_index", lambda: "cpu"),
-        mock.patch.object(torch.ops.vllm, "rocm_unquantized_gemm", torch.nn.functional.linear),
-        mock.patch.object(activation.SiluAndMul, "forward", lambda module, x: module.forward_native(x)),
-        mock.patch.object(startup, "platform_on", lambda *_: Card(timed=False)),
-        mock.patch.object(upstream.Upstream, "run", side_effect=NotImplementedError),
-        mock.patch("vllm.model_executor.layers.fused_moe.runner.shared_experts.aux_stream", lambda: None),
-        inspecting_in_process(),
-    ):
-        yield
 
 
 @mi300

@@ -45,6 +45,12 @@ def _scaled_fp8_quant(x, scale=None, *_, use_per_token_if_dynamic=False, **__):
     return (x.float() / scale).clamp(-largest, largest).to(encoding), scale
 
 
+def per_token_group_fp8_quant(x, codes, scales, group, least, lowest, highest, *layout):
+    groups = x.float().unflatten(1, (-1, group))
+    scales.copy_(groups.abs().amax(2).clamp(min=least) / highest)
+    codes.copy_((groups / scales[:, :, None]).clamp(lowest, highest).flatten(1))
+
+
 def _gptq_shuffle(words, *options):
     """ExLlama's order, in place, of int32 [K / 8, N]: a word's even columns, then its odd ones."""
     columns = [(words >> 4 * column) & 15 for column in (0, 2, 4, 6, 1, 3, 5, 7)]

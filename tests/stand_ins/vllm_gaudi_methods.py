@@ -7,6 +7,7 @@ import types
 
 import torch
 from vllm.model_executor.layers.fused_moe import routed_experts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 
 from tests.stand_ins.vllm_gaudi import VllmMixtureOfExpertsOp
+from vllm_moe_plugin.ops import Routing, route
 from vllm_moe_plugin.patches.scoped import NO_KERNEL
 
 REPLACED = (
@@ -30,19 +32,38 @@ class OnGaudi:
         if hasattr(layer, "w13_weight"):
             if layer.w13_weight.dtype == torch.float8_e4m3fn:
                 _prepare_fp8(layer)
-            layer.moe_op = VllmMixtureOfExpertsOp(layer)
+            layer.moe_op = VllmMixtureOfExpertsOp(layer, layer.moe_config.ep_rank * layer.local_num_experts)
 
     def get_fused_moe_quant_config(self, layer):
         return None
 
     def apply_monolithic(self, layer, x, router_logits, **_):
         """Without groups or a function of the layer's own, every option of the router is dropped."""
-        if layer.custom_routing_function:
-            weights, ids = layer.custom_routing_function(gating_output=router_logits)
+        if layer.use_grouped_topk:
+            groups = layer.num_expert_group, layer.topk_group
+            routing = Routing(
+                layer.top_k, layer.scoring_func, layer.renormalize, *groups, layer.routed_scaling_factor
+            )
+            weights, ids = route(router_logits, routing, layer.e_score_correction_bias, "reference")
+        elif layer.custom_routing_function:
+            options = dict(topk=layer.top_k, renormalize=layer.renormalize)
+            weights, ids = layer.custom_routing_function(
+                hidden_states=x, gating_output=router_logits, **options
+            )
         else:
             weights, ids = router_logits.float().softmax(1).topk(layer.top_k)
             weights /= weights.sum(1, keepdim=True)
+        if layer.activation.value == "swigluoai_uninterleave":
+            return _unfused_swigluoai(layer, x, ids, weights)
         return layer.moe_op(x, ids.long(), weights.to(x.dtype))
+
+
+def _unfused_swigluoai(layer, x, ids, weights):
+    gate, up = torch.einsum("th,tknh->tkn", x.float(), layer.w13_weight[ids].float()).chunk(2, -1)
+    gate = gate.clamp(max=layer.swiglu_limit)
+    up = up.clamp(-layer.swiglu_limit, layer.swiglu_limit) + layer.swiglu_beta
+    middle = gate * (layer.swiglu_alpha * gate).sigmoid() * up
+    return torch.einsum("tk,tki,tkhi->th", weights, middle, layer.w2_weight[ids].float()).to(x.dtype)
 
 
 def _prepare_fp8(layer):
@@ -77,7 +98,10 @@ def _replacing(build):
 
 @functools.cache
 def _register_dense_only_schemes():
-    members = dict(get_quant_method=lambda *_, **__: None, from_config=classmethod(lambda kind, _: kind()))
+    def for_dense_layers(config, layer, prefix):
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    members = dict(get_quant_method=for_dense_layers, from_config=classmethod(lambda kind, _: kind()))
     for name in ("awq", "gptq"):
         register_quantization_config(f"{name}_hpu")(
             type(
@@ -103,8 +127,8 @@ def install(monkeypatch):
     plain = routed_experts.UnquantizedFusedMoEMethod
     choose = routed_experts.RoutedExperts._get_quant_method
 
-    def method_of(layer, prefix, quant_config, *rest):
-        method = choose(layer, prefix, quant_config, *rest)
+    def method_of(self, prefix, quant_config, *rest):
+        method = choose(self, prefix, quant_config, *rest)
         return _replacing(lambda: method)() if type(method) is plain else method
 
     monkeypatch.setattr(routed_experts.RoutedExperts, "_get_quant_method", method_of)

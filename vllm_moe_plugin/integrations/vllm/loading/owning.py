@@ -81,7 +81,8 @@ def _should_own(method: FusedMoEMethodBase) -> bool:
     except Unsupported:
         return False
     is_wanted = settings.is_forced() and row.kind != "fp8" and row.ownable
-    return _is_broken(method) or (is_wanted and not is_readable(method))
+    cannot_move = method.moe.moe_parallel_config.enable_eplb and not method.supports_eplb
+    return cannot_move or _is_broken(method) or (is_wanted and not is_readable(method))
 
 
 def _is_broken(method: FusedMoEMethodBase) -> bool:

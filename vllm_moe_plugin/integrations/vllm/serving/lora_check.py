@@ -37,12 +37,14 @@ def lora_fault(runner: MoERunner, trial: Trial, fused: bool) -> str:
 
 def _as_vllm_stores(runner: MoERunner, interleaved: bool, fused: bool, adapter: Adapter) -> Stored:
     """Load the adapter into a wrapper like the one that vLLM will put round the layer, and drop that."""
-    config = runner.routed_experts.vllm_config
-    method = runner.routed_experts.quant_method
+    layer = runner.routed_experts
+    config = layer.vllm_config
+    method = layer.quant_method
     try:
         wrapper = (FusedMoE3DWithLoRA if fused else FusedMoEWithLoRA)(runner)
     finally:
-        runner._replace_quant_method(method)
+        del layer.quant_method  # the wrapper's is a module, which only a module may replace
+        layer.quant_method = method
     wrapper.create_lora_weights(1, config.lora_config, config.model_config.hf_config)
     shrink_up, halves, shrink_down, expand_down = adapter
     if fused:
