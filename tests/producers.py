@@ -122,6 +122,11 @@ def fp8(block, matrix, static=False):
     ), values
 
 
+def block_fp8(matrix):
+    tensors, values = fp8((128, 128), matrix)
+    return dict(weight=tensors["weight"], weight_scale_inv=tensors["weight_scale"]), values
+
+
 def quark_int4(matrix, group=64):
     """Quark's "reorder" is AWQ's packing."""
     tensors, values = awq(matrix, group)

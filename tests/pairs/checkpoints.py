@@ -1,6 +1,5 @@
 """A tiny GLM-4.5 in a case's format, and transformers' blocks that it must equal."""
 
-import functools
 import itertools
 import json
 
@@ -9,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.families import build
 from tests.gguf_files import save_gguf
-from tests.producers import BLOCK_FP8, PRODUCERS, fp8, gptq, grouped, save_packed
+from tests.producers import BLOCK_FP8, PRODUCERS, block_fp8, gptq, grouped, save_packed
 
 HIDDEN = 128
 LAYERS = 2
@@ -55,14 +54,9 @@ def _packing(case):
         return scheme | dict(dynamic=rule), lambda matrix: next(packers)(matrix), None
     layers = (0, 2) if case.has("rules") else None
     if case.format == "FP8":
-        return BLOCK_FP8, _block_fp8, layers
+        return BLOCK_FP8, block_fp8, layers
     scheme, pack, _ = grouped(case.format, 32) if case.format in PRODUCERS else ()
     return scheme, pack, layers
-
-
-def _block_fp8(matrix):
-    tensors, values = functools.partial(fp8, (128, 128))(matrix)
-    return dict(weight=tensors["weight"], weight_scale_inv=tensors["weight_scale"]), values
 
 
 def _drafts_own():

@@ -8,9 +8,9 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from ...ops.offload import Pool
 from ...versions import versions
+from .loading import owning
 from .loading.checkpoint import compare
 from .report import Report
-from .upstream.methods import LeftAsLoaded
 
 NAME = "moe_plugin"
 
@@ -23,15 +23,12 @@ class ModelState(torch.nn.Module):
         self.pool = pool
         self.report: Report | None = None  # until its layers are adopted
         self.layers = compare.layers_of(model)
-        methods = [(module, getattr(module, "quant_method", None)) for module in model.modules()]
-        self._left_as_loaded = [each for each in methods if isinstance(each[1], LeftAsLoaded)]
+        self._derive = owning.deriving(model)
 
     @torch.no_grad()
     def process_weights_after_loading(self) -> None:
         """Bring what is derived from the weights up to date, and compare them with what was sent."""
-        for module, method in self._left_as_loaded:
-            # vLLM may have processed a layer before its last scales came, or not at all.
-            method.process_weights_after_loading(module)  # type: ignore[union-attr]
+        self._derive()
         if self.pool is not None:
             self.pool.clear()
         if is_weights_pre_processed():  # they came in the kernels' own layout, past the loaders

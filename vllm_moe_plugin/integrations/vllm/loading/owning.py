@@ -157,6 +157,23 @@ def _settle(layer: RoutedExperts, prefix: str) -> None:
         keep_derived(layer, f"{prefix}_row_scale", scale.data.repeat_interleave(width, 1))
 
 
+def deriving(model: torch.nn.Module) -> Callable[[], None]:
+    """Return a function that makes again all that is derived from the tensors of the model's owned layers.
+
+    vLLM may process a layer before its last scales have come, and some loaders do not process it at all.
+    """
+    modules = [
+        each for each in model.modules() if isinstance(getattr(each, "quant_method", None), LeftAsLoaded)
+    ]
+    steps = [functools.partial(each.quant_method.process_weights_after_loading, each) for each in modules]  # type: ignore[union-attr,arg-type]
+
+    def derive() -> None:
+        for step in steps:
+            step()
+
+    return derive
+
+
 def keep_derived(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     """Keep a tensor that is made from the checkpoint's. It is no part of a saved state.
 

@@ -28,54 +28,68 @@ BESIDE_THE_RUNNER = ("gate", "router", "shared")  # words in the names of such m
 
 
 class Marked(NamedTuple):
-    """A marked tensor. `places` are views of its bytes, each [items, marks, bytes]."""
+    """A tensor that must be written. It is looked up by name, since a loader may put another in its place."""
 
     layer_name: str
-    name: str
-    experts: list[int] | None  # which one each item is, if they are experts
-    places: list[torch.Tensor]
+    name: str  # for the user
+    module: torch.nn.Module
+    attribute: str
+    experts: list[int] | None = None  # which one each of its first rows is, if they are experts
+
+    def places(self) -> list[torch.Tensor]:
+        """Return the marks' bytes, as views of [experts or 1, marks, bytes]."""
+        tensor = getattr(self.module, self.attribute)
+        if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            return []
+        if not (tensor.dim() and tensor.numel() and tensor.is_contiguous()):
+            return []
+        return _places_in(tensor.data[None] if self.experts is None else tensor.data[: len(self.experts)])
+
+    def mark(self) -> bool:
+        """Write the marks, and return whether there is room for any."""
+        places = self.places()
+        for place in places:
+            place.copy_(_mark_like(place))
+        return bool(places)
 
     def check(self) -> None:
-        for place in self.places:
+        whose = ""
+        # vLLM makes a matrix that it quantises as it loads only once all of it has come.
+        is_unwritten = self.attribute == "weight" and getattr(
+            self.module._parameters.get("weight"), "is_meta", False
+        )
+        for place in self.places():
             left = (place == _mark_like(place)).all(2).any(1).nonzero()
             if len(left):
+                is_unwritten = True
                 whose = f" of expert {self.experts[int(left[0])]}" if self.experts else ""
-                raise mismatch(self.layer_name, f"{self.name}{whose} was never written, or only in part")
+        if is_unwritten:
+            raise mismatch(self.layer_name, f"{self.name}{whose} was never written, or only in part")
 
 
 @contextlib.contextmanager
 def first_load(model: torch.nn.Module) -> Iterator[None]:
     """Surround a loader's `load_weights`, which comes before vLLM processes the weights. Raises Mismatch."""
-    marked = []
+    needed = list(_other_parameters(model))
+    for each in needed:
+        each.mark()
     for position, layer in enumerate(layers_of(model)):
         layer.sampling = Sampling(position)
-        marked += _mark_tables(layer)
-    others = list(_other_parameters(model))
-    for layer_name, name, module, leaf in others:
-        marked.append(Marked(layer_name, name, None, _mark(getattr(module, leaf), items=None)))
-    gathering = [each for each in others if getattr(each[2], each[3]).is_meta]
+        if layer.watch is not None and not layer.watch.unseen:
+            tables = [each for each in _tables(layer) if each.mark()]
+            layer.watch.marked = {each.name for each in tables}
+            needed += tables
     yield
-    for each in marked:
+    for each in needed:
         each.check()
-    for layer_name, name, module, leaf in gathering:
-        # vLLM makes and quantises such a matrix once all of it has come.
-        if leaf == "weight" and module.weight.is_meta:
-            raise mismatch(layer_name, f"{name} was never written, or only in part")
 
 
-def _mark_tables(layer: RoutedExperts) -> list[Marked]:
-    watch = layer.watch
-    if watch is None or watch.unseen:
-        return []
+def _tables(layer: RoutedExperts) -> list[Marked]:
     rows = experts_here(layer)
     experts = sorted(rows, key=rows.__getitem__)
     # Padding need not be written. The watch counts such a layer's tensors instead.
-    names = [*watch.input_scales, *(() if _is_padded(layer) else watch.needed)]
-    marked = [
-        Marked(layer.layer_name, name, experts, _mark(getattr(layer, name), len(rows))) for name in names
-    ]
-    watch.marked = {each.name for each in marked if each.places}
-    return marked
+    names = [*layer.watch.input_scales, *(() if _is_padded(layer) else layer.watch.needed)]
+    return [Marked(layer.layer_name, name, layer, name, experts) for name in names if experts]
 
 
 def _is_padded(layer: RoutedExperts) -> bool:
@@ -88,41 +102,28 @@ def _is_padded(layer: RoutedExperts) -> bool:
     )
 
 
-def _other_parameters(model: torch.nn.Module) -> Iterator[tuple[str, str, torch.nn.Module, str]]:
-    """Find each block's gate, biases and shared experts: its layer's name, theirs, and where they live."""
+def _other_parameters(model: torch.nn.Module) -> Iterator[Marked]:
+    """Find each block's gate, selection bias and shared experts."""
     seen: set[int] = set()
     for block_name, block in model.named_modules():
-        for runner in block.children():
-            if not isinstance(runner, MoERunner):
-                continue
-            for path, module in block.named_modules(prefix=block_name):
-                for leaf, parameter in module.named_parameters(recurse=False):
-                    name = f"{path}.{leaf}".lstrip(".")
-                    is_new = id(parameter) not in seen
-                    if is_new and _is_needed(name.removeprefix(block_name).lstrip("."), module, runner):
-                        seen.add(id(parameter))
-                        yield runner.layer_name, name, module, leaf
+        runner = next((each for each in block.children() if isinstance(each, MoERunner)), None)
+        if runner is None:
+            continue
+        in_runner = set(runner.modules())
+        for path, module in block.named_modules():
+            # A block may be a whole decoder layer, so go by what is in the runner or named like its parts.
+            child = path.partition(".")[0]
+            is_part = module in in_runner or any(word in child for word in BESIDE_THE_RUNNER)
+            for attribute, parameter in module.named_parameters(recurse=False):
+                is_needed = attribute == SELECTION_BIAS or (is_part and attribute in NEEDED)
+                if is_needed and id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    name = ".".join(filter(None, (block_name, path, attribute)))
+                    yield Marked(runner.layer_name, name, module, attribute)
 
 
-def _is_needed(name_in_block: str, module: torch.nn.Module, runner: MoERunner) -> bool:
-    """A block may be a whole decoder layer, so go by what is in the runner or is named like its parts."""
-    child, _, _ = name_in_block.partition(".")
-    leaf = name_in_block.rpartition(".")[2]
-    if leaf == SELECTION_BIAS:
-        return True
-    is_in_runner = any(module is each for each in runner.modules())
-    return leaf in NEEDED and (is_in_runner or any(word in child for word in BESIDE_THE_RUNNER))
-
-
-def _mark(parameter: torch.Tensor, items: int | None) -> list[torch.Tensor]:
-    """Mark the first `items` along the first axis, or with None the whole. Returns where the marks are."""
-    if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
-        return []
-    if not (parameter.dim() and parameter.numel() and parameter.is_contiguous()):
-        return []
-    data = parameter.data[None] if items is None else parameter.data[:items]
-    if not len(data):
-        return []
+def _places_in(data: torch.Tensor) -> list[torch.Tensor]:
+    """Choose the last bytes of each item along the first axis, and the first of every few of its rows."""
     raw = data.view(len(data), -1).view(torch.uint8)
     # Four bytes are enough for a NaN. Any other value needs eight, not to be met by chance.
     size = 4 if data.is_floating_point() and data.element_size() > 1 else 8
@@ -132,8 +133,6 @@ def _mark(parameter: torch.Tensor, items: int | None) -> list[torch.Tensor]:
     if raw.shape[1] >= 2 * size:
         row_bytes = raw.shape[1] // data.shape[1]
         places.append(raw[:, :-size].unfold(1, size, max(LEAST_GAP, MARKED_EVERY * row_bytes)))
-    for place in places:
-        place.copy_(_mark_like(place))
     return places
 
 

@@ -1,0 +1,1 @@
+from tests.plugin.conftest import config  # noqa: F401
