@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import sys
 import zlib
 from unittest import mock
 
@@ -11,9 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_ep_group, parallel_state
+from vllm.distributed import get_ep_group
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.model_loader import get_model, get_model_loader
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
@@ -21,60 +19,20 @@ from vllm.v1.worker.gpu_worker import Worker
 from tests import eplb, workers
 from tests.pairs.checkpoints import EXPERTS, HIDDEN, LAYERS
 from tests.real_vllm import config_for, inspecting_in_process, runners_of
-from tests.rocm.layers import Card, without_the_card
+from tests.rocm.rank import Communicator, forked_rank
 from tests.stand_ins import habana, vllm_gaudi, vllm_gaudi_methods
-from tests.stand_ins.card import rounding_as_hardware
 from vllm_moe_plugin import patches, runners, settings
 from vllm_moe_plugin.integrations.vllm import startup
-from vllm_moe_plugin.integrations.vllm.host.worker import HostCommunicator
 from vllm_moe_plugin.ops.measure.compare import row_errors, tolerance
 
 TOKENS = 6  # on each engine
-
-
-class Communicator(HostCommunicator):
-    """Notes the dtype of the tokens that are dispatched. gloo cannot add FP8."""
-
-    sent = set()  # noqa: RUF012
-
-    def _all_group_ranks_share_shm_group_name(self):
-        return False
-
-    def _sum(self, tensor):
-        if tensor.element_size() > 1:
-            return super()._sum(tensor)
-        return super()._sum(tensor.view(torch.uint8)).view(tensor.dtype)
-
-    def dispatch(self, hidden_states, *args, **kwargs):
-        self.sent.add(hidden_states.dtype)
-        return super().dispatch(hidden_states, *args, **kwargs)
 
 
 @contextlib.contextmanager
 def on_rocm(case):
     # The interpreter is slow, and other tests hold the kernels to the torch back end.
     backends = ("triton", "torch") if zlib.crc32(str(case).encode()) % 4 == 0 else ("torch",)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and "PIN_MEMORY" in vars(module):
-            module.PIN_MEMORY = False
-    build_group = parallel_state.GroupCoordinator.__init__
-
-    def on_the_cpu(*args, **kwargs):
-        with mock.patch.dict(vars(current_platform), is_cuda_alike=lambda: False):
-            build_group(*args, **kwargs)
-
-    with (
-        without_the_card(),
-        rounding_as_hardware(),
-        # vLLM registers its ops only for the card.
-        mock.patch.object(moe_runner.MoERunner, "_select_forward", lambda _: moe_runner._moe_forward_shared),
-        mock.patch.dict(vars(current_platform), use_custom_op_collectives=lambda: False),
-        mock.patch.object(Card, "backends", backends),
-        mock.patch.object(parallel_state.GroupCoordinator, "__init__", on_the_cpu),
-        mock.patch.dict(
-            vars(current_platform), get_device_communicator_cls=lambda: f"{__name__}.Communicator"
-        ),
-    ):
+    with forked_rank(backends):
         yield
 
 

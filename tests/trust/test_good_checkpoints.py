@@ -1,9 +1,11 @@
 """Odd but good checkpoints start and are right, by every loader and way of updating that runs on a CPU."""
 
+import contextlib
 import functools
 import json
 import os
 import random
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +22,7 @@ from tests import ranks, workers
 from tests.families import build
 from tests.producers import BLOCK_FP8, PRODUCERS, block_fp8, gptq, save_packed
 from tests.real_vllm import config_for, on_plugin, step
-from tests.rocm.layers import Card, without_the_card
+from tests.rocm.rank import forked_rank
 from vllm_moe_plugin import patches, settings
 from vllm_moe_plugin.ops.measure.compare import row_error, tolerance
 
@@ -75,13 +77,30 @@ class Case(NamedTuple):
     loader: str = "auto"
     update: str = "none"
     dtype: str = "bfloat16"
+    family: str = "qwen3_moe"
+
+
+def is_possible(case):
+    """vLLM's own limits, whatever the plugin does."""
+    is_online = bool(FORMATS[case.format][2])
+    if case.loader == "tensorizer" and case.format != "bf16":
+        return False  # it casts every tensor to the model's dtype
+    if case.loader == "npcache" and re.search("block FP8|ModelOpt|NVFP4", case.format):
+        return False  # NumPy has no FP8
+    if case.loader in ("sharded_state", "tensorizer") and (is_online or case.update != "none"):
+        return False  # they hold what vLLM has processed, under its own names
+    if case.update == "in part" and case.format != "bf16":
+        return False  # it would not process quantised tensors again
+    return not (case.update == "planned" and is_online)
 
 
 def drawn(seed):
     draw = random.Random(seed)
-    return Case(
-        *(draw.choice(list(each)) for each in (FORMATS, ODDITIES, LOADERS, UPDATES, ["bfloat16", "float16"]))
-    )
+    choices = FORMATS, ODDITIES, LOADERS, UPDATES, ("bfloat16", "float16"), ("qwen3_moe", "olmoe")
+    while True:
+        case = Case(*(draw.choice(list(each)) for each in choices))
+        if is_possible(case):
+            return case
 
 
 FOUND = [
@@ -90,6 +109,7 @@ FOUND = [
     Case("online FP8", "a near-dead gate"),
     Case("online FP8", "near-dead rows"),
     Case("GPTQ by rows"),
+    Case("bf16", loader="tensorizer"),
     Case("CT NVFP4 weight-only", loader="sharded_state"),
 ]
 
@@ -107,21 +127,26 @@ def test_whatever_vllm_serves_is_served(on_rocm, seed):
 
 
 def served_or_not_by_vllm_either(case):
+    """A failure is excused only if vLLM alone fails in the same words."""
+    ours = failure_of(case, with_the_plugin=True)
+    if ours:
+        theirs = failure_of(case, with_the_plugin=False)
+        assert theirs.splitlines()[-1:] == ours.splitlines()[-1:], f"{case}: {ours}"
+
+
+def failure_of(case, with_the_plugin):
     try:
-        ranks.forked(1, is_served, case)
+        ranks.forked(1, is_served, case, with_the_plugin)
     except AssertionError as failure:
-        try:
-            ranks.forked(1, is_served, case, False)
-        except AssertionError:
-            assert "Mismatch" not in str(failure), f"{case}: {failure}"
-            return False
-        raise AssertionError(f"{case}: {failure}") from None
-    return True
+        return str(failure)
+    return ""
 
 
 def save(case, folder, seed):
     folder.mkdir()
-    twin = build("olmoe", hidden_size=HIDDEN, intermediate_size=WIDTH, num_experts=3)
+    twin = build(
+        case.family, hidden_size=HIDDEN, intermediate_size=WIDTH, moe_intermediate_size=WIDTH, num_experts=3
+    )
     torch.manual_seed(seed)
     for layer in twin.model.layers:
         for table in layer.mlp.parameters():
@@ -143,8 +168,22 @@ def loaded(case, folder, **options):
     config = config_for(folder, dtype=case.dtype, **FORMATS[case.format][2], **options)
     config.device_config.device = torch.device("cpu")
     config.device_config.device_type = "cpu"
-    with set_current_vllm_config(config):
+    with set_current_vllm_config(config), reading_to_the_cpu():
         return get_model(vllm_config=config), config
+
+
+@contextlib.contextmanager
+def reading_to_the_cpu():
+    """Two loaders would read straight onto the card."""
+    from vllm.model_executor.model_loader import tensorizer, weight_utils
+
+    platform = mock.Mock(wraps=weight_utils.current_platform, device_type="cpu", is_cuda_alike=lambda: False)
+    torchs = mock.Mock(wraps=torch, accelerator=mock.Mock(current_device_index=lambda: 0))
+    with (
+        mock.patch.object(weight_utils, "current_platform", platform),
+        mock.patch.multiple(tensorizer, current_platform=platform, torch=torchs, get_mem_usage=str),
+    ):
+        yield
 
 
 def for_the_loader(case, folder):
@@ -159,10 +198,19 @@ def for_the_loader(case, folder):
 
         model, config = loaded(case, folder)
         place = dict(tensorizer_uri=str(folder / "model.tensors"))
-        serialize_vllm_model(model, TensorizerConfig(**place), config.model_config)
+        with mock.patch(
+            "vllm.model_executor.model_loader.tensorizer.serialize_extra_artifacts"
+        ):  # from the hub
+            serialize_vllm_model(model, TensorizerConfig(**place), config.model_config)
         return dict(load_format="tensorizer", model_loader_extra_config=place)
     if case.loader == "sharded_state":
-        ShardedStateLoader.save_model(loaded(case, folder)[0], str(folder))
+        model = loaded(case, folder)[0]
+        for name, buffer in model.named_buffers():
+            if re.search(
+                r"attn\._[qkv]_scale", name
+            ):  # or vLLM cannot load its own state of compressed-tensors
+                buffer.data = buffer.reshape(())
+        ShardedStateLoader.save_model(model, str(folder))
     if case.loader == "shuffled shards":
         names = random.Random(0).sample(list(tensors), len(tensors))
         for part in range(3):
@@ -201,15 +249,12 @@ def update(case, model, config, folder):
 def is_served(case, with_the_plugin=True):
     """Without the plugin, vLLM's kernels need the card, so it is only seen to load."""
     os.environ["VLLM_RELOAD_MODE"] = "layerwise" if case.update == "layerwise" else "auto"
-    if case.update == "in part" and case.format != "bf16":
-        case = case._replace(update="iterator")  # vLLM would not process quantised tensors again
     if not with_the_plugin:
         os.environ[settings.BACKEND] = "off"
         patches.undo(["layers", *patches.BEFORE_CONFIGS, *patches.WITH_LAYERS])
     with (
         tempfile.TemporaryDirectory() as name,
-        without_the_card(),
-        mock.patch.object(Card, "backends", ("torch",)),
+        forked_rank(backends=("torch",)),
     ):
         old, new = Path(name, "old"), Path(name, "new")
         twin = save(case, old, seed=0)
@@ -226,9 +271,12 @@ def assert_right(case, model, config, twin):
     assert on_plugin(model) == [True, True], model.moe_plugin.report.lines
     torch.manual_seed(2)
     x = torch.randn(7, HIDDEN).bfloat16()
+    given = x.to(config.model_config.dtype)[
+        None if case.family == "olmoe" else slice(None)
+    ]  # run by transformers
     # Quantised as they load, the weights are FP8 where the twin's are not.
     limit = tolerance(torch.bfloat16, fp8_activations=bool(FORMATS[case.format][2]))
     for ours, theirs in zip(model.model.layers, twin.model.layers, strict=True):
         with step(config):
-            error = row_error(ours.mlp(x.to(config.model_config.dtype)), theirs.mlp(x[None].float())[0])
+            error = row_error(ours.mlp(given.clone()).view_as(x), theirs.mlp(x[None].float())[0])
         assert error <= limit, error

@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.utils import extract_layer_index
 
 from ....ops.offload import Pool
-from . import offload, owning
+from . import offload
 from .checkpoint import compare, watch, written
 
 LoadModel = Callable[[], torch.nn.Module]
@@ -22,8 +22,6 @@ def load(
     """Load the model, and compare it with its checkpoint. Returns it, and its pool if it has one."""
     watched = functools.partial(_load_watched, loader, load_model)
     model, pool = offload.load(loader, vllm_config, watched) if offloaded else (watched(), None)
-    if type(loader).load_model is not BaseModelLoader.load_model:
-        owning.deriving(model)()
     compare.compare(compare.layers_of(model))
     return model, pool
 

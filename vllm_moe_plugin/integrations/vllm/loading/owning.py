@@ -160,7 +160,7 @@ def _settle(layer: RoutedExperts, prefix: str) -> None:
 def deriving(model: torch.nn.Module) -> Callable[[], None]:
     """Return a function that makes again all that is derived from the tensors of the model's owned layers.
 
-    vLLM may process a layer before its last scales have come, and some loaders do not process it at all.
+    vLLM may process a layer before its last scales have come, and some updates do not process it at all.
     """
     modules = [
         each for each in model.modules() if isinstance(getattr(each, "quant_method", None), LeftAsLoaded)
