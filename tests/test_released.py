@@ -15,6 +15,7 @@ from vllm_moe_plugin import ops, settings, tools
 from vllm_moe_plugin.ops.backends.base import KernelConfig
 from vllm_moe_plugin.ops.backends.plan import Plan, Span
 from vllm_moe_plugin.ops.formats import FORMATS
+from vllm_moe_plugin.ops.measure import timing
 from vllm_moe_plugin.plan import verdicts
 from vllm_moe_plugin.runners import platform_named
 
@@ -28,6 +29,12 @@ VERDICTS = {
             Span(1, (KernelConfig("triton", "vector", VECTOR, "tuned"),), our_us=(11.0,), upstream_us=25.0),
             Span(64, (), "slower", by_choice=True, our_us=(40.0,), upstream_us=30.0),
             Span(kernels=(KernelConfig("triton", "grouped", IN_FP8, "default", "dynamic"),)),
+        )
+    ),
+    3: Plan(
+        (
+            Span(1, (KernelConfig("triton", "vector", VECTOR, "tuned"),), our_us=(11.0,), upstream_us=25.0),
+            Span(reason="slower", by_choice=True, our_us=(40.0,), upstream_us=30.0),
         )
     ),
 }
@@ -59,6 +66,15 @@ def test_settings_formats_and_devices(release):
         assert now[:1] == choices[:1] and set(now) >= set(choices)  # the first is the default
     assert set(FORMATS) >= set(release["formats"])
     assert [platform_named(name).profile.name for name in release["devices"]] == release["devices"]
+
+
+@pytest.mark.parametrize("command", released.COMMANDS)
+def test_json_keys(command, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "COLD_BYTES", 100_000)
+    now = released.report_keys(command, tmp_path)
+    promised = {path for release in RELEASES.values() for path in release.get("reports", {}).get(command, ())}
+    # A key that held null may hold a value now.
+    assert promised and promised - {*now, *(path.partition(":")[0] for path in now)} == set()
 
 
 @pytest.mark.parametrize("version", VERDICTS)

@@ -4,6 +4,7 @@ Beside an exact reference, a right result can be a sixth off where a few neurons
 one that rounds alike, a limit can be tight and still never stop a right kernel.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -18,39 +19,47 @@ ALIKE = 0.03  # the limit where both GEMMs' inputs are rounded as the kernel rou
 HIDDEN = 0.08
 # A kernel's sums differ from the reference's by about this much before they are rounded.
 NUDGE = 2**-8
+TIE = 2**-16  # a value this near the middle between two of FP8's goes where the last bit of a division says
 
 Reference = Callable[[Round | None, Round | None], torch.Tensor]
+Scale = Callable[[torch.Tensor, Weight, int], torch.Tensor]  # it takes what a `Round` does
 
 
-def scaled_by(scale_of: Callable[[torch.Tensor, Weight, int], torch.Tensor], largest: float) -> Round:
-    """Return the rounding to the consumer's FP8, after dividing by whatever `scale_of` gives."""
+def scaled_by(scale_of: Scale, largest: float, nudge: float = 1.0) -> Round:
+    """Return a rounding to the consumer's FP8. `nudge` moves each value first, but not its scale."""
 
     def round_rows(rows: torch.Tensor, consumer: Weight, expert: int) -> torch.Tensor:
         scale = scale_of(rows, consumer, expert)
-        return (rows / scale).clamp(-largest, largest).to(consumer.data.dtype).float() * scale
+        return (rows * nudge / scale).clamp(-largest, largest).to(consumer.data.dtype).float() * scale
 
     return round_rows
 
 
-def as_the_weights(largest: float, static: bool = True, nudge: float = 1.0) -> Round:
-    """Round by the matrix's static scale if it has one, or else by each of its blocks, or each row.
-
-    `nudge` moves each value before it is rounded, and leaves the scale as it is.
-    """
+def as_the_weights(largest: float, nudge: float = 1.0) -> Round:
+    """Round by the matrix's static scale if it has one, or else by each of its blocks, or each row."""
 
     def scale_of(rows: torch.Tensor, consumer: Weight, expert: int) -> torch.Tensor:
-        if static and consumer.static_scale is not None:
+        if consumer.static_scale is not None:
             return consumer.static_scale.float().flatten().expand(consumer.shape[0])[expert].to(rows.device)
         columns = rows.shape[1]
         block = consumer.format.scale_block or columns
         sizes = F.pad(rows.abs(), (0, -columns % block)).unflatten(1, (-1, block)).amax(2)
         return sizes.clamp(min=1e-20).repeat_interleave(block, 1)[:, :columns] / largest
 
-    def round_rows(rows: torch.Tensor, consumer: Weight, expert: int) -> torch.Tensor:
-        scale = scale_of(rows, consumer, expert)
-        return scaled_by(lambda *_: scale, largest)(rows * nudge, consumer, expert)
+    return scaled_by(scale_of, largest, nudge)
 
-    return round_rows
+
+def without_ties(x: torch.Tensor, consumer: Weight, largest: float) -> torch.Tensor:
+    """Zero the values of random tokens that could round either way. In 16 bits, many lie exactly between."""
+    rows = x.cpu().float()
+    batch_scale = rows.abs().max() / largest
+    is_tie = torch.zeros_like(rows, dtype=torch.bool)
+    for way in (
+        functools.partial(as_the_weights, largest),
+        functools.partial(scaled_by, lambda *_: batch_scale, largest),
+    ):
+        is_tie |= way(1 + TIE)(rows, consumer, 0) != way(1 - TIE)(rows, consumer, 0)
+    return x.masked_fill(is_tie.to(x.device), 0)
 
 
 def error_rounded_alike(out: torch.Tensor, reference: Reference, largest: float) -> float:

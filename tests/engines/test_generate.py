@@ -7,7 +7,7 @@ from tests.engines.engine import COMPILED, assert_kernels_ran, generate
 from tests.families import FAMILIES, NEW_TOKENS, PROMPTS, build, greedy_tokens
 from tests.producers import PRODUCERS, save_gpt_oss, save_packed
 from tests.quantised import save_fp8
-from vllm_moe_plugin.ops.measure.compare import row_error
+from vllm_moe_plugin.ops.measure.compare import TOLERANCES, row_error
 
 ACTIVE = "moe plugin: 2/2 layers on triton"
 IN_CI = ("olmoe", "qwen2_moe", "deepseek_v3")
@@ -41,7 +41,7 @@ def test_with_vllms_compiler(family, tmp_path, monkeypatch):
     answer, log = generate(tmp_path, dict(model=tmp_path, **COMPILED))
     assert_kernels_ran(log)
     assert ACTIVE in log and answer["tokens"] == greedy_tokens(model)
-    assert "torch.ops.vllm_moe.layer" in log and "torch.ops.vllm.moe_forward" not in log
+    assert "torch.ops.vllm_moe.block" in log and "torch.ops.vllm.moe_forward" not in log
 
 
 def test_a_silent_bypass_fails_on_the_count(tmp_path):
@@ -89,3 +89,20 @@ def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path, monkeypatch):
     assert log.count(ACTIVE) == 2 and [each["tokens"] for each in answers] == [
         greedy_tokens(each.float()) for each in twins
     ]
+
+
+@pytest.mark.slow
+def test_compiled_gpt_oss_is_as_near_its_twin_as_without_the_plugin(tmp_path, monkeypatch):
+    """Compiled, vLLM's other layers round differently in bf16, which is enough to change a random token."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
+    twin = save_gpt_oss(tmp_path).float()
+    expected = torch.stack([twin(torch.tensor([prompt])).logits[0, -1] for prompt in PROMPTS])
+    errors = {}
+    for backend in ("off", "triton"):
+        job = dict(model=tmp_path, dtype="bfloat16", all_logprobs=True, **COMPILED)
+        answer, log = generate(tmp_path, job, backend=backend)
+        actual = torch.tensor(answer["logprobs"])
+        errors[backend] = row_error(actual - actual.mean(1, True), expected - expected.mean(1, True))
+    print(errors)
+    assert_kernels_ran(log)
+    assert errors["triton"] < min(1.5 * errors["off"], TOLERANCES[torch.bfloat16] * 2)

@@ -67,3 +67,16 @@ class TestBlocks:
         experts = Experts(built.experts.gate_up_proj.mT, built.experts.down_proj.mT, weight_on_input=True)
         routed = reference(x, experts, x @ built.router.weight.T, Routing(3, "sigmoid", False))
         assert_close(routed + built.shared_expert(x), built(x)[0].reshape(x.shape))
+
+
+@pytest.mark.parametrize("backend", ["reference", "torch", "triton"])
+def test_scores_so_small_that_the_divisors_floor_counts(backend):
+    built, x = block("deepseek_v3", "DeepseekV3Config", "DeepseekV3MoE", 0, **GROUPS)
+    x = x[0] / 4
+    x[:, 0] = 1
+    built.gate.weight[:, 0] = -46  # a sigmoid of about 1e-20
+    bias = built.gate.e_score_correction_bias
+    _, expected, expected_ids = built.gate(x)
+    weights, ids = route(x @ built.gate.weight.T, Routing(3, "sigmoid", True, 4, 2, 2.5), bias, backend)
+    assert torch.equal(ids.sort().values, expected_ids.int().sort().values) and expected.sum(1).max() < 2.4
+    assert_close(weights.gather(1, ids.argsort()), expected.gather(1, expected_ids.argsort()))

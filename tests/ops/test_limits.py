@@ -44,8 +44,9 @@ def test_the_issue_share_of_a_loop_counted_by_hand():
     instructions = assembly.read_instructions(LISTING, assembly.in_a_format)
     # and, cvt and fmac, on 64 lanes that load 16 bytes each. An MI300X: 304 units, 2.1 GHz, 5,300 GB/s.
     by_hand = 3 * 64 / 1024 / (304 * 64 * 2.1 / 5300)
-    assert assembly.step_costs(instructions, steps=7) == (3, 1, 1)
-    assert 3 * 64 / 1024 / assembly.lane_budget("gfx942") == pytest.approx(by_hand)
+    vector, *others = assembly.step_costs(instructions, steps=7)
+    assert (vector, *others) == (3, 1, 1)
+    assert assembly.issue_share(vector * 64, 1024, "gfx942") == pytest.approx(by_hand)
     assert [each.weight_bits for each in instructions][:6] == [0, 0, 0, 0, 128, 0]
 
 

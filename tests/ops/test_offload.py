@@ -1,5 +1,6 @@
 """A pool gives the resident layer's result bit for bit, and follows a plain model of its policy."""
 
+import contextlib
 import copy
 import functools
 import random
@@ -234,6 +235,33 @@ def test_a_write_to_the_tables_is_seen(written):
     assert is_right(cached, call)
     written(cached.experts.down).neg_()
     assert is_right(cached, call)
+
+
+@pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, torch.inference_mode], ids=["through data", "inference"]
+)
+def test_a_write_to_a_few_neurons_is_seen_by_every_pool(mode):
+    with mode():
+        cached, (call,), is_right = one_token_each(1)
+        pools = cached, CachedExperts(cached.experts, 4, "cpu")
+        assert all(is_right(each, call) for each in pools)
+        cached.experts.down.data[:, :, 1:10] = 0
+        assert all(is_right(each, call) for each in pools)
+        cached.experts.down.data_ptr()  # which writes nothing
+        hits = cached.hits
+        assert is_right(cached, call) and cached.hits > hits
+
+
+def test_a_write_that_cannot_be_seen_does_not_reach_the_pools_tables():
+    x, experts, weights, ids = sample(2, 8, 32, 32, dtype="fp32")
+    memory = experts.down.numpy().copy()
+    experts = Experts(experts.gate_up, torch.from_numpy(memory))
+    cached = CachedExperts(experts, 2, "cpu")
+    first = run_experts(x, cached, weights, ids)
+    memory[:, :, 1:10] = 0
+    assert torch.equal(run_experts(x, cached, weights, ids), first)
+    cached.clear()
+    assert torch.equal(run_experts(x, cached, weights, ids), run_experts(x, experts, weights, ids))
 
 
 def test_a_copy_has_its_own_pool():

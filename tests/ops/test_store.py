@@ -36,6 +36,7 @@ STORED = {
         Entry(in_format(SHAPE, "fp8_block128", CARD.fp8), 2048, IN_FP8, (IN_FP8,), 900.0, 800.0),
         Entry(SHAPE, 64, None, (SPLIT,)),
     ],
+    3: [Entry(SHAPE, 1, VECTOR, (VECTOR,), 12.0, 11.0, "155b271c5bd4, Triton 3.8.0")],
 }
 
 
@@ -54,7 +55,7 @@ def test_an_older_file_opens_whole_and_is_raced_but_not_trusted(version):
     assert read_entries(CARD) == STORED[version]
     save_entry(CARD, added := Entry(SHAPE, 8192))
     assert read_entries(CARD) == [*STORED[version], added]
-    old = STORED[version][2 * (version - 1)]
+    old = STORED[version][2 if version == 2 else 0]
     first, *others = candidates(old.shape, old.tokens, CARD)
     assert first[1] == "default" and (old.tiles, "tuned for other kernels") in others
 

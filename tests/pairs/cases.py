@@ -46,6 +46,8 @@ class Case(NamedTuple):
         """What the error must say, if start-up must be refused."""
         if self.format == "GGUF" and self.has("EPLB"):
             return "EPLB"
+        if self.has("EPLB") and self.has("LoRA"):
+            return "EPLB is not supported with LoRA"
         if self.has("offloading"):
             if self.platform == "Gaudi":
                 return "cannot read host memory"

@@ -89,3 +89,10 @@ def test_a_moved_seam_or_another_version_means_no_patch(unpatched, move, said):
 def test_the_docs_list_the_records():
     page = Path(__file__).parents[2] / "docs/patches.md"
     assert page.read_text() == patches.manual_page(), "run `make docs`"
+
+
+def test_no_record_stands_in_for_a_hook_that_vllm_has():
+    from vllm import __version_tuple__ as version
+
+    assert patches.GROUPS["updates"].is_needed() == (version[:2] < (0, 34))
+    assert patches.GROUPS["sleep"].is_needed() == (version[:2] < (0, 35))

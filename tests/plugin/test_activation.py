@@ -121,3 +121,52 @@ def test_ops_need_only_torch():
         "from vllm_moe_plugin.ops import *; print(route(torch.eye(2), Routing(1))[1].tolist())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[[0], [1]]\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "asked"),
+    [
+        ("--plugins moe", True),
+        ("--plugins=moe", True),
+        ("--plugins-dir x", False),
+        ("--plugins other", False),
+    ],
+)
+def test_only_our_own_flag_asks_for_the_plugin(monkeypatch, arguments, asked):
+    monkeypatch.setenv(settings.HOST, "0")
+    monkeypatch.delenv(settings.ASKED, raising=False)
+    monkeypatch.setattr(sys, "argv", ["my_server.py", *arguments.split()])
+    assert settings.is_asked_for() == asked
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (dict(all2all_backend="mori_high_throughput"), "--all2all-backend is mori.*use allgather"),
+        (dict(all2all_backend="deepep_low_latency"), "--all2all-backend is deepep"),
+        (dict(enable_dbo=True), "--enable-dbo is on"),
+    ],
+)
+def test_the_flag_is_refused_from_the_config_alone(config, options, said):
+    config.parallel_config.data_parallel_size = 2
+    vars(config.parallel_config).update(options, enable_expert_parallel=True)
+    config.additional_config = FLAGGED["additional_config"]
+    with pytest.raises(PluginError, match=f"no layer can use it: {said}"):
+        patches.startup._see_config(lambda _: config, None)
+
+
+def test_a_moved_seam_costs_only_its_own_feature(unpatched, monkeypatch, tmp_path, log):
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    found = DefaultModelLoader.get_all_weights
+    build("mixtral").save_pretrained(tmp_path)
+    with monkeypatch.context() as moved:
+        moved.setattr(
+            DefaultModelLoader, "get_all_weights", lambda self, renamed, model: found(self, renamed, model)
+        )
+        moved.setitem(sys.modules, "vllm.model_executor.models.gpt_oss", None)
+        moved.setattr(patches, "_warned", set())
+        entry.register()
+        assert on_plugin(load(tmp_path)[0]) == [True] * 2
+    off = [line.split(": ")[1] for line in log if "going on without" in line]
+    assert off == ["going on without tensors' names", "going on without gpt-oss"]

@@ -95,7 +95,7 @@ def every_trap(checkpoints, expert_parallel):
                 assert served.check((2, 5))[1] == [] and theirs.call_count == 1
 
 
-@pytest.mark.parametrize("expert_parallel", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("expert_parallel", [True, False])
 def test_weights_on_the_input_shared_experts_uneven_ranks_and_a_range_left(expert_parallel, tmp_path):
     checkpoints = [saved(tmp_path / family, family) for family in ("llama4_text", "deepseek_v3")]
     checkpoints.append(saved(tmp_path / "owned", "qwen3_moe", "CT NVFP4 weight-only"))
@@ -149,9 +149,14 @@ def rearranged(checkpoints):
             assert served.check((9, 7))[1] == [16] and load.sum() == 2 * (9, 7)[served.engine]
 
 
-@pytest.mark.slow
-def test_outputs_are_unchanged_by_a_rearrangement(tmp_path):
-    producers = None, "CT W4A16", "CT MXFP4", "ModelOpt NVFP4 weight-only", "CT W8A16"
+@pytest.mark.parametrize(
+    "producers",
+    [
+        (None, "CT MXFP4"),
+        pytest.param(("CT W4A16", "ModelOpt NVFP4 weight-only", "CT W8A16"), marks=pytest.mark.slow),
+    ],
+)
+def test_outputs_are_unchanged_by_a_rearrangement(producers, tmp_path):
     on_ranks(2, rearranged, [saved(tmp_path / str(each), "deepseek_v3", each) for each in producers])
 
 

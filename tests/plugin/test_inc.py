@@ -1,12 +1,14 @@
 """Layers loaded in vllm-gaudi's order, and converted by the real INC."""
 
 import functools
+import math
 import sys
 import types
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
@@ -20,6 +22,8 @@ from vllm_moe_plugin.integrations.vllm import startup
 from vllm_moe_plugin.integrations.vllm.upstream.rival import Upstream
 from vllm_moe_plugin.ops import Experts, Routing, route, run_experts
 from vllm_moe_plugin.ops.backends import hpu
+from vllm_moe_plugin.ops.measure import rounding
+from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.plan import trial
 from vllm_moe_plugin.runners import platform_on
 from vllm_moe_plugin.runners.gaudi import GaudiLayer
@@ -105,6 +109,27 @@ def assert_right(gaudi, block, routing, bias=None, fp8=True, **options):
     )
 
 
+def assert_right_as_rounded(gaudi, block, limit):
+    """Under a tight clamp, FP8 alone moves a row by a tenth. So round by hand, as the op is asked to."""
+
+    def rounded(values, largest):
+        scale = largest / habana.chip.fp8_max
+        return (values / scale).to(torch.float8_e4m3fn).float() * scale
+
+    run = gaudi.compile(block.experts)
+    for _ in range(8):
+        x = block.tokens(9).clamp(-3.5, 3.5)
+        x[0, 0] = 251 / 64  # over a prime, no value lies midway between two of FP8's
+        with torch.no_grad():
+            weights, ids = route(block.gate(x)[0], Routing(2))
+            out = run(x, x)
+        first, second = (table[ids.long()].float() for table in block.before)
+        gate, up = torch.einsum("th,tknh->tkn", rounded(x.float(), x.abs().max().float()), first).chunk(2, -1)
+        middle = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        middle = rounded(middle, limit * limit / (1 + math.exp(-limit)))
+        assert row_error(out, torch.einsum("tk,tki,tkhi->th", weights, middle, second)) <= rounding.ALIKE
+
+
 @pytest.mark.parametrize(
     ("blocked", "overload"),
     [([], "fp8_fused_weights"), (["routed_experts"], "fused_weights"), (["gate"], "fp8_fused_weights")],
@@ -137,11 +162,14 @@ def test_llama_4_runs_on_the_converted_op_with_its_own_logits(serve, gaudi):
 
 
 @pytest.mark.parametrize(
-    ("options", "blocked"), [(dict(swiglu_limit=1.5), []), ({}, ["moe_op$"])], ids=["clamp", "op skipped"]
+    ("options", "blocked"), [(dict(swiglu_limit=0.5), []), ({}, ["moe_op$"])], ids=["clamp", "op skipped"]
 )
 def test_what_the_op_cannot_serve_is_read_from_its_lists_and_held_once(serve, gaudi, options, blocked):
     (block,) = serve(options, blocked=blocked)
-    assert_right(gaudi, block, Routing(2), limit=options.get("swiglu_limit"))
+    if options:
+        assert_right_as_rounded(gaudi, block, options["swiglu_limit"])
+    else:
+        assert_right(gaudi, block, Routing(2))
     assert gaudi.calls[-1][0] == "bias_fp8_fused_weights" or not options
     assert block.layer.moe_op.w2_list[3].weight.numel() == 0
     assert block.to("meta").experts._moe_plugin.kernels.source.experts().down.data.is_meta

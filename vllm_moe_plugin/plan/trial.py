@@ -88,6 +88,8 @@ class Trial:
         record = self.record
         shape = record.shape
         x = self._tokens(tokens)
+        if self.kernel.activation_quant:
+            x = rounding.without_ties(x, self.source.experts().matrices[0], self.platform.profile.fp8_max)
         logits = self.sampler.logits(tokens, record.logit_count)
         if shape.id_count > shape.experts:
             routed = shape.id_count - (record.shared.experts if record.shared else 0)

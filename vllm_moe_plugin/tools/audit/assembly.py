@@ -60,6 +60,11 @@ class Instruction(NamedTuple):
     weight_bits: int  # if it loads weights
 
 
+def issue_share(lane_operations: float, weight_bytes: float, arch: str) -> float:
+    """Return the share of the time that those bytes take to arrive which the vector units need for them."""
+    return lane_operations / weight_bytes / lane_budget(arch)
+
+
 def lane_budget(arch: str) -> float:
     """Vector lane-operations that the card can issue while one byte arrives. A unit issues 64 a clock."""
     card = card_for(arch)
@@ -148,7 +153,7 @@ def statistics(
     share = None
     if step and target.arch in AMD_TARGETS:
         lanes = kernel.metadata.num_warps * target.warp_size
-        share = round(vector * lanes / step.weight_bytes / lane_budget(target.arch), 3)
+        share = round(issue_share(vector * lanes, step.weight_bytes, target.arch), 3)
     return Statistics(
         shared_bytes=kernel.metadata.shared,
         registers=number(r"\.vgpr_count"),

@@ -42,14 +42,18 @@ def own_rows(layer: RoutedExperts, role: str, total: int) -> range:
 
 
 def present_slots(layer: RoutedExperts, first_slot: int) -> list[int]:
-    """Return where EPLB now keeps the expert that a loader would put into that slot.
+    """Return every slot in which EPLB now keeps the expert that a loader would put into that one.
 
-    vLLM loads by the first placement, in which slot n has expert n, and the spare slots have copies.
+    vLLM loads by the first placement, in which slot n has expert n, and the spare slots have copies. The
+    loaders of some drafts forget the copies.
     """
     state = layer.eplb_state
-    if state is None or state.logical_to_physical_map is None:
+    if state is None or layer.expert_map_manager.num_fused_shared_experts:
         return [first_slot]
-    if first_slot >= layer.moe_config.num_logical_experts:
+    experts = layer.moe_config.num_logical_experts
+    if first_slot >= experts:
         return []
+    if state.logical_to_physical_map is None:
+        return list(range(first_slot, layer.moe_config.num_experts, experts))
     replicas = int(state.logical_replica_count[first_slot])
     return state.logical_to_physical_map[first_slot, :replicas].tolist()
