@@ -56,7 +56,7 @@ def apply(groups: Iterable[str]) -> str | None:
 
 
 def undo(groups: Iterable[str]) -> None:
-    for group in groups:
+    for group in reversed(list(groups)):  # two groups may wrap one target
         for patch in reversed(GROUPS[group]):
             patch.undo()
 

@@ -38,19 +38,19 @@ def _then_compare(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 @around(
     f"{WORKER}.reload_weights",
-    reason="Empties the pool, compares the layers with the new checkpoint, and reloads a GGUF file",
+    reason="Empties the pool, compares the layers with the new checkpoint, and before 0.35 reloads GGUF",
 )
 def _reload(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
-    def reload(
-        worker: Any, weights_iterator: Any = None, weights_path: Any = None, *_: Any, **__: Any
-    ) -> Any:
-        if weights_iterator is not None or "_moe_plugin_header" not in vars(worker.get_model()):
-            return upstream(worker, *args, **kwargs)
-        from ..integrations.vllm.gguf import adapter
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-        return adapter.reload(worker.get_model(), worker.vllm_config, weights_path)
+    from ..integrations.vllm.offload import GGUF_FORMAT
 
-    return _then_compare(reload, self, *args, **kwargs)
+    is_gguf = self.vllm_config.load_config.load_format == GGUF_FORMAT
+    if is_gguf and not hasattr(BaseModelLoader, "reload_model"):
+        from ..integrations.gguf.loader.loader import reload_without_vllm
+
+        upstream = functools.partial(reload_without_vllm, upstream)
+    return _then_compare(upstream, self, *args, **kwargs)
 
 
 @around(f"{WORKER}.sleep", reason="Keeps the pool's counts")

@@ -24,10 +24,21 @@ def register() -> None:
         ["startup", *(["weights"] if active else []), *(home.patch_groups if home else ())]
     )
     if problem is None:
-        # Apart from the rest: that package has its own releases, and most GGUF files need no patch.
-        if active and importlib.util.find_spec("vllm_gguf_plugin") and (moved := patches.apply(["gguf"])):
-            settings.logger.warning("moe plugin: the GGUF loader is unchanged: %s", moved)
+        if active and importlib.util.find_spec("vllm_gguf_plugin"):
+            _register_gguf()
         return
     if settings.is_asked_for():
         raise settings.PluginError(f"moe plugin: asked for, but it cannot act: {problem}")
     settings.logger.warning("moe plugin: inactive, and vLLM is unchanged: %s", problem)
+
+
+def _register_gguf() -> None:
+    """Apart from the rest, because vllm-gguf-plugin has releases of its own."""
+    from . import patches
+
+    if problem := patches.apply(["gguf"]):
+        settings.logger.warning("moe plugin: GGUF files are left to vllm-gguf-plugin: %s", problem)
+        return
+    from .integrations.gguf import loader
+
+    loader.register()

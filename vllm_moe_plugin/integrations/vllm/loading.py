@@ -40,7 +40,7 @@ def watch_loader(loader: Any) -> None:
         if (
             offload.loading is not None
             and offload.loading.budget is None
-            and loader.load_config.load_format != "gguf"
+            and loader.load_config.load_format != offload.GGUF_FORMAT
         ):
             offload.loading.make_room(model)
         dummy = loader.load_config.load_format == "dummy"

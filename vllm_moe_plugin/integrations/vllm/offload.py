@@ -37,6 +37,7 @@ from .methods import row_of
 from .owning import built_plain, left_as_loaded
 
 POOL = "_moe_plugin_pool"  # where a model keeps it
+GGUF_FORMAT = "moe_gguf"  # only its loader knows how large the experts are, so it makes room for them itself
 loading: "Loading | None" = None
 
 

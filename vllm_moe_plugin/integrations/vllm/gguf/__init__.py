@@ -1,1 +1,0 @@
-"""Loading a GGUF file through vllm-gguf-plugin."""
