@@ -11,6 +11,7 @@ demo: setup
 	$(VENV)/bin/vllm-moe demo
 
 test: setup
+	VENV=$(VENV) ci/llama-cpp source
 	$(VENV)/bin/pytest -n auto --maxprocesses 4 $(TESTS)
 
 lint: setup

@@ -1,4 +1,7 @@
-"""GGUF files laid out as llama.cpp's converter lays them out. test_gguf.py has llama.cpp confirm it."""
+"""Write GGUF files with any mix of types, or with a fault. llama.cpp reads them in engines/test_gguf.py.
+
+For files as users have them, see tests/gguf/converter.py.
+"""
 
 import json
 import re

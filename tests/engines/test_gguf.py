@@ -1,11 +1,12 @@
 """A GGUF file, with nothing beside it, gives transformers' tokens in real vLLM and in llama.cpp."""
 
 import pytest
-import torch
 
 from tests import llama_cpp
 from tests.engines.engine import COMPILED, assert_kernels_ran, generate, served_tokens
 from tests.families import NEW_TOKENS, PROMPTS, greedy_tokens
+from tests.gguf.loaded import speculation
+from tests.gguf.originals import WITH_DRAFTS, save_original
 from tests.gguf_files import ARCHITECTURES, save_gguf, tiny
 
 MIXED = {"0.ffn_(gate|up)_exps": "Q4_0", "0.ffn_down_exps": "F16", "1.ffn_gate_exps": "Q5_1", "_exps": "Q8_0"}
@@ -53,25 +54,18 @@ def test_two_ranks(flags, tmp_path):
     assert tokens == greedy_tokens(twin) and log.count("2/2 layers on cpu") == 2
 
 
-def with_a_draft(tensors, values):
-    """The last layer once more."""
-    last = values["block_count"] - 1
-    own = {name: each.clone() for name, each in tensors.items() if name.startswith(f"blk.{last}.")}
-    own |= {
-        f"blk.{last}.nextn.{name}.weight": torch.ones(64) for name in ("enorm", "hnorm", "shared_head_norm")
-    }
-    own[f"blk.{last}.nextn.eh_proj.weight"] = torch.randn(64, 128) / 8
-    tensors |= {name.replace(f"blk.{last}.", f"blk.{last + 1}."): each for name, each in own.items()}
-    values |= dict(block_count=last + 2, nextn_predict_layers=1)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "qwen3_5_moe_text"])
-def test_a_files_mtp_layer_drafts(family, tmp_path):
-    """CPU mode cannot speculate with linear attention, so Qwen's draft is only loaded."""
-    path = save_gguf(twin := tiny(family), tmp_path / "model.gguf", types_for(family), edit=with_a_draft)
-    count = 1 if "qwen" in family else NEW_TOKENS
-    job = dict(model=path, new_tokens=count, speculative_config=dict(method="mtp", num_speculative_tokens=1))
-    answer, _ = generate(tmp_path, job)
-    assert answer["tokens"] == [each[:count] for each in greedy_tokens(twin)]
+@pytest.mark.parametrize("apart", [False, True], ids=["in the file", "in its own file"])
+@pytest.mark.parametrize("name", WITH_DRAFTS)
+def test_mtp_layers_draft(name, apart, tmp_path):
+    """CPU mode cannot speculate with linear attention, so Qwen's draft only sees the prompt."""
+    saved = save_original(name, tmp_path / "original")
+    path = saved.converted(tmp_path / "M.gguf", *["--no-nextn"] * apart)
+    if apart:
+        saved.converted(tmp_path / "mtp-M.gguf", "--mtp")
+    count = 1 if "qwen" in name else NEW_TOKENS
+    answer, _ = generate(tmp_path, dict(model=path, new_tokens=count, reload=path, **speculation()))
+    assert (
+        answer["tokens"] == answer["after the reload"] == [each[:count] for each in greedy_tokens(saved.twin)]
+    )
     assert answer["report"][0]["draft_layers"]["triton"] == 1

@@ -11,15 +11,14 @@ from unittest import mock
 import gguf
 import pytest
 import torch
-from huggingface_hub import constants
-from vllm_gguf_plugin import weights_adapter
 
-from tests.gguf_files import ARCHITECTURES, save_gguf, tiny
+from tests.gguf_files import save_gguf, tiny
 from tests.plugin.test_quantised import assert_blocks_match
 from tests.ranks import on_ranks
-from tests.real_vllm import config_for, load, step
+from tests.real_vllm import config_for, load, runners_of, step
 from tests.samples import assert_close, sample
-from vllm_moe_plugin.integrations.vllm.gguf import adapter
+from vllm_moe_plugin.integrations.gguf.loader import quantisation
+from vllm_moe_plugin.integrations.vllm.upstream import Upstream
 from vllm_moe_plugin.ops.measure import linear
 from vllm_moe_plugin.ops.measure.timing import Timing
 
@@ -28,17 +27,33 @@ def typed(gate, up, down):
     return {"1.ffn_gate_exps": gate, "1.ffn_up_exps": up, "1.ffn_down_exps": down, "_exps": "Q8_0"}
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
 @pytest.mark.seam
 @pytest.mark.parametrize("types", ["Q5_1 Q5_1 Q4_1", "Q4_0 Q4_0 F16", "BF16 F16 F32", "MXFP4 Q4_0 MXFP4"])
 def test_types_differ_by_layer_and_projection(types, path, monkeypatch):
     monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "triton")
     save_gguf(twin := tiny("olmoe"), path, typed(*types.split()))
     assert_blocks_match(*load(path), twin)
+
+
+@pytest.mark.parametrize(
+    ("types", "is_rival"),
+    [("Q4_0 Q4_0 Q8_0", True), ("F16 F16 F16", False), ("Q8_0 Q8_0 BF16", False), ("F32 F32 Q4_0", False)],
+)
+def test_that_plugins_loop_over_plain_experts_is_no_rival_and_no_fallback(types, is_rival, path):
+    """It reads each token's ids back from the card, which breaks a graph's capture."""
+    model, config = load(save_gguf(tiny("olmoe"), path, typed(*types.split())))
+    quantised, runner = runners_of(model)
+    assert Upstream(quantised, config, torch.device("cpu")).name == "GGUFMoEMethod"
+    assert bool(Upstream(runner, config, torch.device("cpu")).name) == is_rival
+    assert runner.routed_experts.quant_method.owned != is_rival
+
+
+def test_plain_experts_are_refused_where_only_that_loop_could_run_them(path):
+    save_gguf(tiny("olmoe"), path, {"_exps": "F16"})
+    with pytest.raises(
+        ValueError, match="only the plugin's kernels run GGUF experts with F16, and --moe-backend"
+    ):
+        load(path, moe_backend="triton")
 
 
 def test_gate_and_up_in_one_tensor(path):
@@ -50,24 +65,12 @@ def test_gate_and_up_in_one_tensor(path):
     assert_blocks_match(*load(path), twin)
 
 
-@pytest.mark.parametrize(
-    "family", [each for each in ARCHITECTURES if each not in ("gpt_oss", "glm4_moe_lite")]
-)
-def test_every_parameter_equals_the_one_from_safetensors(family, path, tmp_path):
-    save_gguf(twin := tiny(family), path)
-    twin.save_pretrained(tmp_path / "original")
-    ours, theirs = (dict(load(each)[0].named_parameters()) for each in (path, tmp_path / "original"))
-    for name, expected in theirs.items():
-        stored = name.replace("w13_weight", "w13_qweight").replace("w2_weight", "w2_qweight")
-        torch.testing.assert_close(ours[stored].data, expected.data, msg=name)
-
-
 DENSE_TYPES = {"attn_v\\.": "Q5_0", "1.attn_k\\.": "F16", "gate_inp|conv1d|_b\\.": "F32", "": "Q8_0"}
 
 
 def packed_beside_decoded(path, **options):
     """Decoded, the `gguf` library's values go through vLLM's own loader."""
-    with mock.patch.object(adapter, "_packable", lambda *_: {}):
+    with mock.patch.object(quantisation, "packed_modules", lambda *_: {}):
         decoded = dict(load(path, **options)[0].named_modules())
     packed = {
         name: each for name, each in load(path, **options)[0].named_modules() if hasattr(each, "packed_0")
@@ -86,6 +89,21 @@ def packed_beside_decoded(path, **options):
 def test_dense_matrices_stay_packed(family, path, monkeypatch):
     monkeypatch.setenv("VLLM_MOE_PLUGIN_BACKEND", "triton" if family == "mixtral" else "auto")
     packed_beside_decoded(save_gguf(tiny(family), path, DENSE_TYPES))
+
+
+@pytest.mark.parametrize(("up", "types"), [("Q8_0", ["Q8_0"]), ("Q4_0", ["Q8_0", "Q4_0"])])
+def test_a_shared_experts_packed_parts_are_views_in_row_order(up, types, path):
+    save_gguf(twin := tiny("deepseek_v3"), path, {"up_shexp": up, "gate_shexp": "Q8_0"})
+    ours = load(path)[0].model.layers[1].mlp.shared_experts
+    theirs = twin.model.layers[1].mlp.shared_experts
+    parts = ours.gate_up_proj.quant_method.packed_parts(ours.gate_up_proj)
+    assert [each.ggml_type for each in parts] == types
+    assert {each.data.data_ptr() for each in parts} < {
+        each.data_ptr() for each in ours.gate_up_proj.parameters()
+    }
+    decoded = torch.cat([each.decode(0, torch.float32) for each in parts])
+    torch.testing.assert_close(decoded, torch.cat([theirs.gate_proj.weight, theirs.up_proj.weight]))
+    assert torch.equal(ours.down_proj.weight, theirs.down_proj.weight)  # in F32, so not packed
 
 
 def packed_on_two_ranks(paths):
@@ -118,24 +136,6 @@ def test_a_dense_kernel_serves_only_where_it_is_right_and_no_slower(monkeypatch)
     monkeypatch.setattr(linear, "time_side_by_side", lambda *_: next(times))
     won = linear.race(table, products, torch.float32, timed=True)
     assert won == {1: "plugin", 16: "rival", 64: "rival", 512: "plugin"}
-
-
-@pytest.mark.parametrize("folder", ["", "Q8_0"])
-def test_a_hub_name_works_as_a_local_file(folder, tmp_path, monkeypatch, log):
-    repository, commit = tmp_path / "hub/models--owner--tiny-GGUF", "0" * 40
-    (files := repository / "snapshots" / commit / folder).mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    save_gguf(twin := tiny("olmoe"), files / "tiny-Q8_0.gguf", {"_exps": "Q8_0"}, split_max_tensors=20)
-    save_gguf(tiny("olmoe"), projector := files / "mmproj-Q8_0.gguf", architecture="clip")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert_blocks_match(*load("owner/tiny-GGUF:Q8_0", skip_tokenizer_init=False), twin)
-    assert "moe plugin: mmproj-Q8_0.gguf is not loaded, so the model takes only text" in log
-    with pytest.raises(ValueError, match="has no GGUF file of type Q4_K_M"):
-        config_for("owner/tiny-GGUF:Q4_K_M")
-    with pytest.raises(ValueError, match="is a vision projector"):
-        config_for(projector)
 
 
 def test_draft_layers_are_named(path, log):
@@ -220,18 +220,6 @@ def test_the_original_models_config_with_its_own_quantisation(path):
     x = torch.randn(1, 3, 64).bfloat16()
     with step(config):
         assert_close(model.model.layers[1].mlp(x[0]), twin.model.layers[1].mlp(x.float())[0][0])
-
-
-def test_an_adapter_of_the_plugins_own_wins(path, monkeypatch):
-    class Theirs(weights_adapter.GGUFWeightsAdapter):
-        pass
-
-    monkeypatch.setattr(weights_adapter, "_ADAPTER_REGISTRY", [Theirs])
-    monkeypatch.setattr(adapter, "MoeAdapter", None)
-    save_gguf(twin := tiny("olmoe"), path, typed("Q4_0", "Q4_0", "F16"))
-    assert_blocks_match(*load(path), twin)
-    with pytest.raises(ValueError, match=r"layers.1.mlp has gate and up experts in BF16 and F16"):
-        load(save_gguf(twin, path.with_name("mixed.gguf"), typed("BF16", "F16", "F16")))
 
 
 def test_explain_shows_each_mix_of_types(path, cli):

@@ -11,13 +11,8 @@ import torch
 
 from tests.gguf_files import save_gguf, tiny
 from tests.real_vllm import config_for, load
-from vllm_moe_plugin.integrations.gguf.families import config_of
 from vllm_moe_plugin.integrations.gguf.file import opened
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
+from vllm_moe_plugin.integrations.gguf.model.families import config_of
 
 
 def with_keys(path, family="qwen3_moe", **keys):

@@ -2,15 +2,21 @@
 
 import functools
 import json
+import re
+import unicodedata
 
 import gguf
 import pytest
+import regex
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from tests import llama_cpp
+from tests.gguf.originals import save_original
+from tests.gguf.vocabularies import in_bytes
 from vllm_moe_plugin.integrations.gguf.file import opened
-from vllm_moe_plugin.integrations.gguf.tokenizer import SPACE, SPLITTINGS, tokenizer_files, tokens_of
+from vllm_moe_plugin.integrations.gguf.model.splitting import SPLITTINGS
+from vllm_moe_plugin.integrations.gguf.model.tokenizer import SPACE, tokenizer_files, tokens_of
 
 LINES = [
     " Hello,  world!   It's  I'LL we'Re don't 'quoted'  \t tabs\t\tand trailing   ",
@@ -29,14 +35,14 @@ KINDS = [*SPLITTINGS, "gemma4", "llama"]
 
 
 @functools.cache
-def vocabulary(in_bytes):
+def vocabulary(byte_level):
     """Trained on unsplit stretches of the text, so that a boundary in the wrong place changes the ids."""
-    tokenizer, letters = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet() if in_bytes else []
-    if in_bytes:
+    tokenizer, letters = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet() if byte_level else []
+    if byte_level:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     else:
         tokenizer.normalizer = normalizers.Replace(" ", SPACE)
-    seen = TEXT if in_bytes else TEXT.replace("\u2705", "")  # which must then fall back to bytes
+    seen = TEXT if byte_level else TEXT.replace("\u2705", "")  # which must then fall back to bytes
     seen = seen.replace("<end>", "")
     stretches = [seen[start : start + size] for start in range(len(seen)) for size in (2, 3, 5)]
     tokenizer.train_from_iterator(
@@ -58,6 +64,7 @@ def saved(kind, folder):
     writer.add_token_merges(merges)
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
+    writer.add_bool("tokenizer.ggml.normalizer.nfc", kind.startswith("qwen"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -70,16 +77,42 @@ def saved(kind, folder):
 @pytest.mark.parametrize("kind", ["deepseek-v3", "deepseek-llm", "qwen35", "kimi-k2", "gemma4", "llama"])
 def test_it_decodes_to_the_same_text(kind, tmp_path):
     tokenizer, text = saved(kind, tmp_path)[1], TEXT.replace("<end>", "")
-    assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
+    expected = unicodedata.normalize("NFC", text) if kind == "qwen35" else text
+    assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == expected
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_ids_are_llama_cpps(kind, tmp_path):
     path, tokenizer = saved(kind, tmp_path)
-    (tmp_path / "text").write_bytes(TEXT.encode())
-    said = llama_cpp.run(
-        "llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape", "--log-disable"
+    # llama.cpp takes Kimi's words for runs of letters, whatever their marks and capitals.
+    text = "\n".join(LINES[:2] + LINES[3:5]).lower() if kind == "kimi-k2" else TEXT
+    # Nor does it compose characters for a byte-level vocabulary that asks for it.
+    composed = unicodedata.normalize("NFC", text) if kind.startswith("qwen") else text
+    theirs = llama_cpp.token_ids(path, composed, tmp_path)
+    assert tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) == tokenizer.convert_ids_to_tokens(theirs)
+
+
+def test_kimi_splits_as_its_own_tokenizer_does(tmp_path):
+    """That is tiktoken, with the pattern that llama.cpp's source quotes."""
+    (pattern,) = re.findall(
+        r"^// (\[\\p\{Han\}\]\+\|.*)$", llama_cpp.source("src/unicode.cpp").read_text(), re.M
     )
-    ours, theirs = tokenizer.encode(TEXT), json.loads(said)
-    assert tokenizer.convert_ids_to_tokens(ours) == tokenizer.convert_ids_to_tokens(theirs)
+    ours = saved("kimi-k2", tmp_path)[1].backend_tokenizer.pre_tokenizer
+    words = [word for word, _ in ours.pre_tokenize_str(TEXT)]
+    assert words == list(map(in_bytes, regex.findall(pattern, TEXT, regex.VERSION1)))
+    assert in_bytes("\u0928\u092e\u0938\u094d\u0924\u0947") in "|".join(words) and "Case" in words
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+def test_a_space_goes_where_the_original_puts_one(scheme, tmp_path, path):
+    """llama.cpp puts one after every added token, whatever the file says."""
+    saved = save_original("mixtral", tmp_path / "original")
+    original = Tokenizer.from_file(str(saved.folder / "tokenizer.json"))
+    original.normalizer = None
+    original.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    original.save(str(saved.folder / "tokenizer.json"))
+    file = opened(saved.converted(path))
+    ours = Tokenizer.from_str(tokenizer_files(file, tokens_of(file))["tokenizer.json"])
+    for text in ("a b<end>c<end> d", " e"):
+        assert ours.encode(text, add_special_tokens=False).ids == original.encode(text).ids
