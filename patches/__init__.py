@@ -26,6 +26,7 @@ GROUPS = {
     "asymmetric GPTQ": weights.GPTQ,
     "tensors' names": weights.NAMES,
     "the check of widths": weights.WIDTHS,
+    "reloading GGUF": worker.GGUF_RELOADS,
     "updates": worker.UPDATES,
     "sleep": worker.SLEEP,
     "metrics": metrics.PATCHES,
@@ -40,6 +41,7 @@ GROUPS = {
 }
 EVERYWHERE = ("the settings' names", "--plugins", "early refusals", "reports", "noticing sleep mode")
 BEFORE_CONFIGS = ("asymmetric GPTQ", "tensors' names", "the check of widths")  # where the plugin acts
+IN_WORKERS = ("reloading GGUF", "updates", "sleep")  # a later one surrounds an earlier
 WITH_LAYERS = ("transformers' layers", "gpt-oss", *(name for name, group in GROUPS.items() if group.scoped))
 
 _warned: set[str] = set()
@@ -76,7 +78,7 @@ def apply_for_loading(also: Iterable[str] = ()) -> str | None:
 
     Any sooner, vLLM would refuse the registration of another plugin that loads after ours.
     """
-    in_worker = ("updates", "sleep") if "vllm.v1.worker.gpu_worker" in sys.modules else ()
+    in_worker = IN_WORKERS if "vllm.v1.worker.gpu_worker" in sys.modules else ()
     problem = apply(["layers", *in_worker, *also])
     if problem is None:
         apply_each([*BEFORE_CONFIGS, *WITH_LAYERS])
@@ -98,7 +100,7 @@ def _version_problem() -> str:
 
 
 def undo(groups: Iterable[str]) -> None:
-    for group in groups:
+    for group in reversed(list(groups)):  # two groups may wrap one target
         for patch in reversed(GROUPS[group]):
             patch.undo()
 

@@ -19,6 +19,23 @@ SLEEP = Group(
     "In a worker where it acts, before vLLM 0.35",
     is_needed=lambda: lacks(f"{LOADERS}.base_loader:BaseModelLoader.on_sleep"),
 )
+GGUF_RELOADS = Group(
+    "In a worker where it acts, before vLLM 0.35, for GGUF",
+    is_needed=lambda: lacks(f"{LOADERS}.base_loader:BaseModelLoader.reload_model"),
+)
+
+
+@GGUF_RELOADS.around(
+    f"{WORKER}.reload_weights", reason="Reloads a GGUF file", remove_when="vLLM 0.35 is the oldest"
+)
+def _reload_gguf(upstream: Hook, self: "Worker", *args: Any, **kwargs: Any) -> None:
+    from ..integrations.vllm.loading.offload import GGUF_FORMAT
+
+    if self.vllm_config.load_config.load_format != GGUF_FORMAT:
+        return upstream(self, *args, **kwargs)
+    from ..integrations.gguf.loader.loader import reload_without_vllm
+
+    return reload_without_vllm(upstream, self, *args, **kwargs)
 
 
 def _pools(worker: "Worker") -> list["Pool"]:

@@ -15,6 +15,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import gc
 import json
 import logging
 import multiprocessing
@@ -46,6 +47,14 @@ def cache(tmp_path, monkeypatch):
     tuning.forget()
     torch.manual_seed(0)
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """vLLM collects garbage twice in a load, and would walk every module that has been imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from vllm_moe_plugin import patches
 
 
 def worker_of(model, config, draft=None):
-    assert patches.apply(["updates", "sleep"]) is None  # as in a worker's process
+    assert patches.apply(patches.IN_WORKERS) is None  # as in a worker's process
     runner = mock.MagicMock(vllm_config=config, model=model, extensible_kv_cache=None)
     runner.get_model = lambda: model
     runner.get_draft_model = lambda: draft

@@ -16,7 +16,7 @@ from tests.quantised import save_fp8
 from tests.real_vllm import load, step
 from tests.samples import assert_close
 from tests.workers import reloaded
-from vllm_moe_plugin.integrations.vllm.gguf import adapter, experts
+from vllm_moe_plugin.integrations.gguf.loader import experts
 from vllm_moe_plugin.integrations.vllm.loading.checkpoint.mismatch import Mismatch
 
 EQUAL = "moe plugin: 2/2 layers equal the checkpoint"
@@ -166,4 +166,4 @@ def test_a_gguf_file_reloads_in_place(family, tmp_path, log):
         assert_close(model.model.layers[1].mlp(x[0]), (expected[0] if family == "gpt_oss" else expected)[0])
     other = save_gguf(tiny(family, num_experts_per_tok=3), tmp_path / "other.gguf", types)
     with pytest.raises(ValueError, match="has num_experts_per_tok = 3, and the model has 2; restart"):
-        adapter.reload(model, config, str(other))
+        reloaded(model, config, other)

@@ -15,7 +15,6 @@ from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.config import EPLBConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -108,10 +107,11 @@ class Build:
             return initialize_model(self.config)
 
     def _from_gguf(self) -> Any:
-        from ..integrations.gguf.file import HeaderOnly  # it needs the gguf extra
+        from ..integrations.gguf.file import opened  # these need the gguf extra
+        from ..integrations.gguf.loader.weights import Weights
+        from ..integrations.gguf.model.layout import Layout
 
-        adapter = get_model_loader(self.config.load_config)._prepare_adapter(self.config.model_config)
-        weights = adapter.weights._replace(file=HeaderOnly(adapter.weights.file.path))
+        weights = Weights(Layout(opened(self.question.model))).without_values()
         self.unbuilt = weights.packed_bytes(model := self._from_config())
         weights.load_experts(weights.checked_layers(model))
         return model

@@ -32,7 +32,6 @@ def _load_watched(loader: BaseModelLoader, load_model: LoadModel) -> torch.nn.Mo
 
     def load_weights(model: torch.nn.Module, model_config: ModelConfig) -> None:
         del loader.load_weights  # any later call is a reload
-        # Only GGUF's loader knows how large its experts are, so it makes room for them itself.
         if offload.loading is not None and load_format != offload.GGUF_FORMAT:
             offload.loading.make_room(model)
         with contextlib.nullcontext() if load_format == "dummy" else written.first_load(model):

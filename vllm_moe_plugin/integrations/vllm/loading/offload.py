@@ -36,7 +36,7 @@ from ..upstream.methods import row_of
 from .budget import budget_of, runners_of, table_bytes, tables_of
 from .owning import Build, built_plain, left_as_loaded
 
-GGUF_FORMAT = "gguf"
+GGUF_FORMAT = "moe_gguf"  # only its loader knows how large the experts are, so it makes room for them itself
 loading: "Loading | None" = None  # while a model is built for offloading
 
 
