@@ -161,8 +161,8 @@ def test_a_dense_kernel_that_fails_is_dropped_aloud_and_a_wrong_one_stops_the_fl
     flagged = dict(additional_config={"plugins": ["moe"]})
     if fault == "wrong":
         with pytest.raises(
-            PluginError, match="Q8_0 matrices of .*, the plugin's kernel is wrong at 1 tokens"
-        ):  # noqa: RUF043
+            PluginError, match=r"Q8_0 matrices of .*, the plugin's kernel is wrong at 1 tokens"
+        ):
             load(path, **flagged)
     assert_blocks_match(*load(path, **flagged if fault != "wrong" else {}), twin)
     assert any("the plugin's kernel is dropped" in line for line in log)

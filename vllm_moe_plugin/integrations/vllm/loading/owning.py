@@ -162,10 +162,11 @@ def deriving(model: torch.nn.Module) -> Callable[[], None]:
 
     vLLM may process a layer before its last scales have come, and some updates do not process it at all.
     """
-    modules = [
-        each for each in model.modules() if isinstance(getattr(each, "quant_method", None), LeftAsLoaded)
-    ]
-    steps = [functools.partial(each.quant_method.process_weights_after_loading, each) for each in modules]  # type: ignore[union-attr,arg-type]
+    steps = []
+    for module in model.modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, LeftAsLoaded):
+            steps.append(functools.partial(method.process_weights_after_loading, module))
 
     def derive() -> None:
         for step in steps:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.platforms import current_platform
@@ -25,6 +26,10 @@ class LeftAsLoaded:
     """Marks a method whose kernel is switched off, so that its weights stay as the checkpoint gave them."""
 
     owned: bool  # whether only the plugin's kernels may run it. In CPU mode, a slow stand-in may too.
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        """Make what is derived from the weights. It may be called again at any time."""
+        raise NotImplementedError
 
 
 FP8 = Method("fp8", "fp8_backend", ownable=True)
