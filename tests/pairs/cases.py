@@ -62,6 +62,8 @@ class Case(NamedTuple):
     def update_refusal(self):
         """What the error must say, if the server starts and its update must be refused."""
         if self.update == "planned update":
+            if self.format == "GGUF":
+                return "is from a GGUF file, and takes no update"
             if self.has("EPLB"):
                 return "EPLB is not supported"
             if self.has("LoRA"):

@@ -172,14 +172,15 @@ class Server:
         sleeper.sleep()
         sleeper.wake_up()
 
-    def update(self, path):
+    def update(self, path, twin):
         """Returns whether the draft is updated too."""
         kind = self.case.update
         if kind in ("direct reload", "layerwise reload"):
             workers.reloaded(self.model, self.config, path, self.draft)
             return True
         if kind == "planned update":
-            workers.updated_by_plan(self.model, self.config, load_file(path / "model.safetensors"))
+            tensors = twin.state_dict() if path.is_file() else load_file(path / "model.safetensors")
+            workers.updated_by_plan(self.model, self.config, tensors)
         else:
             workers.reloaded_from(
                 self.model, self.config, self._kernel_tensors(path), is_checkpoint_format=False

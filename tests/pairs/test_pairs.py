@@ -90,10 +90,10 @@ def serve(case, versions, adapter):
         new_path, new_twin, new_adapted = versions[1]
         if case.update_refusal:
             with pytest.raises(Exception, match=case.update_refusal):
-                served.update(new_path)
+                served.update(new_path, new_twin)
             served.check(twin, adapted)
         else:
-            drafts_too = served.update(new_path)
+            drafts_too = served.update(new_path, new_twin)
             served.check(new_twin, new_adapted, None if drafts_too else twin)
 
 

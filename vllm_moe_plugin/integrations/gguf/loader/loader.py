@@ -64,7 +64,12 @@ class GgufLoader(BaseModelLoader):
         elif weights.layout.drafting and not weights.is_draft:
             names = printable(", ".join(weights.layout.drafting))
             logger.info("moe plugin: these tensors load only as an MTP draft: %s", names)
-        weights.load_into(model)
+        if serving:
+            del model.load_weights  # the refusal below
+        try:
+            weights.load_into(model)
+        finally:
+            model.load_weights = _refuse_tensors  # type: ignore[assignment]
         folder = serving.folder if serving else model_config.model
         vars(model)[SERVING] = Serving(folder, _name_of(model_config), model_config.revision, outline)
 
@@ -120,6 +125,13 @@ def reload_without_vllm(
             model_config.model_weights = weights_path
             model_config.revision = None
         GgufLoader(config.load_config).reload_model(config, model_config, model)
+
+
+def _refuse_tensors(*_: object) -> None:
+    raise ValueError(
+        "moe plugin: this model is from a GGUF file, and takes no update in safetensors' layout; "
+        "reload it from another GGUF file, or serve the model's safetensors"
+    )
 
 
 def _name_of(model_config: ModelConfig) -> str:

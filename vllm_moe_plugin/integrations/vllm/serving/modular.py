@@ -126,8 +126,9 @@ def give_kernel(layer: RoutedExperts) -> None:
 
 def dispatch_to(layer: RoutedExperts, fill: Fill) -> None:
     """From now on, have vLLM dispatch the layer's tokens to `fill`."""
-    give_kernel(layer)  # or vLLM's runner would dispatch them too
     kernel = _kernel(layer, fill)
+    if method_of(layer).moe_kernel is None:  # or vLLM's runner would dispatch them too
+        method_of(layer).moe_kernel = kernel
     no_table = torch.empty(layer.local_num_experts, 0, 0)
 
     def dispatched(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
