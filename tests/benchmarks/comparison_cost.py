@@ -46,15 +46,24 @@ def stopwatch():
 
         return run
 
-    def measured(model, run=compare.compare):
-        samples = [
-            each for layer in compare.layers_of(model) for each in watch.watch_of(layer).samples.values()
-        ]
+    def measured(layers, run=compare.compare):
+        samples = [each for layer in layers for each in layer.watch.samples.values()]
         held.append(sum(tensor.nbytes for each in samples for tensor in each.tensors.values()))
-        timed(run)(model)
+        timed(run)(layers)
 
-    parts = {name: timed(getattr(watch.Watch, name)) for name in ("see", "mark", "find_marks")}
-    with mock.patch.multiple(watch.Watch, **parts), mock.patch.object(compare, "compare", measured):
+    def mark(marked, run=written.Marked.mark):
+        # A CPU gives memory its pages at the first write, which loading would pay for in any case.
+        getattr(marked.module, marked.attribute).data.view(torch.uint8).zero_()
+        start = time.perf_counter()
+        result = run(marked)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    with (
+        mock.patch.object(watch.Watch, "see", timed(watch.Watch.see)),
+        mock.patch.multiple(written.Marked, mark=mark, check=timed(written.Marked.check)),
+        mock.patch.object(compare, "compare", measured),
+    ):
         yield spent, held
 
 
@@ -77,6 +86,7 @@ if __name__ == "__main__":
     import tests.conftest  # noqa: F401  (chooses the host platform before vLLM is imported)
 
     # isort: split
+    import torch
     from safetensors.torch import load_file, save_file
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
@@ -85,7 +95,7 @@ if __name__ == "__main__":
     from tests.producers import PRODUCERS, save_packed
     from tests.real_vllm import config_for
     from vllm_moe_plugin.integrations.vllm import startup
-    from vllm_moe_plugin.integrations.vllm.loading.checkpoint import compare, watch
+    from vllm_moe_plugin.integrations.vllm.loading.checkpoint import compare, watch, written
 
     for producer in ("bf16", "CT W8A8", "AWQ", "CT W4A16", "CT MXFP4", "CT NVFP4 weight-only"):
         with tempfile.TemporaryDirectory() as folder:

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     CompressedTensorsConfig,
 )
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 
 from tests.stand_ins.vllm_gaudi import VllmMixtureOfExpertsOp
@@ -122,7 +123,7 @@ def _register_dense_only_schemes():
 def install(monkeypatch):
     _register_dense_only_schemes()
     monkeypatch.setitem(sys.modules, "vllm_gaudi.ops", types.ModuleType("ops"))
-    for config in (Fp8Config, CompressedTensorsConfig, GptOssMxfp4Config):
+    for config in (Fp8Config, CompressedTensorsConfig, GptOssMxfp4Config, MoeWNA16Config):
         monkeypatch.setattr(config, "get_quant_method", _replacing(config.get_quant_method))
     plain = routed_experts.UnquantizedFusedMoEMethod
     choose = routed_experts.RoutedExperts._get_quant_method

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from .... import settings
 from ....runners.gaudi import NATIVE_INT4
 from ..upstream.methods import COMPRESSED_INT
-from . import owning
+from . import gptq, owning
 
 
 def method_for(layer: RoutedExperts, build: owning.Build) -> FusedMoEMethodBase:
@@ -15,7 +15,8 @@ def method_for(layer: RoutedExperts, build: owning.Build) -> FusedMoEMethodBase:
         from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 
         stated = layer.vllm_config.model_config.hf_config.quantization_config
-        return _owned(lambda: MoeWNA16Config.from_config(stated).get_quant_method(layer, layer.layer_name))
+        config = MoeWNA16Config.from_config(stated)
+        return _owned(lambda: gptq.with_its_rule(layer, config.get_quant_method(layer, layer.layer_name)))
 
     method = owning.method_for(layer, build)
     if type(method).__name__ != f"HPU{COMPRESSED_INT}" or not settings.takes_weights():
