@@ -15,8 +15,12 @@ def method_for(layer: RoutedExperts, build: owning.Build) -> FusedMoEMethodBase:
         from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 
         stated = layer.vllm_config.model_config.hf_config.quantization_config
-        config = MoeWNA16Config.from_config(stated)
-        return _owned(lambda: gptq.with_its_rule(layer, config.get_quant_method(layer, layer.layer_name)))
+
+        def vllms_method() -> FusedMoEMethodBase:
+            method = MoeWNA16Config.from_config(stated).get_quant_method(layer, layer.layer_name)
+            return gptq.with_its_rule(layer, method)
+
+        return _owned(vllms_method)
 
     method = owning.method_for(layer, build)
     if type(method).__name__ != f"HPU{COMPRESSED_INT}" or not settings.takes_weights():
