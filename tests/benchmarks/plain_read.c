@@ -1,18 +1,34 @@
-// The fastest way that we know to read memory: wide loads, with a prefetch ahead of them.
+// The fastest way that we know to read memory: in order, with the widest loads and a prefetch ahead of them.
+#include <omp.h>
 #include <stdint.h>
 
-// No wider than AVX2's registers, or the compiler would keep it in memory.
-typedef int64_t HalfLine __attribute__((vector_size(32)));
+#ifdef __AVX512F__
+typedef int64_t Load __attribute__((vector_size(64)));
+#else
+typedef int64_t Load __attribute__((vector_size(32)));
+#endif
 
-int64_t plain_read(const HalfLine *halves, int bytes, int threads) {
+enum { LINE_BYTES = 64, PREFETCH_BYTES = 4096 };
+
+typedef struct {
+    intptr_t start, bytes;
+} Span;
+
+// Each thread reads its share of each span. The result is there so that the loads are not dropped.
+int64_t plain_read(const Span *spans, int count, int threads) {
     int64_t all = 0;
 #pragma omp parallel reduction(^ : all) num_threads(threads)
     {
-        HalfLine own = {0};
-#pragma omp for
-        for (int i = 0; i < bytes / 32; i += 2)
-            __builtin_prefetch(halves + i + 64), own ^= halves[i] ^ halves[i + 1];
-        for (int i = 0; i < 4; i++) all ^= own[i];
+        Load own = {0};
+        for (const Span *span = spans; span < spans + count; span++) {
+            const intptr_t share = span->bytes / omp_get_num_threads() / LINE_BYTES * LINE_BYTES;
+            const intptr_t first = span->start / LINE_BYTES * LINE_BYTES + omp_get_thread_num() * share;
+            for (intptr_t line = first; line < first + share; line += LINE_BYTES) {
+                __builtin_prefetch((const void *)(line + PREFETCH_BYTES));
+                for (unsigned i = 0; i < LINE_BYTES / sizeof(Load); i++) own ^= ((const Load *)line)[i];
+            }
+        }
+        for (unsigned i = 0; i < sizeof(Load) / sizeof(int64_t); i++) all ^= own[i];
     }
     return all;
 }
