@@ -13,48 +13,63 @@ from ..base import FORMATS, Draw, Format, Index, Size, Weight, check_table
 from ..dense import DenseWeight
 from ..device import Matrix, Target, as_matrix
 from ..fp4 import late_gain
-from . import codebook_loaders, decoders, loaders
+from . import blocks, codebook_loaders, decoders, loaders
+from .blocks import ABSENT, Block, Fields
 from .codebooks import GRIDS, codebook
 
 
 class GgmlType(NamedTuple):
-    block_values: int
-    block_bytes: int
-    decode: Callable[[torch.Tensor], torch.Tensor]
-    halves: tuple[int, ...] = (0,)  # where a block keeps its fp16 scales; any other byte may be random
+    """One of ggml's types: its block, its plain decoder, and how the Triton loader hands over its values."""
+
+    block: Block
+    decoder: Callable[[Fields], torch.Tensor]
     weave: int = 1  # see loaders.py
     run: int = 32
     paired: bool = False
 
+    @property
+    def block_values(self) -> int:
+        return self.block.values
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block.size
+
+    def decode(self, stored: torch.Tensor) -> torch.Tensor:
+        """Turn uint8 `[blocks, bytes]` into floats, which are in row order once flattened."""
+        return self.decoder(self.block.split(stored))
+
     def blocks(self, codebook: int) -> loaders.Blocks:
-        name = self.decode.__name__
+        name = self.decoder.__name__
         decode = getattr(loaders, name, None) or getattr(codebook_loaders, name)
         return loaders.Blocks(decode, self.block_values // 32, self.block_bytes, codebook, self.weave)
 
 
 PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 GGML_TYPES = {
-    **{name: GgmlType(1, dtype.itemsize, decoders.plain(dtype)) for name, dtype in PLAIN_TYPES.items()},
-    "Q4_0": GgmlType(32, 18, decoders.q4_0),
-    "Q4_1": GgmlType(32, 20, decoders.q4_1, (0, 2)),
-    "Q5_0": GgmlType(32, 22, decoders.q5_0),
-    "Q5_1": GgmlType(32, 24, decoders.q5_1, (0, 2)),
-    "Q8_0": GgmlType(32, 34, decoders.q8_0),
-    "Q2_K": GgmlType(256, 84, decoders.q2_k, (80, 82), 2, 16),
-    "Q3_K": GgmlType(256, 110, decoders.q3_k, (108,), 2, 16),
-    "Q4_K": GgmlType(256, 144, decoders.q4_k, (0, 2), 2, 16),
-    "Q5_K": GgmlType(256, 176, decoders.q5_k, (0, 2), 2, 16),
-    "Q6_K": GgmlType(256, 210, decoders.q6_k, (208,), 4, 16),
-    "IQ4_NL": GgmlType(32, 18, decoders.iq4_nl),
-    "IQ4_XS": GgmlType(256, 136, decoders.iq4_xs),
-    "IQ3_S": GgmlType(256, 110, decoders.iq3_s),
-    "IQ3_XXS": GgmlType(256, 98, decoders.iq3_xxs),
-    "IQ2_S": GgmlType(256, 82, decoders.iq2_s, run=16),
-    "IQ2_XS": GgmlType(256, 74, decoders.iq2_xs, run=16),
-    "IQ2_XXS": GgmlType(256, 66, decoders.iq2_xxs),
-    "IQ1_M": GgmlType(256, 56, decoders.iq1_m, (), run=8),
-    "IQ1_S": GgmlType(256, 50, decoders.iq1_s),
-    "MXFP4": GgmlType(32, 17, decoders.mxfp4, (), paired=True),
+    "F32": GgmlType(blocks.F32, decoders.plain(torch.float32)),
+    "F16": GgmlType(blocks.F16, decoders.plain(torch.float16)),
+    "BF16": GgmlType(blocks.BF16, decoders.plain(torch.bfloat16)),
+    "Q4_0": GgmlType(blocks.Q4_0, decoders.q4_0),
+    "Q4_1": GgmlType(blocks.Q4_1, decoders.q4_1),
+    "Q5_0": GgmlType(blocks.Q5_0, decoders.q5_0),
+    "Q5_1": GgmlType(blocks.Q5_1, decoders.q5_1),
+    "Q8_0": GgmlType(blocks.Q8_0, decoders.q8_0),
+    "Q2_K": GgmlType(blocks.Q2_K, decoders.q2_k, weave=2, run=16),
+    "Q3_K": GgmlType(blocks.Q3_K, decoders.q3_k, weave=2, run=16),
+    "Q4_K": GgmlType(blocks.Q4_K, decoders.q4_k, weave=2, run=16),
+    "Q5_K": GgmlType(blocks.Q5_K, decoders.q5_k, weave=2, run=16),
+    "Q6_K": GgmlType(blocks.Q6_K, decoders.q6_k, weave=4, run=16),
+    "IQ4_NL": GgmlType(blocks.IQ4_NL, decoders.iq4_nl),
+    "IQ4_XS": GgmlType(blocks.IQ4_XS, decoders.iq4_xs),
+    "IQ3_S": GgmlType(blocks.IQ3_S, decoders.iq3_s),
+    "IQ3_XXS": GgmlType(blocks.IQ3_XXS, decoders.iq3_xxs),
+    "IQ2_S": GgmlType(blocks.IQ2_S, decoders.iq2_s, run=16),
+    "IQ2_XS": GgmlType(blocks.IQ2_XS, decoders.iq2_xs, run=16),
+    "IQ2_XXS": GgmlType(blocks.IQ2_XXS, decoders.iq2_xxs),
+    "IQ1_M": GgmlType(blocks.IQ1_M, decoders.iq1_m, run=8),
+    "IQ1_S": GgmlType(blocks.IQ1_S, decoders.iq1_s),
+    "MXFP4": GgmlType(blocks.MXFP4, decoders.mxfp4, paired=True),
 }
 
 
@@ -71,14 +86,14 @@ class GgufWeight(Weight):
         name = f"GgufWeight data ({self.ggml_type})"
         check_choice(f"the dtype of {name}", self.data.dtype, (torch.uint8,))
         check_table(name, self.data)
-        values, size = GGML_TYPES[self.ggml_type][:2]
-        if self.data.shape[2] % size:
+        block = GGML_TYPES[self.ggml_type].block
+        if self.data.shape[2] % block.size:
             raise ValueError(
-                f"{name} has rows of {self.data.shape[2]} bytes; expected a multiple of {size}, "
-                f"one block for each {values} values"
+                f"{name} has rows of {self.data.shape[2]} bytes; expected a multiple of {block.size}, "
+                f"one block for each {block.values} values"
             )
         # Kernels read a block's fields as words, and a misaligned word faults on some cards.
-        word = min(size & -size, 4)
+        word = min(block.size & -block.size, 4)
         strides = self.data.stride()
         start = 0 if torch.compiler.is_compiling() else self.data.storage_offset()
         if strides[2] != 1 or strides[0] % word or strides[1] % word or start % word:
@@ -89,19 +104,22 @@ class GgufWeight(Weight):
 
     @classmethod
     def formats(cls) -> list[Format]:
-        return [
-            Format(
-                name,
-                cls,
-                "ggml",
-                size / values,
-                values,
-                size if values > 1 else 0,
-                piece=32 if values > 1 else 16 // size,
-                codebook=name in GRIDS,
+        found = []
+        for name, kind in GGML_TYPES.items():
+            is_plain = name in PLAIN_TYPES
+            found.append(
+                Format(
+                    name,
+                    cls,
+                    family="ggml",
+                    value_bytes=kind.block_bytes / kind.block_values,
+                    block_values=kind.block_values,
+                    block_bytes=0 if is_plain else kind.block_bytes,
+                    piece=16 // kind.block_bytes if is_plain else 32,
+                    codebook=name in GRIDS,
+                )
             )
-            for name, (values, size, *_) in GGML_TYPES.items()
-        ]
+        return found
 
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> GgufWeight:
@@ -109,16 +127,18 @@ class GgufWeight(Weight):
         if format.name in PLAIN_TYPES:
             return cls(draw.table(size, PLAIN_TYPES[format.name], spread).view(torch.uint8), format.name)
         kind = GGML_TYPES[format.name]
-        blocks = draw.bytes(size[0] * size[1] * size[2] // kind.block_values, kind.block_bytes)
-        if not blocks.is_meta:
+        # Any bytes make a valid block, but for its scales.
+        stored = draw.bytes(size[0] * size[1] * size[2] // kind.block_values, kind.block_bytes)
+        if not stored.is_meta:
+            count = 1 if kind.block.minimum == ABSENT else 2
             wobble = [
-                draw.normal(len(blocks)).sign() * draw.normal(len(blocks)).mul(0.3).exp()
-                for _ in range(len(kind.halves) or 1)
+                draw.normal(len(stored)).sign() * draw.normal(len(stored)).mul(0.3).exp()
+                for _ in range(count)
             ]
-            _set_scales(blocks, format.name, wobble)
-            factor = spread / kind.decode(blocks[:256]).std()
-            _set_scales(blocks, format.name, [each.half().float() * factor for each in wobble])
-        return cls(blocks.view(*size[:2], -1), format.name)
+            _set_scales(stored, kind.block, wobble)
+            factor = spread / kind.decode(stored[:256]).std()
+            _set_scales(stored, kind.block, [each.half().float() * factor for each in wobble])
+        return cls(stored.view(*size[:2], -1), format.name)
 
     @property
     def format(self) -> Format:
@@ -130,7 +150,8 @@ class GgufWeight(Weight):
         return (*self.data.shape[:2], self.data.shape[2] // kind.block_bytes * kind.block_values)
 
     def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
-        kind, rows = GGML_TYPES[self.ggml_type], self.data[experts]
+        kind = GGML_TYPES[self.ggml_type]
+        rows = self.data[experts]
         values = kind.decode(rows.reshape(-1, kind.block_bytes))
         return values.reshape(*rows.shape[:-1], self.shape[2]).to(dtype)
 
@@ -152,11 +173,14 @@ class GgufWeight(Weight):
         )
 
 
-def _set_scales(blocks: torch.Tensor, ggml_type: str, scales: list[torch.Tensor]) -> None:
-    if ggml_type == "MXFP4":
-        blocks[:, 0] = scales[0].abs().log2().round() + 128
-    elif ggml_type == "IQ1_M":
-        bits = scales[0].half().view(torch.int16)[:, None] >> torch.arange(0, 16, 4, device=blocks.device)
-        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits & 15) << 4
-    for at, scale in zip(GGML_TYPES[ggml_type].halves, scales, strict=False):
-        blocks.view(torch.float16)[:, at // 2] = scale
+def _set_scales(stored: torch.Tensor, block: Block, scales: list[torch.Tensor]) -> None:
+    """Write each block's scale, and then its minimum if it has one."""
+    if block == blocks.MXFP4:
+        stored[:, block.exponent] = scales[0].abs().log2().round() + 128
+    elif block == blocks.IQ1_M:
+        nibbles = scales[0].half().view(torch.int16)[:, None] >> torch.arange(0, 16, 4, device=stored.device)
+        high_bytes = block.split(stored).sub_scales[:, 1::2]
+        high_bytes.copy_(high_bytes & 15 | (nibbles & 15) << 4)
+    else:
+        for start, scale in zip((block.scale, block.minimum), scales, strict=False):
+            stored.view(torch.float16)[:, start // 2] = scale
