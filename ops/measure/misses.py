@@ -21,6 +21,8 @@ Fill = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], object
 
 
 class Outcome(NamedTuple):
+    """What the trial found."""
+
     most_tokens: int  # for which the CPU is kept
     account: str
 
@@ -29,7 +31,9 @@ class _Step:
     """Every layer once, on tensors that stay where they are."""
 
     def __init__(self, layers: Sequence[tuple[Fill, Shape]], tokens: int, device: torch.device) -> None:
-        self.layers, self.tokens, self.sampler = layers, tokens, Sampler(device, tokens)
+        self.layers = layers
+        self.tokens = tokens
+        self.sampler = Sampler(device, tokens)
         self.inputs = [self._drawn(shape) for _, shape in layers]
         self.outputs = [torch.empty_like(x) for x, *_ in self.inputs]
 
@@ -53,38 +57,50 @@ class _Step:
 
 @torch.no_grad()
 def race(pool: Pool, mailbox: Mailbox, layers: Sequence[tuple[Fill, Shape]], timed: bool) -> Outcome:
-    """Leaves the mailbox taking the token counts that it won."""
-    mailbox.fails_the_step = False
+    """Try the CPU beside copying, and leave the mailbox taking the token counts that it won."""
     try:
-        outcome = _race(pool, mailbox, layers, timed)
+        with mailbox.on_trial():
+            outcome = _race(pool, mailbox, layers, timed)
     except Exception as error:
         outcome = Outcome(0, f"its trial failed ({type(error).__name__}: {error})")
-    mailbox.most_tokens, mailbox.fails_the_step = outcome.most_tokens, True
+    mailbox.most_tokens = outcome.most_tokens
     pool.clear()
     return outcome
 
 
 def _race(pool: Pool, mailbox: Mailbox, layers: Sequence[tuple[Fill, Shape]], timed: bool) -> Outcome:
-    kept, accounts = 0, []
+    kept = 0
+    accounts = []
     for tokens in (1, 2, MOST_TOKENS) if timed else (MOST_TOKENS,):
-        step, replays, times = _Step(layers, tokens, pool.device), [], []
-        for mailbox.most_tokens in (0, MOST_TOKENS):
-            replays.append(capture([step], pool.device))
-        copying, computing = replays
+        step = _Step(layers, tokens, pool.device)
+        mailbox.most_tokens = 0
+        copying = capture([step], pool.device)
+        mailbox.most_tokens = MOST_TOKENS
+        computing = capture([step], pool.device)
         pool.clear()
+
+        computing_seconds = []
+        copying_seconds = []
         for _ in range(TIMED_STEPS if timed else CHECKED_STEPS):
             mailbox.most_tokens = MOST_TOKENS  # where nothing is captured, a replay runs the calls again
-            on_cpu, actual = step.seconds_on_new_inputs(computing), [each.clone() for each in step.outputs]
+            mailbox.wake()
+            computing_seconds.append(step.seconds_on_new_inputs(computing))
             if mailbox.has_failed:
                 return Outcome(0, "the card got no answer from the CPU")
+            actual = [each.clone() for each in step.outputs]
+
             mailbox.most_tokens = 0
             copying()
-            if (error := max(map(row_error, actual, step.outputs))) > tolerance(actual[0].dtype):
+            error = max(map(row_error, actual, step.outputs))
+            if error > tolerance(actual[0].dtype):
                 return Outcome(0, f"the CPU's result is wrong at {tokens} tokens (error {error:.3g})")
-            times.append((on_cpu, step.seconds_on_new_inputs(copying) if timed else 0))
+            if timed:
+                copying_seconds.append(step.seconds_on_new_inputs(copying))
+
         if not timed:
             return Outcome(tokens, "checked, and not timed")
-        ours, theirs = (1e3 * statistics.median(each) for each in zip(*times, strict=True))
+        ours = 1e3 * statistics.median(computing_seconds)
+        theirs = 1e3 * statistics.median(copying_seconds)
         accounts.append(f"{ours:.1f} ms against {theirs:.1f} by copying, at {tokens} tokens")
         if ours >= theirs:
             break

@@ -15,7 +15,7 @@ PREFETCH_SHARE = 0.9
 
 
 class Call:
-    """Of a pool's `CachedLayer`."""
+    """Runs one of a pool's layers, a `CachedLayer`, by a plan."""
 
     def __init__(self, layer: Any, plan: Plan) -> None:
         self.layer, self.plan, self.pool, backend = layer, plan, layer.pool, backend_of(plan)
@@ -42,7 +42,10 @@ class Call:
         layer, pool, tokens = self.layer, self.pool, x.shape[0]
         prefetched = pool.take_prefetched() is layer
         decode = tokens <= DECODE_TOKENS and not prefetched
-        run, mailbox = self.in_place[self.plan.at(tokens).last], pool.mailbox
+        run = self.in_place[self.plan.at(tokens).last]
+        mailbox = pool.mailbox
+        if mailbox:  # also for a prompt, since the steps after it may be replayed with no Python
+            mailbox.wake()
         if decode and run and mailbox and mailbox.takes(layer.position, tokens):
             self.mover.plan(ids, Admit.ONE, prefetched)
             on_card = mailbox.post(layer.position, self.entries, self.mover.expert_map, x, weights, ids)

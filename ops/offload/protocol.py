@@ -13,12 +13,23 @@ import torch
 from ..checks import MAX_TOP_K, Unsupported
 
 MOST_TOKENS = 4
-POSTED, LAYER, TOKENS, TOP_K, ANSWERED, STOP, HEADER_WORDS = 0, 1, 2, 3, 32, 64, 96  # as in mailbox.c
+# Places in the header, as in mailbox.c. The card writes the first four.
+POSTED = 0
+LAYER = 1
+TOKENS = 2
+TOP_K = 3
+ANSWERED = 32  # by the worker
+STOP = 64  # by Python, as is the next
+PRECISION = 65  # the finest type that tokens have come in; the mailbox holds them all as fp32
+HEADER_WORDS = 96
+# Places in the status, which is on the card.
 WAITING, AWAITED, OK = range(3)
 HIP_HOST_MALLOC_COHERENT = 0x40000000
 
 
 class Contents(NamedTuple):
+    """Views of the shared memory. A Triton kernel sees each as a pointer."""
+
     header: Any
     rows: Any  # [MOST_TOKENS, MAX_TOP_K]; -1 for a slot that is not the CPU's
     weights: Any
@@ -31,17 +42,17 @@ def _shared_words(count: int, device: torch.device) -> torch.Tensor:
         where = "meta" if device.type == "meta" else "cpu"
         return torch.zeros(count, dtype=torch.int32, device=where, pin_memory=device.type == "cuda")
     # A Radeon's kernel may never see the host's writes to torch's pinned memory. It is small, and stays.
-    address, hip = ctypes.c_void_p(), ctypes.CDLL(torch._C.__file__)
-    if error := hip.hipHostMalloc(
-        ctypes.byref(address), ctypes.c_size_t(4 * count), HIP_HOST_MALLOC_COHERENT
-    ):
+    hip = ctypes.CDLL(torch._C.__file__)
+    address = ctypes.c_void_p()
+    error = hip.hipHostMalloc(ctypes.byref(address), ctypes.c_size_t(4 * count), HIP_HOST_MALLOC_COHERENT)
+    if error:
         raise Unsupported(f"there is no coherent host memory (HIP error {error})")
-    return torch.frombuffer(
-        (ctypes.c_int32 * count).from_address(address.value or 0), dtype=torch.int32
-    ).zero_()
+    words = (ctypes.c_int32 * count).from_address(address.value or 0)
+    return torch.frombuffer(words, dtype=torch.int32).zero_()
 
 
 def contents_for(hidden: int, device: torch.device) -> Contents:
+    """Allocate a mailbox for layers of up to that hidden size."""
     sizes = [HEADER_WORDS, *(MOST_TOKENS * width for width in (MAX_TOP_K, MAX_TOP_K, hidden, hidden))]
     header, *tables = _shared_words(sum(sizes), device).split(sizes)
     rows, *floats = (each.view(MOST_TOKENS, -1) for each in tables)

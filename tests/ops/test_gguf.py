@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.llama_cpp import quantised_by_ggml
+from tests.ops.cpu_kernels import decoded_by_gguf
 from tests.samples import assert_close, assert_matches_reference, sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Experts, GgufWeight, run_experts
@@ -14,8 +15,10 @@ from vllm_moe_plugin.ops.formats.gguf import GGML_TYPES
 TYPES = list(GGML_TYPES)
 
 
-def decoded_by_gguf(weight):
-    return torch.tensor(gguf.dequantize(weight.data.numpy(), gguf.GGMLQuantizationType[weight.ggml_type]))
+@pytest.mark.parametrize("name", TYPES)
+def test_a_blocks_size_is_the_librarys(name):
+    block = GGML_TYPES[name].block
+    assert (block.values, block.size) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -26,7 +29,7 @@ def test_the_plain_decoder_equals_the_librarys(name):
     )
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 @pytest.mark.parametrize("tokens", [2, 70])
 @pytest.mark.parametrize(("first", "second"), [*zip(TYPES, TYPES[4:] + TYPES[:4], strict=True)])
 def test_mixed_types_in_one_layer(backend, tokens, first, second):
@@ -47,7 +50,8 @@ def test_blocks_from_ggmls_own_quantiser(name):
     for tokens in (1, 70):
         rows, weights, ids = (each[:tokens] for each in (x, *choice))
         expected = run_experts(rows, twin, weights, ids, "reference")
-        assert_close(run_experts(rows, Experts(up, down), weights, ids, "triton"), expected)
+        for backend in ("cpu", "triton"):
+            assert_close(run_experts(rows, Experts(up, down), weights, ids, backend), expected)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

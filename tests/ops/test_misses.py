@@ -4,16 +4,21 @@ import copy
 import functools
 import gc
 import threading
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+from tests.ops.cpu_kernels import random_table
 from tests.ops.test_offload import poisoned, runs_of
 from tests.samples import assert_close, sample
-from vllm_moe_plugin.ops import CachedExperts, run_experts
-from vllm_moe_plugin.ops.backends.cpu import structs
+from vllm_moe_plugin.ops import CachedExperts, Experts, run_experts
+from vllm_moe_plugin.ops.backends.cpu import tables
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
+from vllm_moe_plugin.ops.checks import Unsupported
+from vllm_moe_plugin.ops.formats import GgufPair
 from vllm_moe_plugin.ops.measure import misses
 from vllm_moe_plugin.ops.measure.assembly import wait_breaches
 from vllm_moe_plugin.ops.offload import Pool, mailbox, policy, protocol
@@ -53,6 +58,35 @@ def test_each_route_is_computed_exactly_once(options, monkeypatch):
         sides.add((bool((card >= 0).any()), bool((cpu >= 0).any())))
     assert (True, True) in sides
     check(cached, x, weights, ids, slice(12))  # past the mailbox's size, misses are copied
+
+
+def low_bit_layer(up, down, seed):
+    gate, _, other = up.partition("+")
+    if other:
+        gate_up = GgufPair.of(random_table(gate, 6, 256, 256, seed), random_table(other, 6, 256, 256, seed))
+    else:
+        gate_up = random_table(gate, 6, 512, 256, seed)
+    return Experts(gate_up, random_table(down, 6, 256, 256, seed))
+
+
+@pytest.mark.parametrize(
+    ("formats", "dtype"),
+    [
+        ([("IQ2_XXS", "Q2_K")] * 2, torch.bfloat16),
+        ([("IQ1_M+IQ3_S", "IQ2_S"), ("int4_fine", "int8_fine")], torch.float32),
+    ],
+    ids=["IQ2_XXS and Q2_K", "a pair, and fine groups"],
+)
+def test_a_low_bit_model_computes_its_misses_on_the_cpu(formats, dtype):
+    layers = [low_bit_layer(up, down, seed) for seed, (up, down) in enumerate(formats)]
+    pool = poisoned(Pool(layers, 2, torch.device("cpu")))
+    box = pool.compute_misses_on_cpu(threads=2)
+    x, _, weights, ids = sample(2, 6, 256, 256, top_k=3)
+    x = x.to(dtype)
+    for run, experts in zip(runs_of(pool, "triton", 3, dtype), layers, strict=True):
+        assert_close(run(x, weights, ids), run_experts(x, experts, weights, ids, "triton"))
+    assert box.contents.header[protocol.ANSWERED] == len(layers)
+    assert pool.partitions[0].state.counts[2] <= len(layers), "at most one miss is copied in a layer"
 
 
 def test_when_all_hit_nothing_is_posted():
@@ -97,12 +131,63 @@ def test_a_stopped_worker_fails_the_step_and_its_late_reply_is_not_taken(monkeyp
         assert_close(run(x[1:3], *given), run_experts(x[1:3], experts, *given, "reference"))
 
 
-def test_a_reload_and_a_copy_and_no_thread_left_behind():
-    def workers():
-        gc.collect()
-        return sum(each.name == "moe-misses" for each in threading.enumerate())
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
-    (x, experts, *choice), before = small(), workers()
+
+def test_an_unanswered_request_is_logged_by_the_host_but_not_in_a_trial(log, monkeypatch):
+    """On ROCm the card's own assertion ends the process, and prints nothing."""
+    assert 2 * mailbox.WATCH_SECONDS < mailbox.WAIT_SECONDS
+    monkeypatch.setattr(mailbox, "WATCH_SECONDS", 0.01)
+    box = cached_on_cpu(small()[1]).pool.mailbox
+    box.stop()
+    time.sleep(0.1)
+    with box.on_trial():
+        box.contents.header[protocol.POSTED] = 1
+        time.sleep(0.1)
+        assert not log
+    wait_until(lambda: log)
+    time.sleep(0.1)
+    (line,) = log
+    assert "the CPU gave no experts' sum" in line and "HSA exception" in line and "MISSES=copy" in line
+
+
+def test_a_worker_that_gives_up_says_why(log):
+    box = cached_on_cpu(small()[1]).pool.mailbox
+    box.contents.header[protocol.LAYER] = 7
+    box.contents.header[protocol.POSTED] = 1
+    wait_until(lambda: log)
+    assert log[0].endswith("has ended, since the card's request was damaged")
+
+
+def test_an_idle_worker_sleeps_and_still_answers_a_replayed_graph():
+    before = set(threading.enumerate())
+    box = cached_on_cpu(small()[1]).pool.mailbox
+    (worker,) = (each for each in set(threading.enumerate()) - before if each.name == "moe-misses")
+
+    def wakings():
+        status = Path(f"/proc/self/task/{worker.native_id}/status").read_text()
+        return int(status.partition("\nvoluntary_ctxt_switches:")[2].split()[0])
+
+    time.sleep(1)
+    start = time.monotonic()
+    first = wakings()
+    time.sleep(0.5)
+    assert 0 < wakings() - first < 40 * (time.monotonic() - start)
+    box.contents.header[protocol.POSTED] = 1  # as a card does, with no call on the host
+    wait_until(lambda: box.contents.header[protocol.ANSWERED] == 1)
+
+
+def test_a_reload_and_a_copy_and_no_thread_left_behind():
+    def threads():
+        gc.collect()
+        return {each for each in threading.enumerate() if each.name.startswith("moe-misses")}
+
+    x, experts, *choice = small()
+    before = threads()
     check(cached := cached_on_cpu(experts), x, *choice, slice(2))
     experts.down.mul_(-2)
     check(cached, x, *choice, slice(2))
@@ -110,15 +195,16 @@ def test_a_reload_and_a_copy_and_no_thread_left_behind():
     check(cached, x, *choice, slice(2))
     check(copy.deepcopy(cached), x, *choice, slice(2))
     del cached
-    assert workers() == before
+    assert all(each.name == "moe-misses-watch" for each in threads() - before)
+    wait_until(lambda: threads() <= before)
 
 
 def test_what_cannot_be_honoured_is_refused():
     x, experts, *choice = small()
     with pytest.raises(ValueError, match="misses is 'cpu', and the backend is torch"):
         run_experts(x, cached_on_cpu(experts), *choice, "torch")
-    with pytest.raises(Exception, match="do not read IQ2_XS"):
-        cached_on_cpu(sample(1, 4, 256, 256, format="IQ2_XS")[1])
+    with pytest.raises(Unsupported, match="do not read fp32 that is stored by columns"):
+        cached_on_cpu(replace(experts, down=experts.down.mT.contiguous().mT))
 
 
 def test_the_kernel_admits_as_the_policy_does_and_that_as_documented():
@@ -152,9 +238,7 @@ def test_the_cpu_is_kept_only_where_it_is_right_and_faster(fault, cpu_seconds, k
     experts, run = small()[1], misses._Step.seconds_on_new_inputs
     pool = Pool([experts], 3, torch.device("cpu"))
     if fault == "wrong":
-        monkeypatch.setattr(
-            structs, "layer_of", lambda it, real=structs.layer_of: real(replace(it, limit=0.1))
-        )
+        monkeypatch.setattr(tables, "layer_of", lambda it, real=tables.layer_of: real(replace(it, limit=0.1)))
     box = pool.compute_misses_on_cpu(threads=1)
     if fault == "stopped":
         box.stop()

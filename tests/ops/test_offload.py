@@ -21,7 +21,7 @@ from vllm_moe_plugin.ops.measure.samples import with_static_scales
 from vllm_moe_plugin.ops.offload import Pool, transfer
 from vllm_moe_plugin.ops.spec import Work
 
-BOTH = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
+EVERY_BACKEND = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 ON_TRITON_IN_CI = ("bf16", "fp8_block128", "int4", "nvfp4", "MXFP4", "IQ2_XS", "aiter_fp8")
 
 
@@ -45,7 +45,7 @@ def runs_of(pool, backend, top_k=2, dtype=torch.float32):
         pytest.param(
             backend, name, marks=[pytest.mark.slow] * (backend == "triton" and name not in ON_TRITON_IN_CI)
         )
-        for backend in ("torch", "triton")
+        for backend in ("torch", "cpu", "triton")
         for name in (*FORMATS, "Q4_K+Q8_0")
     ],
 )
@@ -62,14 +62,13 @@ def test_every_format_bit_for_bit(backend, format):
     assert expected.isfinite().all() and cached.hits and cached.misses
 
 
-@pytest.mark.parametrize(
-    "backend", ["torch", "triton"]
-)  # on `cpu`, only the pool's copy would reach the C kernels
+@EVERY_BACKEND
 def test_strided_tables_and_static_scales(backend):
     x, experts, *choice = sample(3, 4, 64, 32, dtype="fp32")
     padded = torch.nn.functional.pad(experts.gate_up, (0, 3))[..., :-3]
     odd = Experts(padded, experts.down.permute(2, 1, 0).contiguous().permute(2, 1, 0))
-    for each in (odd, with_static_scales(sample(3, 4, 64, 32, dtype="fp32", format="fp8")[1])):
+    by_columns = Experts(padded, experts.down.mT.contiguous().mT)
+    for each in (odd, by_columns, with_static_scales(sample(3, 4, 64, 32, dtype="fp32", format="fp8")[1])):
         cached = CachedExperts(each, 4, "cpu")
         assert torch.equal(run_experts(x, cached, *choice, backend), run_experts(x, each, *choice, backend))
 
@@ -104,7 +103,7 @@ class Model:
                 self.slots[max(free, key=wait)] = layer, row
 
 
-@BOTH
+@EVERY_BACKEND
 @pytest.mark.parametrize(("slots", "sharded"), [(1, False), (3, True), (6, False), (10, True)])
 def test_the_invariants_hold_against_a_plain_model(backend, slots, sharded):
     draw, expert_map = random.Random(slots), [3, -1, 0, 5, -1, 1, 2, 4] if sharded else list(range(6))
@@ -165,7 +164,7 @@ def test_prefill_copies_ahead_and_takes_what_the_pool_has(launched):
     assert pool.counts().bytes_copied - before == 6 * (first.gate_up[0].nbytes + first.down[0].nbytes)
 
 
-@BOTH
+@EVERY_BACKEND
 def test_layers_of_different_formats_share_the_staging(backend):
     x, dense, *choice = sample(70, 4, 64, 32, dtype="fp32")
     layers = [dense, replace(dense, down=sample(1, 4, 64, 32, format="Q8_0")[1].down), dense]

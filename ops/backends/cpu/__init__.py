@@ -1,16 +1,16 @@
-"""The `cpu` back end: C kernels that read the tables in place. Its router is the `torch` back end's."""
+"""The `cpu` back end: C kernels that read the tables in place. Its router is the `torch` back end's.
 
-import ctypes
-import functools
+format.h explains the kernels.
+"""
 
 import torch
 
 from ...checks import Unsupported
-from ...formats import Weight
+from ...formats import GgufPair, Weight
 from ...spec import Experts, Work
 from ..base import AnyProfile, KernelConfig, Project, Run
 from ..torch import TorchBackend
-from . import library, structs
+from . import library, structs, tables
 
 PIECE_SLOTS = 4096  # bounds the scratch memory
 
@@ -19,37 +19,45 @@ class CpuBackend(TorchBackend):
     name = "cpu"
 
     def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
-        if not (table := experts.matrices[0].data).is_cpu:
-            raise ValueError(f"the cpu backend got tensors on {table.device}; move them, or use 'auto'")
-        if reason := library.missing():
-            raise Unsupported(f"{reason}; use the torch back end")
+        _check_usable(experts.matrices[0])
         try:
-            layer = structs.layer_of(experts)
+            layer = tables.layer_of(experts)
         except Unsupported as error:
             library.say_once(f"{error}, so torch decodes those experts, slowly")
             return super().prepare(experts, work, profile, kernel)
-
-        def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-            if ids.numel() <= PIECE_SLOTS:
-                return _run(layer, x, weights, ids)
-            pieces = (each.split(PIECE_SLOTS // ids.shape[1]) for each in (x, weights, ids))
-            return torch.cat(list(map(functools.partial(_run, layer), *pieces)))
-
-        return run
+        return lambda x, weights, ids: _run(layer, x, weights, ids)
 
     def prepare_projection(
         self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
     ) -> Project:
+        _check_usable(table)
+        if isinstance(table, GgufPair):
+            halves = [
+                self.prepare_projection(*half, dtype, profile) for half in tables.halves_of(table, bias)
+            ]
+            axis = 2 if table.alternating else 1
+            return lambda x, rows: torch.stack([half(x, rows) for half in halves], axis).flatten(1)
         try:
-            layer = structs.projection_of(table, bias)
+            layer = tables.projection_of(table, bias)
         except Unsupported:
             return super().prepare_projection(table, bias, dtype, profile)
         return lambda x, rows: _run(layer, x, rows, rows)
 
 
-def _run(layer: structs.Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    out = x.new_empty(x.shape if layer.down.rows else (ids.numel(), layer.up.rows), dtype=torch.float32)
-    batch, threads = structs.batch_of(x, weights, ids, out), min(torch.get_num_threads(), library.cores())
-    if library.load().run_experts(ctypes.byref(layer), ctypes.byref(batch), threads):
-        raise MemoryError(f"no memory for {len(x)} tokens on the cpu back end; use a smaller batch")
-    return out.to(x.dtype)
+def _check_usable(table: Weight) -> None:
+    if not table.data.is_cpu:
+        raise ValueError(f"the cpu backend got tensors on {table.data.device}; move them, or use 'auto'")
+    reason = library.missing()
+    if reason:
+        raise Unsupported(f"{reason}; use the torch back end")
+
+
+def _run(layer: tables.BoundLayer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    tokens, top_k = ids.shape
+    if tokens * top_k > PIECE_SLOTS:
+        pieces = [tensor.split(PIECE_SLOTS // top_k) for tensor in (x, weights, ids)]
+        return torch.cat([_run(layer, *piece) for piece in zip(*pieces, strict=True)])
+    out = x.new_empty(tokens * top_k if layer.is_projection else tokens, layer.outputs)
+    if layer.run(structs.batch_of(x, weights, ids, out), min(torch.get_num_threads(), library.cores())):
+        raise MemoryError(f"no memory for {tokens} tokens on the cpu back end; use a smaller batch")
+    return out

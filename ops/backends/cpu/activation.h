@@ -1,7 +1,5 @@
 // The activations between an expert's two matrices. torch/activation.py is their plain form.
 #pragma once
-#include <math.h>
-
 #include "views.h"
 
 // These let a NaN through, as fminf would not.
@@ -10,11 +8,12 @@ INLINE float within(float x, float limit) { return x < -limit ? -limit : at_most
 
 // The C library's expf would keep the loops below from being vectorised.
 INLINE float sigmoid(float x) {
-    const float power = within(-x, 87), whole = __builtin_rintf(power * 1.44269504f);
-    const float r = power - whole * 0.693359375f + whole * 2.12194440e-4f;
+    const float power = within(-x, 87);
+    const float twos = __builtin_rintf(power * 1.44269504f);
+    const float r = power - twos * 0.693359375f + twos * 2.12194440e-4f;
     const float series =
-        1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r / 720)))));
-    return 1 / (1 + series * as_float((uint32_t)((int32_t)whole + 127) << 23));
+        1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return 1 / (1 + series * as_float(bits_at(&(float){twos + 0x1p23f + 127}, 4) << 23));
 }
 
 INLINE float activated(Function function, const Activation *a, float gate, float up) {
@@ -32,13 +31,18 @@ INLINE float activated(Function function, const Activation *a, float gate, float
     }
 }
 
-static void activate(Activation a, const float *projected, int width, float *restrict out) {
-    const int is_silu = a.function == SILU || a.function == SWIGLUOAI;
-    if (a.gated && is_silu && a.interleaved)
-        for (int i = 0; i < width; i++) out[i] = activated(SILU, &a, projected[2 * i], projected[2 * i + 1]);
-    else if (a.gated && is_silu)
-        for (int i = 0; i < width; i++) out[i] = activated(SILU, &a, projected[i], projected[width + i]);
-    else
-        for (int i = 0, step = 1 + a.interleaved, up = a.interleaved ? 1 : width; i < width; i++)
-            out[i] = activated(a.function, &a, projected[i * step], a.gated ? projected[i * step + up] : 1);
+// The values of `gate`, and those of `up`, lie `step` apart. The usual cases become vector instructions.
+static void activate(Activation a, const float *gate, const float *up, int step, int width,
+                     float *restrict out) {
+    const int is_swiglu = a.gated && (a.function == SILU || a.function == SWIGLUOAI);
+    if (is_swiglu && step == 1) {
+        for (int i = 0; i < width; i++) out[i] = activated(SILU, &a, gate[i], up[i]);
+    } else if (is_swiglu) {
+        for (int i = 0; i < width; i++) out[i] = activated(SILU, &a, gate[2 * i], gate[2 * i + 1]);
+    } else if (a.gated && a.function == GELU_TANH && step == 1) {
+        for (int i = 0; i < width; i++) out[i] = activated(GELU_TANH, &a, gate[i], up[i]);
+    } else {
+        for (int i = 0; i < width; i++)
+            out[i] = activated(a.function, &a, gate[i * step], a.gated ? up[i * step] : 1);
+    }
 }

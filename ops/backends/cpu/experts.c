@@ -1,95 +1,105 @@
-// A layer's experts for one batch: group the slots by expert, two projections, and the weighted sum.
-#include <stdatomic.h>
+// A layer's experts for one batch. The slots are sorted by expert, and then the threads go through four
+// phases: prepare the tokens, multiply by gate and up, activate, and multiply by down and sum.
 #include <stdlib.h>
 
 #include "activation.h"
+#include "phases.h"
 #include "project.h"
 
-enum { TASKS_PER_THREAD = 8, LEAST_TASK_ROWS = 16 };
+enum { TOKENS_PHASE, UP_PHASE, ACTIVATION_PHASE, DOWN_PHASE, PHASES };
+enum { MOST_CLAIMED_ROWS = 256, MOST_CLAIMED_TILES = MOST_CLAIMED_ROWS / LANES, MOST_CLAIMED_TOKENS = 8 };
+
+// The tokens of one table, with the slots that use them.
+typedef struct {
+    Token *tokens;
+    uint8_t *room;  // for each token's values
+    Slot *slots;    // sorted by expert
+} Inputs;
 
 typedef struct {
     const Layer *layer;
     const Batch *batch;
-    int threads, live, hit;
-    int *place;             // of each of the batch's slots in `up` and `down`, or -1
-    int *experts, *starts;  // those that are hit, and where each one's slots start
-    Slot *up, *down;
-    float *inputs, *middles, *outputs, *scratch;
-    int scratch_each;
-    // The projection in progress.
-    const Table *table;
-    const Slot *slots;
-    int task_rows, tasks_each;
+    int threads;
+    int hit_count;  // experts that any slot has chosen
+    int *hit;       // which those are
+    int *starts;    // where each one's slots start, and after them where the last one's end
+    int *counts;    // of slots, for each of the layer's experts
+    int *chosen;    // the expert of each of the batch's slots, or -1
+    Inputs up[MOST_UP_TABLES], down;
+    float *projected;  // for each sorted slot, the results of gate and up
+    uint8_t *scratch;  // for each thread
+    Share *shares;
+    Phase phases[PHASES];
 } Job;
 
-typedef void Task(const Job *job, int index, float *scratch);
+INLINE int tiles_of(const Table *table) { return (table->rows + LANES - 1) / LANES; }
+INLINE size_t slots_of(const Job *job) { return job->batch->tokens * job->batch->top_k; }
+INLINE size_t projected_stride(const Layer *layer) { return layer->up_tables * tiles_of(layer->up) * LANES; }
+INLINE size_t output_rows(const Job *job) {
+    return job->layer->up_tables ? job->batch->tokens : slots_of(job);
+}
+INLINE size_t floats_bytes(const Table *table) { return groups_of(table) * GROUP * sizeof(float); }
 
-// OpenMP's threads are torch's too, so neither spins on a core that the other needs.
-static void in_parallel(const Job *job, Task *task, int count) {
-    atomic_int next = 0, joined = 0;
-#pragma omp parallel num_threads(job->threads) if (count > 1)
-    {
-        float *scratch = job->scratch + (size_t)job->scratch_each * joined++;
-        for (int index; (index = next++) < count;) task(job, index, scratch);
-    }
+// Memory
+
+static size_t thread_scratch_bytes(const Job *job) {
+    const Layer *layer = job->layer;
+    size_t most = output_rows(job) * MOST_CLAIMED_ROWS * sizeof(float) + project_scratch_bytes(&layer->down);
+    for (int i = 0; i < layer->up_tables; i++) most = MOST(most, project_scratch_bytes(layer->up + i));
+    return most;  // preparing a token takes two rows of floats, which is less
 }
 
-static void arrange(const Job *job, float *values, const Table *table, float *restrict out) {
-    if (multiplies_integers(table, job->batch->x.type)) return round_token(values, table, (TokenSpan *)out);
-    const int width = padded(table->columns);
-    memset(values + table->columns, 0, (width - table->columns) * sizeof(float));
-    int columns[PIECE];
-    for (int place = 0; place < PIECE; place++) columns[place] = column_at(table->format, place);
-    for (int start = 0; start < width; start += PIECE)
-        for (int place = 0; place < PIECE; place++) out[start + place] = values[start + columns[place]];
+static Inputs room_for_inputs(const Job *job, const Table *table, size_t tokens, Scratch *memory) {
+    Inputs inputs;
+    inputs.tokens = take(memory, tokens * sizeof(Token));
+    inputs.slots = take(memory, slots_of(job) * sizeof(Slot));
+    inputs.room = take(memory, tokens * token_bytes(table));
+    return inputs;
 }
 
-static void read_token(const Job *job, int token, float *scratch) {
-    const Table *up = &job->layer->up;
-    widen(&job->batch->x, 0, token, up->columns, scratch);
-    arrange(job, scratch, up, job->inputs + (size_t)token * padded(up->columns));
+// Points the job's arrays into memory at `start`, and gives the bytes that they take.
+static size_t lay_out(Job *job, uint8_t *start) {
+    const Layer *layer = job->layer;
+    const size_t tokens = job->batch->tokens;
+    Scratch memory = {(uintptr_t)start};
+    job->shares = take(&memory, PHASES * job->threads * sizeof(Share));
+    job->hit = take(&memory, layer->experts * sizeof(int));
+    job->starts = take(&memory, (layer->experts + 1) * sizeof(int));
+    job->counts = take(&memory, layer->experts * sizeof(int));
+    job->chosen = take(&memory, slots_of(job) * sizeof(int));
+    for (int i = 0; i < layer->up_tables; i++)
+        job->up[i] = room_for_inputs(job, layer->up + i, tokens, &memory);
+    job->down = room_for_inputs(job, &layer->down, layer->up_tables ? slots_of(job) : tokens, &memory);
+    job->projected = take(&memory, slots_of(job) * projected_stride(layer) * sizeof(float));
+    job->scratch = take(&memory, job->threads * thread_scratch_bytes(job));
+    return memory.free - (uintptr_t)start;
 }
 
-static void project_rows(const Job *job, int index, float *scratch) {
-    const int which = index / job->tasks_each, first = index % job->tasks_each * job->task_rows;
-    const int end = first + job->task_rows < job->table->rows ? first + job->task_rows : job->table->rows;
-    const int start = job->starts[which], count = job->starts[which + 1] - start;
-    project(job->table, job->batch->x.type, job->experts[which], first, end, job->slots + start, count,
-            scratch);
+// One call's memory is kept for the next, since a long batch would take thousands of page faults.
+typedef struct {
+    size_t bytes;
+    _Alignas(LINE_BYTES) uint8_t start[];
+} Workspace;
+
+#ifndef MOST_KEPT_BYTES  // the address sanitiser sees more if none is kept
+#define MOST_KEPT_BYTES (256 << 20)
+#endif
+static _Atomic(Workspace *) kept_workspace;
+
+static Workspace *borrow_workspace(size_t bytes) {
+    Workspace *workspace = atomic_exchange(&kept_workspace, NULL);
+    if (workspace && workspace->bytes >= bytes) return workspace;
+    free(workspace);
+    workspace = aligned_alloc(LINE_BYTES, sizeof(Workspace) + bytes);
+    if (workspace) workspace->bytes = bytes;
+    return workspace;
 }
 
-static void project_all(Job *job, const Table *table, const Slot *slots) {
-    const int rows = (int64_t)table->rows * job->hit / (TASKS_PER_THREAD * job->threads);
-    job->table = table, job->slots = slots;
-    job->task_rows = (rows / LEAST_TASK_ROWS + 1) * LEAST_TASK_ROWS;
-    job->tasks_each = (table->rows + job->task_rows - 1) / job->task_rows;
-    in_parallel(job, project_rows, job->hit * job->tasks_each);
+static void return_workspace(Workspace *workspace) {
+    free(workspace->bytes > MOST_KEPT_BYTES ? workspace : atomic_exchange(&kept_workspace, workspace));
 }
 
-static void activate_slot(const Job *job, int slot, float *scratch) {
-    const Table *down = &job->layer->down;
-    activate(job->layer->activation, job->up[slot].output, down->columns, scratch);
-    arrange(job, scratch, down, job->middles + (size_t)slot * padded(down->columns));
-}
-
-static void sum_token(const Job *job, int token, float *scratch) {
-    const int hidden = job->layer->down.rows, top_k = job->batch->top_k;
-    float *restrict out = memset(job->batch->out + (size_t)token * hidden, 0, hidden * sizeof(float));
-    for (int choice = 0; choice < top_k; choice++) {
-        const int place = job->place[token * top_k + choice];
-        if (place < 0) continue;
-        const float weight =
-            job->layer->weight_on_input ? 1 : element(&job->batch->weights, 0, token, choice);
-        const float *result = job->down[place].output;
-        for (int i = 0; i < hidden; i++) out[i] += weight * result[i];
-    }
-}
-
-static void copy_slot(const Job *job, int slot, float *scratch) {
-    const size_t rows = job->layer->up.rows;
-    if (job->place[slot] >= 0)
-        memcpy(job->batch->out + slot * rows, job->up[job->place[slot]].output, rows * sizeof(float));
-}
+// Sorting
 
 static int expert_of(const Layer *layer, float id) {
     if (!(id >= 0 && id < layer->ids)) return -1;
@@ -97,62 +107,179 @@ static int expert_of(const Layer *layer, float id) {
     return id >= 0 && id < layer->experts ? id : -1;
 }
 
-// A counting sort. `ends` has room for each expert.
-static void schedule(Job *job, int *ends, int output_size) {
+static void fill_slot(Job *job, size_t place, int token, int choice) {
     const Layer *layer = job->layer;
-    const Batch *batch = job->batch;
-    const int slots = batch->tokens * batch->top_k;
-    memset(ends, 0, layer->experts * sizeof(int));
-    for (int slot = 0; slot < slots; slot++) {
-        job->place[slot] =
-            expert_of(layer, element(&batch->ids, 0, slot / batch->top_k, slot % batch->top_k));
-        if (job->place[slot] >= 0) ends[job->place[slot]]++;
+    if (!layer->up_tables) {
+        job->down.slots[place] = (Slot){job->down.tokens + token, token * job->batch->top_k + choice, 1, 1};
+        return;
     }
+    const View weights = view_of(&job->batch->weights);
+    const float weight = element(&weights, 0, token, choice);
+    for (int i = 0; i < layer->up_tables; i++)
+        job->up[i].slots[place] =
+            (Slot){job->up[i].tokens + token, place, layer->weight_on_input ? weight : 1, 1};
+    job->down.slots[place] = (Slot){job->down.tokens + place, token, 1, layer->weight_on_input ? 1 : weight};
+}
+
+static void sort_slots(Job *job) {
+    const Layer *layer = job->layer;
+    const View ids = view_of(&job->batch->ids);
+    const int top_k = job->batch->top_k;
+    memset(job->counts, 0, layer->experts * sizeof(int));
+    for (int slot = 0; slot < slots_of(job); slot++) {
+        job->chosen[slot] = expert_of(layer, element(&ids, 0, slot / top_k, slot % top_k));
+        if (job->chosen[slot] >= 0) job->counts[job->chosen[slot]]++;
+    }
+    int *next_places = job->counts;
+    job->starts[0] = 0;
     for (int expert = 0; expert < layer->experts; expert++) {
-        const int count = ends[expert];
-        if (count) job->experts[job->hit] = expert, job->starts[job->hit++] = job->live;
-        ends[expert] = job->live, job->live += count;
+        if (!job->counts[expert]) continue;
+        const int index = job->hit_count++;
+        job->hit[index] = expert;
+        job->starts[index + 1] = job->starts[index] + job->counts[expert];
+        next_places[expert] = job->starts[index];
     }
-    job->starts[job->hit] = job->live;
-    for (int slot = 0; slot < slots; slot++) {
-        if (job->place[slot] < 0) continue;
-        const size_t token = slot / batch->top_k, place = job->place[slot] = ends[job->place[slot]]++;
-        const float factor =
-            layer->weight_on_input ? element(&batch->weights, 0, token, slot % batch->top_k) : 1;
-        float *output = job->outputs + place * output_size;
-        job->up[place] = (Slot){job->inputs + token * padded(layer->up.columns), output, factor};
-        job->down[place] = (Slot){job->middles + place * padded(layer->down.columns), output, 1};
+    for (int slot = 0; slot < slots_of(job); slot++)
+        if (job->chosen[slot] >= 0)
+            fill_slot(job, next_places[job->chosen[slot]]++, slot / top_k, slot % top_k);
+}
+
+// The phases
+
+static void keep_token(const Job *job, const Table *table, const Inputs *inputs, size_t index, float *values,
+                       Scratch scratch) {
+    void *room = inputs->room + index * token_bytes(table);
+    inputs->tokens[index] = prepare_token(table, values, job->batch->precision, scratch, room);
+}
+
+// A unit is a token.
+static void prepare_tokens(const Job *job, Units units, Scratch scratch) {
+    const Layer *layer = job->layer;
+    const Table *first_table = layer->up_tables ? layer->up : &layer->down;
+    const View x = view_of(&job->batch->x);
+    float *values = take(&scratch, floats_bytes(first_table));
+    for (int token = units.first; token < units.end; token++) {
+        widen(row_of(&x, 0, token), x.column_stride, x.type, first_table->columns, values);
+        for (int i = 0; i < layer->up_tables; i++)
+            keep_token(job, layer->up + i, job->up + i, token, values, scratch);
+        if (!layer->up_tables) keep_token(job, &layer->down, &job->down, token, values, scratch);
+    }
+}
+
+// A unit is a tile of one expert.
+static void multiply_up(const Job *job, Units units, Scratch scratch) {
+    const Layer *layer = job->layer;
+    const int tiles = tiles_of(layer->up);
+    for (int unit = units.first; unit < units.end;) {
+        const int which_table = unit / tiles / job->hit_count;
+        const int index = unit / tiles % job->hit_count;
+        const int first_tile = unit % tiles;
+        const int end_tile = LEAST(tiles, first_tile + units.end - unit);
+        const Place first = {job->hit[index], first_tile * LANES};
+        const Place next_expert = {job->hit[(index + 1) % job->hit_count], 0};
+        const Place after = end_tile < tiles ? (Place){first.expert, end_tile * LANES} : next_expert;
+        const Outputs outputs = {job->projected + which_table * tiles * LANES, projected_stride(layer)};
+        const Slot *slots = job->up[which_table].slots + job->starts[index];
+        const int count = job->starts[index + 1] - job->starts[index];
+        project(layer->up + which_table, first, end_tile * LANES, after, slots, count, &outputs, scratch);
+        unit += end_tile - first_tile;
+    }
+}
+
+// A unit is a sorted slot.
+static void activate_slots(const Job *job, Units units, Scratch scratch) {
+    const Layer *layer = job->layer;
+    const int width = layer->down.columns;
+    const int alternate = layer->activation.interleaved && layer->up_tables == 1;
+    const int first_up = layer->up_tables == 2 ? tiles_of(layer->up) * LANES : alternate ? 1 : width;
+    float *values = take(&scratch, floats_bytes(&layer->down));
+    for (int slot = units.first; slot < units.end; slot++) {
+        const float *gate = job->projected + slot * projected_stride(layer);
+        activate(layer->activation, gate, gate + first_up, alternate ? 2 : 1, width, values);
+        keep_token(job, &layer->down, &job->down, slot, values, scratch);
+    }
+}
+
+// A unit is a tile of every expert. So one thread sums a token's experts, always in the order of the table.
+static void multiply_down(const Job *job, Units units, Scratch scratch) {
+    const Table *down = &job->layer->down;
+    const int first_row = units.first * LANES;
+    const int end_row = units.end * LANES;
+    const size_t bytes = output_rows(job) * (end_row - first_row) * sizeof(float);
+    const Outputs sums = {memset(take(&scratch, bytes), 0, bytes), end_row - first_row, first_row,
+                          .adds = 1};
+    for (int index = 0; index < job->hit_count; index++) {
+        const Place first = {job->hit[index], first_row};
+        const int is_last = index + 1 == job->hit_count;
+        const Place after = is_last ? (Place){job->hit[0], end_row < down->rows ? end_row : 0}
+                                    : (Place){job->hit[index + 1], first_row};
+        const int count = job->starts[index + 1] - job->starts[index];
+        project(down, first, end_row, after, job->down.slots + job->starts[index], count, &sums, scratch);
+    }
+    const Type type = job->batch->x.type;
+    for (size_t i = 0; i < output_rows(job); i++) {
+        uint8_t *out = job->batch->out + (i * down->rows + first_row) * size_of(type);
+        narrow(sums.start + i * sums.stride, LEAST(end_row, down->rows) - first_row, type, out);
+    }
+}
+
+// Asks for the first tile of a unit, where no earlier tile has been there to do so.
+static void prefetch_unit(const Job *job, int phase, int unit) {
+    const Layer *layer = job->layer;
+    if (!job->hit_count) return;
+    if (phase == DOWN_PHASE) prefetch_start(&layer->down, (Place){job->hit[0], unit * LANES});
+    if (phase != UP_PHASE || !layer->up_tables) return;
+    const int tiles = tiles_of(layer->up);
+    const Place place = {job->hit[unit / tiles % job->hit_count], unit % tiles * LANES};
+    prefetch_start(layer->up + unit / tiles / job->hit_count, place);
+}
+
+static void work(Job *job, int thread) {
+    static const struct {
+        void (*compute)(const Job *job, Units units, Scratch scratch);
+        int most_claimed;
+    } kinds[PHASES] = {
+        [TOKENS_PHASE] = {prepare_tokens, MOST_CLAIMED_TOKENS},
+        [UP_PHASE] = {multiply_up, MOST_CLAIMED_TILES},
+        [ACTIVATION_PHASE] = {activate_slots, MOST_CLAIMED_TOKENS},
+        [DOWN_PHASE] = {multiply_down, MOST_CLAIMED_TILES},
+    };
+    const Scratch scratch = {(uintptr_t)(job->scratch + thread * thread_scratch_bytes(job))};
+    for (int i = 0; i < PHASES; i++) {
+        int done = 0;
+        int expected = -1;
+        for (;;) {
+            const Units units = claim(job->phases + i, thread, kinds[i].most_claimed);
+            if (units.first == units.end) break;
+            if (units.first != expected) prefetch_unit(job, i, units.first);
+            kinds[i].compute(job, units, scratch);
+            done += units.end - units.first;
+            expected = units.end;
+        }
+        finish_phase(job->phases + i, done);
     }
 }
 
 int run_experts(const Layer *layer, const Batch *batch, int threads) {
-    const Table *up = &layer->up, *down = &layer->down;
-    const size_t slots = (size_t)batch->tokens * batch->top_k, experts = layer->experts;
-    const int output_size = padded(up->rows > down->rows ? up->rows : down->rows);
-    Job job = {layer, batch, threads, .scratch_each = scratch_size(up->columns > down->columns ? up : down)};
+    Job job = {.layer = layer, .batch = batch, .threads = threads};
+    Workspace *workspace = borrow_workspace(lay_out(&job, NULL));
+    if (!workspace) return 1;
+    lay_out(&job, workspace->start);
+    sort_slots(&job);
 
-    const size_t inputs = (size_t)batch->tokens * padded(up->columns),
-                 middles = slots * padded(down->columns);
-    const size_t floats = inputs + middles + slots * output_size + (size_t)threads * job.scratch_each;
-    job.inputs = aligned_alloc(64, floats * sizeof(float));
-    job.up = malloc(2 * slots * sizeof(Slot) + (slots + 3 * experts + 1) * sizeof(int));
-    const int failed = !job.inputs || !job.up;
-    if (!failed) {
-        job.middles = job.inputs + inputs, job.outputs = job.middles + middles;
-        job.scratch = job.outputs + slots * output_size;
-        job.down = job.up + slots, job.place = (int *)(job.down + slots);
-        job.experts = job.place + slots, job.starts = job.experts + experts;
-        schedule(&job, job.starts + experts + 1, output_size);
-        in_parallel(&job, read_token, batch->tokens);
-        project_all(&job, up, job.up);
-        if (down->rows) {
-            in_parallel(&job, activate_slot, job.live);
-            project_all(&job, down, job.down);
-            in_parallel(&job, sum_token, batch->tokens);
-        } else {
-            in_parallel(&job, copy_slot, slots);
-        }
-    }
-    free(job.inputs), free(job.up);
-    return failed;
+    const int units[PHASES] = {
+        [TOKENS_PHASE] = batch->tokens,
+        [UP_PHASE] = layer->up_tables * job.hit_count * tiles_of(layer->up),
+        [ACTIVATION_PHASE] = layer->up_tables ? job.starts[job.hit_count] : 0,
+        [DOWN_PHASE] = tiles_of(&layer->down),
+    };
+    for (int i = 0; i < PHASES; i++)
+        start_phase(job.phases + i, job.shares + i * threads, threads, units[i]);
+    // OpenMP's threads are torch's too, so neither spins on a core that the other needs.
+    atomic_int arrived = 0;
+#pragma omp parallel num_threads(threads)
+    work(&job, arrived++);
+
+    return_workspace(workspace);
+    return 0;
 }

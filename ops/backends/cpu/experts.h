@@ -2,32 +2,41 @@
 #pragma once
 #include <stdint.h>
 
-typedef enum { NONE, FLOAT32, FLOAT16, BFLOAT16, E8M0, E4M3, UINT8, INT32, INT64 } Type;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, E8M0, BYTE, INT32, INT64 } Type;
 
-// A tensor of up to three dimensions. Strides are in bytes.
+// A tensor as [experts, rows, columns]. Strides are in bytes. `data` is null if there is no such tensor.
 typedef struct {
     const uint8_t *data;
-    int64_t expert, row, column;
+    const uint8_t *end;  // just past its last byte
+    int64_t expert_stride, row_stride, column_stride;
     Type type;
-    int32_t rows_each;  // rows of the matrix that share one of this tensor's
+    int32_t columns;
+    int32_t row_bytes;    // without any gaps
+    int32_t rows_each;    // rows of the matrix that share one of this tensor's
+    int32_t is_shuffled;  // into AITER's tiles of 16 rows by 16 bytes
 } View;
 
-// Those before Q4_0 keep their scales in tensors of their own. The rest are ggml's types.
-#define EACH_FORMAT(DO) \
-    DO(F32) DO(F16) DO(BF16) DO(FP8) DO(FP8_BLOCKS) DO(INT4) DO(INT8) DO(MX) DO(NVFP4) \
-    DO(Q4_0) DO(Q4_1) DO(Q5_0) DO(Q5_1) DO(Q8_0) DO(IQ4_NL) DO(MXFP4) \
-    DO(Q2_K) DO(Q3_K) DO(Q4_K) DO(Q5_K) DO(Q6_K) DO(IQ4_XS)
-#define LISTED(name) name,
-typedef enum { EACH_FORMAT(LISTED) } Format;
-
-// One matrix for each expert. A value is (code - zero) * scale * row_scale * gain.
+// The entries that an IQ type's codes name, of 4 or 8 values each, in two forms.
 typedef struct {
+    const uint8_t *values;  // a byte for each value
+    // In the second form an entry has 16 bits, of which each value takes an equal share to name its level.
+    // These are aligned to 64 bytes.
+    const uint8_t *low_bytes, *high_bytes;
+    const uint8_t *levels;  // repeated to fill 64 bytes
+} Codebook;
+
+// How to read one format. The library exports each as `format_NAME`.
+typedef struct Format Format;
+
+// One matrix for each expert. The format gives a value from the codes, and from `scale` and `zero` if it
+// has them. That is then multiplied by `row_scale`.
+typedef struct {
+    const Format *format;
     View codes, scale, zero, row_scale, bias;
-    Format format;
+    Codebook codebook;
     int32_t rows, columns;
-    int32_t group;      // columns under one scale
-    int32_t is_signed;  // INT8's codes
-    float gain;
+    int32_t group;      // columns under one value of `scale`
+    int32_t is_signed;  // of 8-bit integers
 } Table;
 
 typedef enum { SILU, GELU, GELU_TANH, RELU2, SWIGLUOAI, SWIGLUSTEP, SITU } Function;
@@ -39,17 +48,30 @@ typedef struct {
     float limit, alpha, up_offset, up_limit;
 } Activation;
 
+enum { MOST_UP_TABLES = 2 };
+
+// Gate and up are one table, or two if they are in different formats. A layer with no such table is a
+// projection: its result has a row for each slot, which is the product of the slot's token and `down`.
 typedef struct {
-    Table up, down;  // with no rows in `down`, the result is each slot's first projection
-    View expert_map;
+    Table up[MOST_UP_TABLES], down;
+    View expert_map;  // a row for each id
     Activation activation;
-    int32_t experts, ids, weight_on_input;
+    int32_t up_tables, experts, ids, weight_on_input;
 } Layer;
 
+// A tensor with a row for each token. Strides are in elements.
 typedef struct {
-    View x, weights, ids;  // a row for each token
-    float *out;
-    int32_t tokens, top_k;
+    const uint8_t *data;
+    int64_t row_stride, column_stride;
+    int64_t type;
+} Matrix;
+
+// A slot is one of a token's `top_k` choices. An id that names no expert contributes nothing.
+typedef struct {
+    Matrix x, weights, ids;
+    uint8_t *out;  // contiguous, and of x's type
+    int64_t tokens, top_k;
+    int64_t precision;  // the Type whose precision the result must have
 } Batch;
 
 // Gives 0, or 1 if there is no memory. The result does not depend on the number of threads.

@@ -1,116 +1,77 @@
-// Some rows of one expert's matrix, times the tokens that chose it.
+// Some rows of one expert's matrix, times the tokens that chose that expert.
 #pragma once
-#include "integer_rows.h"
+#include "codebook_formats.h"
+#include "float_product.h"
+#include "grouped_formats.h"
 
-enum { FEW_TOKENS = 2 };    // up to this many, decoding a row again costs less than storing it
-enum { CACHED_ROWS = 32 };  // of 4 bits, which one tile of tokens after another reads
-
+// One token's use of one expert, in one table. Its result for a row is
+// `weight * (factor * product + bias)`.
 typedef struct {
-    const float *input;  // padded, and in the order of the table's pieces
-    float *output;       // one for each row
-    float factor;        // applied before the bias
+    const Token *token;
+    size_t output;  // which row of the Outputs
+    float factor, weight;
 } Slot;
 
-INLINE int padded(int columns) { return (columns + PIECE - 1) / PIECE * PIECE; }
+// Where results go: `start[slot.output * stride + row - first_row]`, in whole tiles.
+typedef struct {
+    float *start;
+    size_t stride;
+    int first_row;
+    int adds;  // to what is there
+} Outputs;
 
-// Floats that one thread needs.
-INLINE int scratch_size(const Table *table) { return (TILE_ROWS + 1) * padded(table->columns); }
-
-INLINE void any_row(Format format, const Table *table, int expert, int row, float *scratch, Sink *sink) {
-    if (format == MX) mx_row(table, expert, row, sink);
-    else if (format < Q4_0) plain_row(format, table, expert, row, scratch, sink);
-    else ggml_row(format, table, expert, row, scratch, sink);
+// The most that `project` takes of its scratch memory.
+static size_t project_scratch_bytes(const Table *table) {
+    const size_t codes = LANES * copied_row_bytes(&table->codes) + decoded_tile_bytes(table);
+    // Scales and zero points may each be copied, transposed and widened.
+    const size_t sides = 2 * LANES * (copied_row_bytes(&table->scale) + copied_row_bytes(&table->zero));
+    return codes + sides + 2 * widened_bytes(table);
 }
 
-// Each row's product with `input`; or with none, each row's values, padded.
-INLINE void some_rows(Format format, const Table table, int expert, int first, int end, float *scratch,
-                      const float *input, float *output) {
-    for (int row = first; !input && row < end; row++, output += padded(table.columns))
-        any_row(format, &table, expert, row, scratch, &(Sink){.stores = 1, .output = output});
-    for (int row = first; input && row < end; row++) {
-        Sink sink = {.input = input};
-        any_row(format, &table, expert, row, scratch, &sink);
-        *output++ = total(add(add(sink.sums[0], sink.sums[1]), add(sink.sums[2], sink.sums[3])));
+// Asks for what the prefetching along a run of tiles takes for granted at its start.
+static void prefetch_start(const Table *table, Place place) {
+    const uintptr_t start = (uintptr_t)row_of(&table->codes, place.expert, place.first_row);
+    const int rows = table->format->run ? LANES : 0;  // floats are read in order
+    prefetch_range(start, rows * LEAST(table->codes.row_stride, 2 * table->codes.row_bytes) + LEAD_BYTES);
+    prefetch_tile(&table->scale, place);
+    prefetch_tile(&table->zero, place);
+}
+
+static void write_results(const Product *product, const Slot *slots, const Outputs *outputs) {
+    const Table *table = product->table;
+    const Place place = product->places[0];
+    const int rows = LEAST(LANES, table->rows - place.first_row);
+    const Floats scale =
+        table->row_scale.data ? column_of(&table->row_scale, place.expert, place.first_row, rows) : splat(1);
+    const Floats bias =
+        table->bias.data ? column_of(&table->bias, place.expert, place.first_row, rows) : splat(0);
+    float *start = outputs->start + (place.first_row - outputs->first_row);
+    for (int i = 0; i < product->token_count; i++) {
+        Floats *out = (Floats *)(start + slots[i].output * outputs->stride);
+        const Floats result = multiply_add(product->results[i] * scale, splat(slots[i].factor), bias);
+        *out = outputs->adds ? multiply_add(result, splat(slots[i].weight), *out) : result;
     }
 }
 
-// Compiled once for each format.
-#define ROWS_OF(name) \
-    static void rows_##name(const Table *table, int expert, int first, int end, float *scratch, \
-                            const float *input, float *output) { \
-        some_rows(name, *table, expert, first, end, scratch, input, output); \
-    }
-#define NAMED(name) rows_##name,
-EACH_FORMAT(ROWS_OF)
-static __typeof__(rows_F32) *const ROWS[] = {EACH_FORMAT(NAMED)};
-
-// Decoded rows times tokens. Where either runs short, the last is computed again.
-static void multiply_tile(const float *rows, int width, int first, int row_count, const Slot *slots,
-                          int count) {
-    Vector sums[TILE_ROWS][TILE_TOKENS] = {0};
-    const float *weights[TILE_ROWS], *inputs[TILE_TOKENS];
-    for (int r = 0; r < TILE_ROWS; r++) weights[r] = rows + (r < row_count ? r : row_count - 1) * width;
-    for (int t = 0; t < TILE_TOKENS; t++) inputs[t] = slots[t < count ? t : count - 1].input;
-    for (int k = 0; k < width; k += 16)
-        for (int r = 0; r < TILE_ROWS; r++)
-            for (int t = 0; t < TILE_TOKENS; t++)
-                sums[r][t] = multiply_add(load(weights[r] + k), load(inputs[t] + k), sums[r][t]);
-    for (int r = 0; r < TILE_ROWS; r++)
-        for (int t = 0; t < TILE_TOKENS; t++)
-            if (r < row_count && t < count) slots[t].output[first + r] = total(sums[r][t]);
-}
-
-// `tile` tokens share each decoded span. Where they run short, the first is computed again.
-INLINE void integer_tile(Format format, int tile, const Table table, int expert, int first, int end,
-                         const Slot *slots, int count, float *scratch) {
-    const TokenSpan *tokens[INTEGER_TOKENS];
-    float products[INTEGER_TOKENS];
-    for (int t = 0; t < tile; t++) tokens[t] = (const TokenSpan *)slots[t < count ? t : 0].input;
-    for (int row = first; row < end; row++) {
-        integer_row(format, &table, open_row(format, &table, expert, row, scratch), tokens, tile, products);
-        for (int t = 0; t < tile; t++)
-            if (t < count) slots[t].output[row] = products[t];
-    }
-}
-
-#define INTEGER_ROWS_OF(name) \
-    static void integer_rows_##name(const Table *table, int expert, int first, int end, const Slot *slots, \
-                                    int count, float *scratch) { \
-        if (count == 1) integer_tile(name, 1, *table, expert, first, end, slots, 1, scratch); \
-        else if (count == 2) integer_tile(name, 2, *table, expert, first, end, slots, 2, scratch); \
-        else integer_tile(name, INTEGER_TOKENS, *table, expert, first, end, slots, count, scratch); \
-    }
-#define INTEGER_NAMED(name) [name] = integer_rows_##name,
-EACH_INTEGER_FORMAT(INTEGER_ROWS_OF)
-static __typeof__(integer_rows_MX) *const INTEGER_ROWS[] = {EACH_INTEGER_FORMAT(INTEGER_NAMED)};
-
-static void project(const Table *table, Type tokens, int expert, int first, int end, const Slot *slots,
-                    int count, float *scratch) {
-    const int width = padded(table->columns);
-    if (multiplies_integers(table, tokens)) {
-        for (int start = first, step = count <= INTEGER_TOKENS ? end : CACHED_ROWS; start < end;
-             start += step)
-            for (int t = 0; t < count; t += INTEGER_TOKENS)
-                INTEGER_ROWS[table->format](table, expert, start, start + step < end ? start + step : end,
-                                            slots + t, count - t, scratch);
-    } else if (count <= FEW_TOKENS) {
-        for (int start = first, step = count == 1 ? end : TILE_ROWS; start < end; start += step)
-            for (int t = 0; t < count; t++)
-                ROWS[table->format](table, expert, start, start + step < end ? start + step : end, scratch,
-                                    slots[t].input, slots[t].output + start);
-    } else {
-        for (int start = first; start < end; start += TILE_ROWS) {
-            const int rows = end - start < TILE_ROWS ? end - start : TILE_ROWS;
-            ROWS[table->format](table, expert, start, start + rows, scratch, NULL, scratch + width);
-            for (int t = 0; t < count; t += TILE_TOKENS)
-                multiply_tile(scratch + width, width, start, rows, slots + t, count - t);
+// Computes the rows from `first`, which starts a tile, up to `end_row`. The caller will go on at `after`.
+static void project(const Table *table, Place first, int end_row, Place after, const Slot *slots, int count,
+                    const Outputs *outputs, Scratch scratch) {
+    const Token *tokens[MOST_TOKENS];
+    Floats results[MOST_TOKENS];
+    Product product = {.table = table, .tokens = tokens, .results = results};
+    for (int done = 0; done < count; done += product.token_count) {
+        product.token_count = LEAST(MOST_TOKENS, count - done);
+        for (int i = 0; i < product.token_count; i++) tokens[i] = slots[done + i].token;
+        for (int row = first.first_row; row < end_row; row += LANES) {
+            UNROLLED for (int i = 0; i < 3; i++) {
+                const int beyond = row + i * LANES - end_row;
+                product.places[i] = beyond < 0 ? (Place){first.expert, row + i * LANES}
+                                               : (Place){after.expert, after.first_row + beyond};
+            }
+            prefetch_tile(&table->row_scale, product.places[2]);
+            prefetch_tile(&table->bias, product.places[2]);
+            table->format->multiply(&product, scratch);
+            write_results(&product, slots + done, outputs);
         }
-    }
-    for (int r = first; r < end; r++) {
-        const float scale =
-            table->gain * (table->row_scale.data ? element(&table->row_scale, expert, r, 0) : 1);
-        const float bias = table->bias.data ? element(&table->bias, expert, r, 0) : 0;
-        for (int t = 0; t < count; t++)
-            slots[t].output[r] = slots[t].output[r] * scale * slots[t].factor + bias;
     }
 }
