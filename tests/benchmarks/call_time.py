@@ -1,9 +1,13 @@
-"""Python's time for one decode call of a real vLLM layer, with the launches left out.
+"""Time the Python of one decode call.
 
-python -m tests.benchmarks.call_time [CHECKOUT ...] times this checkout beside the others, in turns.
+    python -m tests.benchmarks.call_time [CHECKOUT ...]
+
+It times this checkout beside the others, in turns: a real vLLM layer with its launches left out, and on the
+`cpu` back end `run_experts` and a packed dense matrix, both so small that their C takes next to no time.
 """
 
 import configparser
+import json
 import os
 import statistics
 import subprocess
@@ -17,21 +21,34 @@ import tomllib
 ROUNDS = 3
 
 
+def microseconds(call):
+    return 1e6 * min(timeit.repeat(call, number=500, repeat=9)) / 500
+
+
 def measure():
     import tests.conftest  # noqa: F401, I001  (chooses the host platform before vLLM is imported)
     import torch
     from tests.real_vllm import Block, config_for
+    from tests.samples import sample
+    from vllm_moe_plugin.ops import run_experts
+    from vllm_moe_plugin.ops.backends.linear import PackedMatrix
+    from vllm_moe_plugin.ops.backends.prepared import BACKENDS
     from vllm_moe_plugin.ops.backends.triton import launch as launcher
+
+    token, experts, *choice = sample(1, 8, 32, 32, top_k=4, format="Q4_0")
+    matrix = PackedMatrix(experts.down.data[0], "Q4_0", BACKENDS["cpu"], token.dtype)
 
     os.environ["VLLM_MOE_PLUGIN_BACKEND"] = "triton"
     block = Block(config_for(dtype="bfloat16"), experts=32, top_k=8, owns_gate=False).adopted()
-    x, logits = block.tokens(1), torch.randn(1, 32)
+    x = block.tokens(1)
+    logits = torch.randn(1, 32)
     launcher.run = lambda launches, device: list(launches)
     with torch.inference_mode():
-        return (
-            min(timeit.repeat(lambda: block.experts._moe_plugin.run(x, logits, None), number=500, repeat=9))
-            / 500
-        )
+        return {
+            "vLLM layer": microseconds(lambda: block.experts._moe_plugin.run(x, logits, None)),
+            "run_experts": microseconds(lambda: run_experts(token, experts, *choice, "cpu")),
+            "dense matrix": microseconds(lambda: matrix(token)),
+        }
 
 
 def measure_in(checkout):
@@ -45,16 +62,18 @@ def measure_in(checkout):
             listing.write(file)
         environment = os.environ | {"PYTHONPATH": f"{checkout}:{folder}"}
         command = [sys.executable, __file__, "--here"]
-        return float(subprocess.check_output(command, cwd=checkout, env=environment).split()[-1])
+        return json.loads(subprocess.check_output(command, cwd=checkout, env=environment).splitlines()[-1])
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--here"]:
-        print(1e6 * measure())
+        print(json.dumps(measure()))
         sys.exit()
     times = {folder: [] for folder in [".", *sys.argv[1:]]}
     for _ in range(ROUNDS):
         for folder, taken in times.items():
             taken.append(measure_in(Path(folder).resolve()))
     for folder, taken in times.items():
-        print(f"{folder}: {statistics.median(taken):.0f} µs ({min(taken):.0f} to {max(taken):.0f})")
+        for call in taken[0]:
+            own = [each[call] for each in taken]
+            print(f"{folder}, {call}: {statistics.median(own):.0f} µs ({min(own):.0f} to {max(own):.0f})")
