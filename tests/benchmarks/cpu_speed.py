@@ -187,15 +187,16 @@ def measure(format, seed, token_counts, reader, ggml):
         samples = 5 if tokens > 64 else 15
         timings = time_side_by_side(list(contenders.values()), torch.device("cpu"), samples)
         times = {name: timing.median_us for name, timing in zip(contenders, timings, strict=True)}
-        yield dict(format=format, shape=[shape.experts, shape.hidden, shape.width, shape.top_k]) | dict(
-            tokens=tokens, us=times
-        )
+        sizes = [shape.experts, shape.hidden, shape.width, shape.top_k]
+        yield dict(format=format, shape=sizes, tokens=tokens, us=times)
     ggml.free(layouts)
 
 
 def described(result):
     times = result["us"]
-    line = f"{result['format']:<13}{result['shape']!s:<22}{result['tokens']:>4} tokens {times['ours']:>9.0f} µs"
+    line = (
+        f"{result['format']:<13}{result['shape']!s:<22}{result['tokens']:>4} tokens {times['ours']:>9.0f} µs"
+    )
     if "plain" in times:
         layout = min(("plain", "repacked"), key=lambda name: times.get(name, math.inf))
         line += f"  {times[layout] / times['ours']:5.2f} times ggml's speed ({layout:<8})"
@@ -205,7 +206,9 @@ def described(result):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--formats", nargs="+", default=[*GGML_TYPES, *OTHER_FORMATS])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 32, 512])

@@ -73,7 +73,8 @@ Layer *new_layer(Tensor *up, Tensor *down, int top_k, int tokens) {
     Tensor *results = ggml_mul(context, ggml_mul_mat_id(context, down, middle, layer->ids), layer->weights);
     Tensor *sum = NULL;
     for (int choice = 0; choice < top_k; choice++) {
-        Tensor *one = ggml_view_2d(context, results, hidden, tokens, results->nb[2], choice * results->nb[1]);
+        Tensor *one =
+            ggml_view_2d(context, results, hidden, tokens, results->nb[2], choice * results->nb[1]);
         sum = sum ? ggml_add(context, sum, one) : one;
     }
     layer->out = borrowed(sum);

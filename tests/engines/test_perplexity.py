@@ -3,16 +3,20 @@
 import math
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.engines.engine import generate
-from tests.engines.test_granite import GRANITE, manual, tables_of
+from tests.engines.test_granite import GRANITE, manual, quantised_file, tables_of
+from tests.ops.cpu_kernels import decoded_by_gguf
 from tests.producers import PRODUCERS, save_packed
 from tests.quantised import to_fp8
 from tests.stand_ins.card import rounding_as_hardware
-from vllm_moe_plugin.ops import Experts, Fp8Weight, run_experts
+from vllm_moe_plugin.ops import Experts, Fp8Weight, GgufWeight, run_experts
+from vllm_moe_plugin.ops.backends.linear import PackedMatrix
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.backends.triton import cards
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -61,6 +65,71 @@ def test_vllm_equals_transformers_on_the_same_weights(granite, passages, produce
         " Par"
     )
     assert abs(math.exp(scored["loss"]) / expected - 1) < 0.005
+
+
+def packed_tables(path):
+    """Read a file's matrices by name. A dense one becomes a table of one expert."""
+    found = {}
+    for tensor in gguf.GGUFReader(path).tensors:
+        if tensor.data.ndim > 1:
+            data = torch.tensor(tensor.data).view(torch.uint8)
+            found[tensor.name] = GgufWeight(data.view(-1, *data.shape[-2:]), tensor.tensor_type.name)
+    return found
+
+
+def with_rotary_halves_apart(table, head_size):
+    """Undo llama.cpp's order of a head's rows, in which each stands beside the one that it rotates with."""
+    return table.with_tables(
+        lambda data: data.unflatten(1, (-1, head_size // 2, 2)).transpose(2, 3).flatten(1, 3)
+    )
+
+
+def quantised_modules(model, path):
+    """Pair each of attention's matrices with its table, and each layer's experts with their `Experts`."""
+    tables = packed_tables(path)
+    dense = []
+    experts = []
+    for index, layer in enumerate(model.model.layers):
+        own = {
+            name.split(".")[2]: table for name, table in tables.items() if name.startswith(f"blk.{index}.")
+        }
+        attention = layer.self_attn
+        dense += [
+            (attention.q_proj, with_rotary_halves_apart(own["attn_q"], attention.head_dim)),
+            (attention.k_proj, with_rotary_halves_apart(own["attn_k"], attention.head_dim)),
+            (attention.v_proj, own["attn_v"]),
+            (attention.o_proj, own["attn_output"]),
+        ]
+        gate = own["ffn_gate_exps"]
+        gate_up = GgufWeight(torch.cat([gate.data, own["ffn_up_exps"].data], 1), gate.ggml_type)
+        experts.append((layer.block_sparse_moe.experts, Experts(gate_up, own["ffn_down_exps"])))
+    return dense, experts
+
+
+@pytest.mark.parametrize("preset", ["Q4_K_M", "Q2_K", "IQ3_M"])
+def test_the_cpu_kernels_keep_the_perplexity_of_the_decoded_weights(granite, passages, preset, tmp_path):
+    """The kernels take their tokens in bf16, as when a GGUF file is served. The decoded model is in fp32."""
+    dense, experts = quantised_modules(granite, quantised_file(granite, preset, tmp_path))
+    for module, table in dense:
+        module.weight.copy_(decoded_by_gguf(table)[0])
+    for module, packed in experts:
+        module.gate_up_proj.copy_(decoded_by_gguf(packed.gate_up))
+        module.down_proj.copy_(decoded_by_gguf(packed.down))
+    expected = perplexity(granite, passages)
+
+    for module, table in dense:
+        matrix = PackedMatrix(table.data[0], table.ggml_type, BACKENDS["cpu"], torch.bfloat16)
+        module.forward = lambda x, matrix=matrix: matrix(x[0].bfloat16())[None].float()
+    for module, packed in experts:
+        module.forward = lambda x, ids, weights, packed=packed: run_experts(
+            x.bfloat16(), packed, weights, ids, "cpu"
+        ).float()
+    actual = perplexity(granite, passages)
+
+    kinds = {table.ggml_type for _, packed in experts for table in packed.matrices}
+    print(f"{preset} {sorted(kinds)}: CPU kernels {actual:.4f}, decoded weights {expected:.4f}")
+    assert expected < 100, "a model that was put together wrongly would prove nothing"
+    assert 0 < abs(actual / expected - 1) < 0.005
 
 
 def in_block_fp8(table):
