@@ -189,7 +189,7 @@ def hands_misses_over(harness: Harness) -> None:
         if answered:
             box.header[protocol.ANSWERED] = box.header[protocol.POSTED]
         out = torch.ones_like(batch.x)
-        launch.run([handover.collecting(box, status, out, 0.01, True)], device)
+        launch.run([handover.collecting(box, status, out, 0.01)], device)
         return out
 
     assert (posted_and_collected(answered=True) == 3).all(), "the CPU's sum was not added"

@@ -89,7 +89,7 @@ def time_offload(
     return OffloadTimes(hits / (hits + misses), on_card, all_hit, pooled, in_place, *speeds)
 
 
-def meta_launches(shape: Shape, share: float, amd: bool) -> tuple[list[Launch], torch.Tensor]:
+def meta_launches(shape: Shape, share: float) -> tuple[list[Launch], torch.Tensor]:
     """The pool's own launches, for a model of many layers, and a layer's map of entries."""
     from ..offload import handover
     from ..offload.kernels import TritonMover
@@ -105,5 +105,5 @@ def meta_launches(shape: Shape, share: float, amd: bool) -> tuple[list[Launch], 
         mover.admitting,
         mover.staging(layer.staging, False),
         handover.posting(*box, 0, entries, experts.expert_map, x, ids.float(), ids),
-        handover.collecting(*box, x, mailbox.WAIT_SECONDS, amd),
+        handover.collecting(*box, x, mailbox.WAIT_SECONDS),
     ], entries

@@ -144,7 +144,7 @@ def _clock() -> str:
     return "cdna" if target.arch.startswith("gfx9") else "rdna"
 
 
-def collecting(box: Contents, status: torch.Tensor, out: torch.Tensor, seconds: float, amd: bool) -> Launch:
+def collecting(box: Contents, status: torch.Tensor, out: torch.Tensor, seconds: float) -> Launch:
     """One wave: several would read the clock apart, and might not leave the loop together."""
     clock = _clock()
     arguments = dict(box=box, status=status, out=out, count=out.numel(), CLOCK=clock, num_warps=1)

@@ -182,8 +182,7 @@ class Mailbox:
         """Wait for the CPU's sum, and add it to `out`."""
         from .handover import collecting, launch
 
-        amd = torch.version.hip is not None
-        launch.run([collecting(self.contents, self.status, out, WAIT_SECONDS, amd)], out.device)
+        launch.run([collecting(self.contents, self.status, out, WAIT_SECONDS)], out.device)
         if self._serving.is_set() and position == self.positions[-1]:
             # In the stream and in any graph, so that no token is sampled after it, on any rank.
             torch._assert_async(self.status[OK], NO_ANSWER)

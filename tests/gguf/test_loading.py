@@ -157,7 +157,9 @@ def test_a_dense_kernel_that_fails_is_dropped_aloud_and_a_wrong_one_stops_the_fl
 
     monkeypatch.setattr(PackedMatrix, "ours", broken)
     monkeypatch.setattr(packed_linear, "_winners", {})
-    save_gguf(twin := tiny("qwen2_moe"), path, {"gate_inp": "F32", "": "Q8_0"})
+    save_gguf(
+        twin := tiny("qwen2_moe", shared_expert_intermediate_size=64), path, {"gate_inp": "F32", "": "Q8_0"}
+    )
     flagged = dict(additional_config={"plugins": ["moe"]})
     if fault == "wrong":
         with pytest.raises(

@@ -19,7 +19,8 @@ from vllm_moe_plugin.ops.backends.cpu import tables
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 from vllm_moe_plugin.ops.checks import Unsupported
 from vllm_moe_plugin.ops.formats import GgufPair
-from vllm_moe_plugin.ops.measure import misses
+from vllm_moe_plugin.ops.measure import contest, misses
+from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.ops.offload import Pool, mailbox, policy, protocol
 from vllm_moe_plugin.ops.spec import Shape
 from vllm_moe_plugin.tools.audit.assembly import wait_breaches
@@ -235,7 +236,7 @@ def test_the_kernel_admits_as_the_policy_does_and_that_as_documented():
     ],
 )
 def test_the_cpu_is_kept_only_where_it_is_right_and_faster(fault, cpu_seconds, kept, said, monkeypatch):
-    experts, run = small()[1], misses._Step.seconds_on_new_inputs
+    experts = small()[1]
     pool = Pool([experts], 3, torch.device("cpu"))
     if fault == "wrong":
         monkeypatch.setattr(tables, "layer_of", lambda it, real=tables.layer_of: real(replace(it, limit=0.1)))
@@ -244,11 +245,21 @@ def test_the_cpu_is_kept_only_where_it_is_right_and_faster(fault, cpu_seconds, k
         box.stop()
         monkeypatch.setattr(mailbox, "WAIT_SECONDS", 0.002)
 
-    def timed(step, replay):
-        return run(step, replay) and (cpu_seconds[step.tokens] if box.most_tokens else 2)
+    seconds = iter(cpu_seconds.values())
 
-    monkeypatch.setattr(misses._Step, "seconds_on_new_inputs", timed)
-    monkeypatch.setattr(misses, "TIMED_STEPS", 1)
+    def timed(contenders, *args, **kwargs):
+        (computing,), (copying,) = contenders
+        routes = []
+        for _ in range(3):
+            pool.clear()
+            copying()
+            routes.append(pool.state.owner.clone())
+        assert not box.most_tokens and not all(torch.equal(routes[0], each) for each in routes)
+        computing()
+        assert box.most_tokens
+        return [Timing(1e6 * each, 0, 0) for each in (next(seconds), 2)]
+
+    monkeypatch.setattr(contest, "time_side_by_side", timed)
     layers = [(*runs_of(pool, "triton", top_k=3), Shape.of(experts, 3, torch.float32))]
     outcome = misses.race(pool, box, layers, timed=True)
     assert outcome.most_tokens == box.most_tokens == kept and said in outcome.account

@@ -114,7 +114,7 @@ def assert_right_as_rounded(gaudi, block, limit):
 
     def rounded(values, largest):
         scale = largest / habana.chip.fp8_max
-        return (values / scale).to(torch.float8_e4m3fn).float() * scale
+        return (values * (1 / scale)).to(torch.float8_e4m3fn).float() * scale  # in the values' own dtype
 
     run = gaudi.compile(block.experts)
     for _ in range(8):
@@ -124,7 +124,7 @@ def assert_right_as_rounded(gaudi, block, limit):
             weights, ids = route(block.gate(x)[0], Routing(2))
             out = run(x, x)
         first, second = (table[ids.long()].float() for table in block.before)
-        gate, up = torch.einsum("th,tknh->tkn", rounded(x.float(), x.abs().max().float()), first).chunk(2, -1)
+        gate, up = torch.einsum("th,tknh->tkn", rounded(x, x.abs().max().float()), first).chunk(2, -1)
         middle = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
         middle = rounded(middle, limit * limit / (1 + math.exp(-limit)))
         assert row_error(out, torch.einsum("tk,tki,tkhi->th", weights, middle, second)) <= rounding.ALIKE

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig
+from ..ops.backends.cpu import library
 from ..ops.backends.plan import Plan, Span
 from ..ops.backends.triton.tuning import tiles_from_version_2
 from ..ops.files import NewerFile, UnusableFile, cache_folder, decoded, read_file, write_file
@@ -24,7 +25,9 @@ def verdict_path() -> Path:
 
 
 def key_of(*facts: object) -> str:
-    return hashlib.sha256(repr((versions(), _source_digest(), facts)).encode()).hexdigest()
+    return hashlib.sha256(
+        repr((versions(), _source_digest(), library.revision(), facts)).encode()
+    ).hexdigest()
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from ...checks import check_choice, check_tensors
 from ..base import FORMATS, Draw, Format, Index, Size, Weight, check_table
 from ..dense import DenseWeight
 from ..device import Matrix, Target, as_matrix
-from ..fp4 import late_gain
+from ..fp4 import for_fp4, late_gain
 from . import blocks, codebook_loaders, decoders, loaders
 from .blocks import ABSENT, Block, Fields
 from .codebooks import GRIDS, codebook
@@ -26,6 +26,7 @@ class GgmlType(NamedTuple):
     weave: int = 1  # see loaders.py
     run: int = 32
     paired: bool = False
+    pair_gap: int = 0  # see ../device.py
 
     @property
     def block_values(self) -> int:
@@ -39,10 +40,11 @@ class GgmlType(NamedTuple):
         """Turn uint8 `[blocks, bytes]` into floats, which are in row order once flattened."""
         return self.decoder(self.block.split(stored))
 
-    def blocks(self, codebook: int) -> loaders.Blocks:
+    def reading(self, codebook: int) -> loaders.Reading:
+        """Pair the block with the in-kernel decoder that has the plain decoder's name."""
         name = self.decoder.__name__
         decode = getattr(loaders, name, None) or getattr(codebook_loaders, name)
-        return loaders.Blocks(decode, self.block_values // 32, self.block_bytes, codebook, self.weave)
+        return loaders.Reading(decode, self.block, self.block_values // 32, codebook, self.weave)
 
 
 PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -50,14 +52,14 @@ GGML_TYPES = {
     "F32": GgmlType(blocks.F32, decoders.plain(torch.float32)),
     "F16": GgmlType(blocks.F16, decoders.plain(torch.float16)),
     "BF16": GgmlType(blocks.BF16, decoders.plain(torch.bfloat16)),
-    "Q4_0": GgmlType(blocks.Q4_0, decoders.q4_0),
+    "Q4_0": GgmlType(blocks.Q4_0, decoders.q4_0, pair_gap=2),
     "Q4_1": GgmlType(blocks.Q4_1, decoders.q4_1),
     "Q5_0": GgmlType(blocks.Q5_0, decoders.q5_0),
     "Q5_1": GgmlType(blocks.Q5_1, decoders.q5_1),
     "Q8_0": GgmlType(blocks.Q8_0, decoders.q8_0),
     "Q2_K": GgmlType(blocks.Q2_K, decoders.q2_k, weave=2, run=16),
     "Q3_K": GgmlType(blocks.Q3_K, decoders.q3_k, weave=2, run=16),
-    "Q4_K": GgmlType(blocks.Q4_K, decoders.q4_k, weave=2, run=16),
+    "Q4_K": GgmlType(blocks.Q4_K, decoders.q4_k, weave=2, run=16, pair_gap=2),
     "Q5_K": GgmlType(blocks.Q5_K, decoders.q5_k, weave=2, run=16),
     "Q6_K": GgmlType(blocks.Q6_K, decoders.q6_k, weave=4, run=16),
     "IQ4_NL": GgmlType(blocks.IQ4_NL, decoders.iq4_nl),
@@ -69,7 +71,7 @@ GGML_TYPES = {
     "IQ2_XXS": GgmlType(blocks.IQ2_XXS, decoders.iq2_xxs),
     "IQ1_M": GgmlType(blocks.IQ1_M, decoders.iq1_m, run=8),
     "IQ1_S": GgmlType(blocks.IQ1_S, decoders.iq1_s),
-    "MXFP4": GgmlType(blocks.MXFP4, decoders.mxfp4, paired=True),
+    "MXFP4": GgmlType(blocks.MXFP4, decoders.mxfp4, paired=True, pair_gap=2),
 }
 
 
@@ -117,6 +119,7 @@ class GgufWeight(Weight):
                     block_bytes=0 if is_plain else kind.block_bytes,
                     piece=16 // kind.block_bytes if is_plain else 32,
                     codebook=name in GRIDS,
+                    pair_gap=kind.pair_gap,
                 )
             )
         return found
@@ -159,17 +162,20 @@ class GgufWeight(Weight):
         if self.ggml_type in PLAIN_TYPES:
             return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
         kind = GGML_TYPES[self.ggml_type]
+        is_fp4 = kind.block == blocks.MXFP4
+        if is_fp4:
+            target = for_fp4(target)
         sides = (codebook(self.ggml_type, self.data.device),) if self.format.codebook else ()
         return as_matrix(
             self,
             target,
             loaders.unpack,
-            kind.blocks(codebook=len(sides) - 1),
+            kind.reading(codebook=len(sides) - 1),
             sides=sides,
             run=kind.run,
             weave=kind.weave,
             paired=kind.paired,
-            gain=late_gain(target) if self.ggml_type == "MXFP4" else 1.0,
+            gain=late_gain(target) if is_fp4 else 1.0,
         )
 
 

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from ..base import Draw, Format, Index, Size, Weight, format_named
 from ..device import Matrix, Target, apart, as_matrix, jit, row_of, tl
 from . import GGML_TYPES, PLAIN_TYPES, GgufWeight
+from .blocks import Block
 from .codebooks import GRIDS, codebook
-from .loaders import Blocks, piece_at
+from .loaders import Reading, piece_at
 
 
 class _Options(NamedTuple):
-    gate: Blocks
-    up: Blocks
+    gate: Reading
+    up: Reading
     first_up_row: int  # 0 if the rows alternate
 
 
@@ -53,11 +54,10 @@ class GgufPair(Weight):
         names = name.split("+")
         if len(names) != 2 or names[0] not in GGML_TYPES or names[1] not in GGML_TYPES:
             return None
-        gate, up = format_named(names[0]), format_named(names[1])
-        values = max(32, gate.block_values, up.block_values)
-        return Format(
-            name, cls, "ggml pair", (gate.value_bytes + up.value_bytes) / 2, values, 1, piece=32, slow=True
-        )
+        gate, up = map(format_named, names)
+        block_values = max(32, gate.block_values, up.block_values)
+        value_bytes = (gate.value_bytes + up.value_bytes) / 2
+        return Format(name, cls, "ggml pair", value_bytes, block_values, block_bytes=1, piece=32, slow=True)
 
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
@@ -87,24 +87,31 @@ class GgufPair(Weight):
         return torch.stack(halves, -2 if self.alternating else -3).flatten(-3, -2)
 
     def decode_rows(self, expert: int, rows: range) -> torch.Tensor:
+        wanted = torch.tensor(rows)
         half = self.data.shape[1]
-        places = [divmod(row, 2) if self.alternating else divmod(row, half)[::-1] for row in rows]
-        own = replace(self, data=self.data[expert, [row for row, _ in places]][None], alternating=True)
-        return own.decode(0, torch.float32)[[2 * index + is_up for index, (_, is_up) in enumerate(places)]]
+        stored_rows = wanted // 2 if self.alternating else wanted % half
+        is_up = wanted % 2 if self.alternating else wanted // half
+        own = replace(self, data=self.data[expert, stored_rows][None], alternating=True)
+        return own.decode(0, torch.float32)[2 * torch.arange(len(rows)) + is_up]
 
     def matrix(self, target: Target) -> Matrix:
-        halves, sides = [], list[torch.Tensor]()
+        halves = []
+        sides: list[torch.Tensor] = []
         for name, start in self._starts:
             kind = GGML_TYPES[name]
             if name in PLAIN_TYPES:
-                blocks = Blocks(_PLAIN[name], pieces=1, size=32 * kind.block_bytes, codebook=-1, weave=1)
+                reading = Reading(
+                    _PLAIN[name], Block(32, 32 * kind.block_bytes), pieces=1, codebook=-1, weave=1
+                )
+            elif name in GRIDS:
+                reading = kind.reading(codebook=len(sides))
+                sides.append(codebook(name, self.data.device))
             else:
-                blocks = kind.blocks(codebook=len(sides) if name in GRIDS else -1)
-            halves.append(blocks._replace(start=start))
-            sides += [codebook(name, self.data.device)] if name in GRIDS else []
+                reading = kind.reading(codebook=-1)
+            halves.append(reading._replace(start=start))
         gate, up = halves
         options = _Options(gate, up, first_up_row=0 if self.alternating else self.data.shape[1])
-        return as_matrix(self, target, _unpack, options, sides=tuple(sides))
+        return as_matrix(self, target._replace(packed_dots=False), _unpack, options, sides=tuple(sides))
 
 
 @jit
@@ -114,17 +121,17 @@ def _floats(block: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _f32(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+def _f32(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
     return _floats(block, tl.float32)
 
 
 @jit
-def _f16(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+def _f16(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
     return _floats(block, tl.float16)
 
 
 @jit
-def _bf16(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
+def _bf16(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
     return _floats(block, tl.bfloat16)
 
 
@@ -135,7 +142,8 @@ _PLAIN = {"F32": _f32, "F16": _f16, "BF16": _bf16}
 def _scaled(run: tl.tuple) -> tl.tuple:
     values = ()
     for at in tl.static_range(len(run[0])):
-        values += (run[0][at] * run[1] + run[2] if len(run) > 2 else run[0][at] * run[1],)
+        value = run[0][at] * run[1]
+        values += (value + run[2] if len(run) > 2 else value,)
     return values
 
 
@@ -148,18 +156,19 @@ def _either(second: tl.tensor, firsts: tl.tuple, seconds: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _in_order(matrix: Matrix, row: tl.tensor, piece: tl.tensor, BLOCKS: Blocks) -> tl.tuple:
-    """32 neighbouring values, whatever the type's own order."""
-    WEAVE: tl.constexpr = BLOCKS.weave
-    start, values = row + BLOCKS.start, ()
+def _in_order(matrix: Matrix, row: tl.tensor, piece: tl.tensor, READING: Reading) -> tl.tuple:
+    """Decode 32 neighbouring values, whatever the type's own order."""
+    WEAVE: tl.constexpr = READING.weave
+    start = row + READING.start
+    values = ()
     if WEAVE == 1:
-        runs = piece_at(matrix, start, piece, BLOCKS)
+        runs = piece_at(matrix, start, piece, READING)
         for index in tl.static_range(len(runs)):
             values += _scaled(runs[index])
     else:
         for half in tl.static_range(2):
             sixteen = piece * 2 + half
-            runs = piece_at(matrix, start, piece // WEAVE * WEAVE + sixteen % WEAVE, BLOCKS)
+            runs = piece_at(matrix, start, piece // WEAVE * WEAVE + sixteen % WEAVE, READING)
             values += _either(sixteen // WEAVE % 2 == 1, _scaled(runs[0]), _scaled(runs[1]))
     return values
 
@@ -168,9 +177,11 @@ def _in_order(matrix: Matrix, row: tl.tensor, piece: tl.tensor, BLOCKS: Blocks) 
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     HALF: tl.constexpr = matrix.OPTIONS.first_up_row
     if HALF == 0:
-        is_up, at = row % 2 == 1, row_of(matrix, expert, row // 2)
+        is_up = row % 2 == 1
+        at = row_of(matrix, expert, row // 2)
     else:
-        is_up, at = row >= HALF, row_of(matrix, expert, row % HALF)
+        is_up = row >= HALF
+        at = row_of(matrix, expert, row % HALF)
     gate = _in_order(matrix, at, piece, matrix.OPTIONS.gate)
     up = _in_order(matrix, at, piece, matrix.OPTIONS.up)
     return ((_either(is_up, gate, up),),)

@@ -219,14 +219,14 @@ def _start_pool(pool: Pool, layers: list[PreparedLayer], timed: bool) -> None:
             raise PluginError(
                 f"moe plugin: {settings.MISSES} is cpu, which needs the triton back end; drop one"
             )
-        outcome = misses.race(
+        verdict = misses.race(
             pool, mailbox, [(each.run_experts, each.record.shape) for each in layers], timed
         )
-        if outcome.most_tokens:
+        if verdict.most_tokens:
             message = "moe plugin: the CPU computes the misses of up to %d tokens, on %d threads: %s"
-            logger.info(message, outcome.most_tokens, mailbox.threads, outcome.account)
+            logger.info(message, verdict.most_tokens, mailbox.threads, verdict.account)
         else:
-            logger.warning("moe plugin: misses are copied: %s", outcome.account)
+            logger.warning("moe plugin: misses are copied: %s", verdict.account)
             mailbox.stop()
             pool.mailbox = None
     pool.clear()

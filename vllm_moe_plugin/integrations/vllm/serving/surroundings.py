@@ -233,13 +233,14 @@ def read_gate(module: LinearBase) -> Gate:
 
 def read_shared(module: torch.nn.Module) -> tuple[Experts, torch.Tensor | None]:
     """Read a shared expert in place, and its own gate's row if it has one. Raises ValueError."""
-    parts: dict[str, LinearBase] = dict(module.named_children())
-    if type(module).__name__ not in SHARED_EXPERT_CLASSES or not parts.keys() <= SHARED_EXPERT_PARTS:
-        raise Unsupported(f"it is a {type(module).__name__}, of {', '.join(parts)}")
+    parts = _parts_of(module)
     if any(map(is_intercepted, module.modules())):
         raise Unsupported("it has a hook")
-    if type(module.act_fn).__name__ != "SiluAndMul":
-        raise Unsupported(f"its activation is {type(module.act_fn).__name__}")
+    activation = parts["act_fn"]
+    if type(activation).__name__ == "ActAndMulQuant":  # which may round for the next matrix, as that would
+        activation = activation.act
+    if type(activation).__name__ != "SiluAndMul":
+        raise Unsupported(f"its activation is {type(activation).__name__}")
     first = parts["gate_up_proj"]
     second = parts["down_proj"]
     up = matrix_of(first)
@@ -254,6 +255,17 @@ def read_shared(module: torch.nn.Module) -> tuple[Experts, torch.Tensor | None]:
     if gate.bias is not None or len(gate.weight) != 1:
         raise Unsupported("its own gate is not one plain row")
     return Experts(up, down), gate.weight
+
+
+def _parts_of(module: torch.nn.Module) -> dict[str, LinearBase]:
+    """Return a shared expert's modules by their usual names. Raises Unsupported for an unknown class."""
+    parts = dict(module.named_children())
+    if type(module).__name__ == "SharedExpertMLP":  # vLLM's wrapper round one of transformers' classes
+        own_gate = {"expert_gate": parts["gate"]} if "gate" in parts else {}
+        return _parts_of(parts["shared_experts"]) | own_gate
+    if type(module).__name__ not in SHARED_EXPERT_CLASSES or not parts.keys() <= SHARED_EXPERT_PARTS:
+        raise Unsupported(f"it is a {type(module).__name__}, of {', '.join(parts)}")
+    return parts
 
 
 def _witness(run_module: Callable[[], torch.Tensor], ours: torch.Tensor, limit: float) -> None:
