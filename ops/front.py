@@ -8,8 +8,9 @@ from collections.abc import Mapping
 import torch
 
 from .backends.base import Backend, Choice, Run
-from .backends.prepared import OTHER_TENSORS, Prepared, backend_named, fingerprint, fitted, run_traced
+from .backends.prepared import OTHER_TENSORS, PreparedExperts, backend_named, fingerprint, fitted, run_traced
 from .backends.routers import BoundRouter
+from .backends.triton import TRITON
 from .checks import (
     FLOAT_DTYPES,
     MAX_TOP_K,
@@ -43,7 +44,7 @@ class _Bound:
         self.state = self.current_state()
         self.made_for = backend, top_k, x.dtype
         # A copy, so that the entry does not keep its own key alive.
-        self.prepared = Prepared(copy.copy(experts), fitted(backend, experts, top_k, x))
+        self.prepared = PreparedExperts(copy.copy(experts), fitted(backend, experts, top_k, x))
         self.checked: dict[object, Run] = {}  # by signature
         self.id_count = experts.id_count
 
@@ -109,7 +110,7 @@ def route(
         bias = _resolved(bias)
     weights, ids = refusing_gradients(
         lambda: BoundRouter(chosen, routing)(_resolved(logits).reshape(-1, experts), bias),
-        {"logits": logits} if chosen.has_opaque_router else {},
+        {"logits": logits} if chosen is TRITON else {},
     )
     shape = (*logits.shape[:-1], routing.top_k)
     return weights.reshape(shape), ids.reshape(shape)

@@ -1,9 +1,14 @@
 """Applied where the plugin acts and the `gguf` extra is installed. The loader itself is registered."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .record import Group, Hook
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 PATCHES = Group("Where it acts, with the `gguf` extra")
 ENGINE_ARGS = "vllm.engine.arg_utils:EngineArgs"
@@ -11,7 +16,7 @@ NAMES_A_LOADER = "vLLM lets a plugin choose the loader and the config for a mode
 
 
 def _probe_the_loader() -> None:
-    """It imports what it needs of vLLM and of vllm-gguf-plugin."""
+    """Import the loader, which fails if vLLM or vllm-gguf-plugin has moved what it needs."""
     importlib.import_module("vllm_moe_plugin.integrations.gguf.loader.arguments")
 
 
@@ -21,7 +26,7 @@ def _probe_the_loader() -> None:
     reason="Checks a GGUF header, chooses the plugin's loader, and makes the config and the tokenizer",
     remove_when=NAMES_A_LOADER,
 )
-def _config_from_header(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _config_from_header(upstream: Hook, self: "EngineArgs", *args: Any, **kwargs: Any) -> "ModelConfig":
     from ..integrations.gguf.loader.arguments import use_header
 
     use_header(self)
@@ -33,7 +38,7 @@ def _config_from_header(upstream: Hook, self: Any, *args: Any, **kwargs: Any) ->
     reason="The same, before vLLM looks for a speculator under that name; and gives a draft its file",
     remove_when=NAMES_A_LOADER,
 )
-def _engine_from_header(upstream: Hook, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _engine_from_header(upstream: Hook, self: "EngineArgs", *args: Any, **kwargs: Any) -> "VllmConfig":
     from ..integrations.gguf.loader.arguments import point_the_draft, use_header
 
     use_header(self)
@@ -47,7 +52,7 @@ def _engine_from_header(upstream: Hook, self: Any, *args: Any, **kwargs: Any) ->
     reason="With `HF_HUB_OFFLINE`, it refuses OWNER/REPO:TYPE as the name of a repository",
     remove_when=NAMES_A_LOADER,
 )
-def _keep_a_hub_name(upstream: Hook, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _keep_a_hub_name(upstream: Hook, model: str, *args: Any, **kwargs: Any) -> str:
     from ..integrations.gguf.file import is_gguf_name
 
     return model if is_gguf_name(str(model)) else upstream(model, *args, **kwargs)
@@ -58,7 +63,9 @@ def _keep_a_hub_name(upstream: Hook, model: Any, *args: Any, **kwargs: Any) -> A
     reason="For the dense files that it keeps, that plugin leaves parameters with no storage, and vLLM fails",
     remove_when="vllm-gguf-plugin loads on vLLM 0.36",
 )
-def _give_every_parameter_storage(upstream: Hook, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _give_every_parameter_storage(
+    upstream: Hook, model: "torch.nn.Module", *args: Any, **kwargs: Any
+) -> None:
     import torch
 
     for parameter in model.parameters():

@@ -28,13 +28,14 @@ class Patch:
     parameters: tuple[str, ...] | None = None  # how its signature must begin; None if it is no function
     probe: Callable[[], object] | None = None  # raises MovedSeam, or fails to find something
     importers: tuple[str, ...] = ()  # modules whose copy of the name is replaced, in place of the target
-    _replaced: list[tuple[Any, str, Any]] = field(default_factory=list, repr=False)
+    _replaced: list[tuple[object, str, object]] = field(default_factory=list, repr=False)
 
     @property
     def applied(self) -> bool:
         return bool(self._replaced)
 
-    def holders(self) -> list[tuple[Any, str]]:
+    def holders(self) -> list[tuple[object, str]]:
+        """List each class, module or table that holds the target, with the name that it has there."""
         module, _, path = self.target.partition(":")
         owner, _, name = path.rpartition(".")
         if not self.importers:
@@ -45,6 +46,7 @@ class Patch:
         return found
 
     def check(self) -> None:
+        """Raise MovedSeam unless the target is still as the patch expects."""
         try:
             for owner, name in self.holders():
                 if self.parameters is not None:
@@ -110,7 +112,8 @@ class Group(list[Patch]):
             yield
 
 
-def _wrap(hook: Hook, found: Any) -> Any:
+def _wrap(hook: Hook, found: Any) -> object:
+    """Put the hook round what was found, which may be a class method or a static one."""
     upstream = getattr(found, "__func__", found)
 
     @functools.wraps(upstream)
@@ -120,9 +123,11 @@ def _wrap(hook: Hook, found: Any) -> Any:
     return replacement if upstream is found else type(found)(replacement)
 
 
-def _put(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, dict):
-        owner.pop(name) if value is _ABSENT else owner.update({name: value})
+def _put(owner: object, name: str, value: object) -> None:
+    if isinstance(owner, dict) and value is _ABSENT:
+        del owner[name]
+    elif isinstance(owner, dict):
+        owner[name] = value
     elif value is _ABSENT:
         delattr(owner, name)
     else:

@@ -2,7 +2,6 @@
 
 import functools
 import pkgutil
-from typing import Any
 
 from .record import Group, Patch
 
@@ -29,17 +28,18 @@ OWN_KERNEL = "vLLM lets a plugin supply a method's kernel"
 
 
 class NoKernel:
-    """In place of the chosen kernel's class."""
+    """A class that stands where a method keeps its chosen kernel's, and does nothing."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     @staticmethod
-    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
+    def executed_activation_key(weight_key: object, activation_key: object) -> object:
         return activation_key
 
 
-def _answering(target: str, answer: Any, reason: str, importers: tuple[str, ...] = ()) -> Patch:
+def _answering(target: str, answer: object, reason: str, importers: tuple[str, ...] = ()) -> Patch:
+    """Make a patch under which the target always gives this answer."""
     return Patch(target, reason, OWN_KERNEL, lambda _: lambda *_, **__: answer, (), importers=importers)
 
 

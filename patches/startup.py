@@ -82,7 +82,7 @@ def _carry_flag(upstream: Hook, cls: type, args: "argparse.Namespace") -> "Engin
 def _see_config(upstream: Hook, self: "EngineArgs", *args: Any, **kwargs: Any) -> "VllmConfig":
     from vllm.platforms import current_platform
 
-    from ..runners import acts_unasked
+    from ..runners import is_active_by_default
     from . import apply_each
 
     config = upstream(self, *args, **kwargs)
@@ -93,7 +93,7 @@ def _see_config(upstream: Hook, self: "EngineArgs", *args: Any, **kwargs: Any) -
     flagged = settings.is_flagged(config.additional_config)
     if flagged and config.model_config.is_moe:
         _check_flag(config)
-    if (flagged or acts_unasked(current_platform)) and config.model_config.is_moe:
+    if (flagged or is_active_by_default(current_platform)) and config.model_config.is_moe:
         apply_each(["metrics"])
     return config
 
@@ -102,15 +102,15 @@ def _check_flag(config: "VllmConfig") -> None:
     """Stop now, and not after loading, if the arguments leave every layer to vLLM."""
     from vllm.platforms import current_platform
 
-    from ..integrations.vllm.upstream.features import obstacle, way_of
+    from ..integrations.vllm.upstream.features import mode_of, obstacle
     from ..integrations.vllm.upstream.layer import options_of_engine
-    from ..runners import at_home
+    from ..runners import platform_class_for
 
-    home = at_home(current_platform)
+    ours = platform_class_for(current_platform)
     options = options_of_engine(config)
-    if home and home.dispatches_itself and options.dispatches:
+    if ours and ours.dispatches_itself and options.dispatches:
         return  # the plugin's router may still serve
-    found = obstacle(way_of(options, platform_dispatches_itself=False), options)
+    found = obstacle(mode_of(options, platform_dispatches_itself=False), options)
     if found:
         raise settings.PluginError(
             f"moe plugin: --plugins moe was given, but no layer can use it: {found.reason}. "
@@ -171,18 +171,18 @@ def _load_and_adopt(
 ) -> "torch.nn.Module":
     from vllm.platforms import current_platform
 
-    from ..runners import acts_unasked, at_home
+    from ..runners import is_active_by_default, platform_class_for
     from . import apply_for_loading
 
     load = functools.partial(type(loader).load_model, loader, vllm_config, model_config, *args, **kwargs)
     flagged = settings.is_flagged(vllm_config.additional_config)
-    if not (flagged or acts_unasked(current_platform) or settings.offloads()):
+    if not (flagged or is_active_by_default(current_platform) or settings.offloads()):
         if settings.host():  # where vLLM has no kernel of its own to load a layer for
             apply_for_loading()
         return load()
-    home = at_home(current_platform)
-    later = [home.late_adoption] if home and home.late_adoption else []
-    # Where the plugin is not at home, the flag is first seen here.
+    ours = platform_class_for(current_platform)
+    later = [ours.late_adoption] if ours and ours.late_adoption else []
+    # On a platform that is not one of ours, the flag is first seen here.
     problem = apply_for_loading(later)
     if problem:
         if flagged or settings.is_asked_for():

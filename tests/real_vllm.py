@@ -43,7 +43,7 @@ def config_for(folder=None, dtype="float32", scheme=None, **options):
     with inspecting_in_process():
         arguments = dict(skip_tokenizer_init=True, enforce_eager=True, max_model_len=128) | options
         config = EngineArgs(model=str(folder), dtype=dtype, **arguments).create_engine_config()
-    if runners.acts_unasked(current_platform):
+    if runners.is_active_by_default(current_platform):
         patches.apply_for_loading()  # as a loader would
     parallel, store = config.parallel_config, tempfile.mkdtemp(dir=_scratch.name)
     tp = parallel.tensor_parallel_size

@@ -19,9 +19,9 @@ def register() -> None:
 
     settings.host()  # vLLM swallows what a platform hook raises, so a bad value is reported here
     settings.offloads()
-    active = runners.acts_unasked(current_platform)
-    home = runners.at_home(current_platform)
-    problem = patches.apply(["loading", *(home.patch_groups if home else ())])
+    active = runners.is_active_by_default(current_platform)
+    ours = runners.platform_class_for(current_platform)
+    problem = patches.apply(["loading", *(ours.patch_groups if ours else ())])
     if problem is None:
         patches.apply_each([*patches.EVERYWHERE, *(patches.BEFORE_CONFIGS if active else ())])
         if active and importlib.util.find_spec("vllm_gguf_plugin"):

@@ -1,12 +1,12 @@
 """The contract of a back end."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..block import Block, BlockResult, BlockShape
+from ..block import BlockResult
 from ..formats import Weight
 from ..spec import Experts, Routing, SharedSlots, Work
 
@@ -40,9 +40,8 @@ class Tile:
     BLOCK_K: int
     num_warps: int = 4
     num_stages: int = 2
-    split_k: int = (
-        1  # ways that the depth is shared: by a program's waves in the first GEMM, else by programs
-    )
+    # Ways that the depth is shared: by a program's waves in the first GEMM, and by programs in the second.
+    split_k: int = 1
     non_temporal: bool = False  # whether the weights' loads ask not to be kept in cache
     # AMD's compiler options.
     kpack: int = 1
@@ -63,6 +62,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiles:
+    """The tiles of a layer's two GEMMs: gate and up, and then down."""
+
     up: Tile
     down: Tile
     fp8_activations: bool = False
@@ -91,6 +92,7 @@ class KernelConfig:
 
 
 def projection_edge(tokens: int) -> int:
+    """Return the end of the range of a projection's token counts that holds this one."""
     return next((edge for edge in PROJECTION_EDGES if tokens <= edge), PROJECTION_EDGES[-1])
 
 
@@ -100,92 +102,48 @@ def new_arrivals(device: torch.device) -> torch.Tensor:
 
 
 def filled(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+    """Return the result, in `out` if that is given."""
     return result if out is None else out.copy_(result)
 
 
 class Backend:
+    """One implementation of the experts. docs/extending.md says how to add another."""
+
     name: str
-    fills_output = False  # whether its runs take an output after the ids
-    has_opaque_router = False
-    fuses_blocks = False  # whether `can_fuse` is ever true
-    rounds_inside_an_op = False  # whether a vendor's code rounds its FP8 activations, out of our sight
 
     def describe(self, device: torch.device) -> AnyProfile:
-        """The hardware behind `device`, if this back end's choices depend on it."""
+        """Describe the hardware behind `device`, if this back end's choices depend on it."""
         return None
 
     def edges(self, work: Work, profile: AnyProfile) -> list[int]:
-        """Where each range of token counts ends, in order. One kernel serves a whole range."""
+        """List where each range of token counts ends, in order. One kernel serves a whole range."""
         return [DECODE_TOKENS, ANY_COUNT]
 
     def candidates(self, work: Work, profile: AnyProfile, tokens: int) -> list[KernelConfig]:
-        """For the range that ends at `tokens`, the likeliest to be fastest first. Raises Unsupported."""
+        """List kernels for the range that ends at `tokens`, likeliest winner first. Raises Unsupported."""
         return [KernelConfig(self.name)]
-
-    def suggested(self, work: Work, profile: AnyProfile, tokens: int, tiles: Tiles) -> KernelConfig | None:
-        """A candidate from tiles that someone else has tuned, if this back end can launch them."""
-        return None
 
     def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
         """Do all that does not depend on the tokens. Raises Unsupported."""
         raise NotImplementedError
 
-    def prepare_scattered(
-        self, experts: Experts, entries: torch.Tensor, work: Work, profile: AnyProfile, kernel: KernelConfig
-    ) -> Run | None:
-        """For tables in which row `entries[e]` holds the layer's row e, if this back end can read those."""
-        return None
-
     def prepare_projection(
         self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
     ) -> Project:
+        """Bind one table as a GEMM of its own, for LoRA and for a GGUF file's dense matrices."""
         raise NotImplementedError
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         raise NotImplementedError
 
-    def route_and_run(
-        self,
-        router: Router,
-        run: Run,
-        x: torch.Tensor,
-        logits: torch.Tensor,
-        bias: torch.Tensor | None,
-        padding: torch.Tensor | None,
-    ) -> Routed:
-        """Where the router is opaque. Both are this back end's own, so it may join their launches."""
-        raise NotImplementedError
-
-    def can_fuse(
-        self, work: Work, block: BlockShape, profile: AnyProfile, tokens: int, kernel: KernelConfig
-    ) -> bool:
-        """Whether `prepare_block` takes this kernel, for the range that ends at `tokens`."""
-        return False
-
-    def prepare_block(
-        self,
-        experts: Experts,
-        block: Block,
-        routing: Routing,
-        arrivals: torch.Tensor,
-        work: Work,
-        profile: AnyProfile,
-        kernel: KernelConfig,
-    ) -> RunBlock:
-        """Bind a whole block. `arrivals` is from `new_arrivals`, and no two calls may use it at once."""
-        raise NotImplementedError
-
-    def compile(self, runs: Iterable[tuple[Run | RunBlock, int]]) -> None:
-        """Build ahead, side by side, what each run would compile when first given that many tokens."""
-
-    def compiles(self, profile: AnyProfile) -> bool:
-        """Whether a kernel is compiled on its first launch, so that start-up must launch each once."""
-        return False
-
     def is_opaque(self, device: torch.device) -> bool:
         """Whether a compiler must not look inside, because the code reads the token count or the ids."""
         return False
 
+
+class VendorBackend(Backend):
+    """A back end that calls a vendor's closed op, which rounds FP8 activations out of our sight."""
+
     def cost(self, kernel: KernelConfig, work: Work) -> str:
-        """What a user should know of a form that does more work than the layer needs."""
-        return ""
+        """Say what extra work this kernel does, where the op cannot express the layer."""
+        raise NotImplementedError

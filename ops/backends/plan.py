@@ -15,7 +15,7 @@ SERVING: dict[str, "Plan"] = {}
 
 @dataclass(frozen=True)
 class Span:
-    """The token counts after the span before, up to `last`."""
+    """A range of token counts, from the end of the span before it up to `last`, and who runs it."""
 
     last: int = ANY_COUNT
     kernels: tuple[KernelConfig, ...] = ()  # the first runs, unless the race prefers another
@@ -30,11 +30,14 @@ class Span:
 
     @property
     def severity(self) -> tuple[bool, ...]:
+        """A key that sorts the gravest reason to leave a span last."""
         return not self.kernels, self.no_fallback, self.wrong, self.disputed, not self.by_choice
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A layer's ranges of token counts, in order."""
+
     spans: tuple[Span, ...]
     # What the kernels were chosen for, once the plan is to be run.
     work: Any = field(default=None, compare=False)
@@ -43,11 +46,10 @@ class Plan:
 
     @classmethod
     def of(cls, backend: Backend, work: Work, profile: AnyProfile) -> "Plan":
-        """Every candidate. Raises Unsupported."""
+        """Make a plan with all of the back end's candidates. Raises Unsupported."""
         edges = backend.edges(work, profile)
-        return cls(
-            tuple(Span(last, tuple(backend.candidates(work, profile, last))) for last in edges), work, profile
-        )
+        spans = [Span(last, tuple(backend.candidates(work, profile, last))) for last in edges]
+        return cls(tuple(spans), work, profile)
 
     @classmethod
     def only(cls, kernel: KernelConfig, work: Work, profile: AnyProfile) -> "Plan":
@@ -59,31 +61,32 @@ class Plan:
 
     @property
     def backend(self) -> str | None:
-        """None if upstream keeps the whole layer."""
+        """The name of the back end that runs it, or None if upstream keeps the whole layer."""
         return next((span.kernels[0].backend for span in self.spans if span.kernels), None)
 
     @property
     def objection(self) -> Span | None:
-        """The most severe reason to leave any token count."""
+        """The span with the most severe reason to be left to upstream, if any is left."""
         return max((span for span in self.spans if not span.kernels), key=lambda s: s.severity, default=None)
 
     def at(self, tokens: int) -> Span:
+        """Return the span that holds this token count."""
         for span in self.spans:
             if tokens <= span.last:
                 break
         return span
 
     def ranges(self) -> Iterator[tuple[int, Span]]:
-        """Each span, after the token count that it starts at."""
+        """Yield the token count at which each span starts, and the span."""
         return zip([1, *(span.last + 1 for span in self.spans)], self.spans, strict=False)
 
     def up_to(self, tokens: int) -> "Plan":
-        """With no span that only longer batches would reach."""
+        """Drop the spans that only longer batches would reach."""
         reached = [span for first, span in self.ranges() if first <= tokens]
         return replace(self, spans=(*reached[:-1], replace(reached[-1], last=ANY_COUNT)))
 
     def for_serving(self, work: Work, profile: AnyProfile) -> "Plan":
-        """Only the winners, under a key. A span that is upstream's is never run, so a neighbour covers it."""
+        """Keep only the winners, under a key. A span of upstream's is never run, so a neighbour covers it."""
         won = tuple(Span(span.last, span.kernels[:1]) for span in self.spans if span.kernels)
         key = hashlib.sha256(repr((won, work, profile)).encode()).hexdigest()[:16]
         # Layers share it. A part shared with only the first of them would cost Dynamo a second graph.

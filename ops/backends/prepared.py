@@ -20,27 +20,32 @@ from .hpu import HpuBackend
 from .plan import SERVING, Plan, Span
 from .reference import ReferenceBackend
 from .torch import TorchBackend
-from .triton import TritonBackend
+from .triton import TRITON
 
 BACKENDS = {
-    each.name: each
-    for each in (ReferenceBackend(), TorchBackend(), CpuBackend(), TritonBackend(), HpuBackend())
+    each.name: each for each in (ReferenceBackend(), TorchBackend(), CpuBackend(), TRITON, HpuBackend())
 }
 OTHER_TENSORS = ("gate_up_bias", "down_bias", "expert_map")
 
 T = TypeVar("T")
-_bound: "weakref.WeakValueDictionary[object, Prepared]" = weakref.WeakValueDictionary()
+_bound: "weakref.WeakValueDictionary[object, PreparedExperts]" = weakref.WeakValueDictionary()
 
 
 def backend_named(name: str, device: torch.device) -> Backend:
+    """Return the back end of that name, or for "auto" the best one for the device."""
     check_choice("backend", name, ("auto", *BACKENDS))
-    if name == "auto" and device.type == "cpu":
-        name = library.best_backend()
-    return BACKENDS[{"cuda": "triton", "hpu": "hpu"}.get(device.type, "torch") if name == "auto" else name]
+    if name != "auto":
+        return BACKENDS[name]
+    if device.type == "cpu":
+        return BACKENDS[library.best_backend()]
+    return BACKENDS[{"cuda": "triton", "hpu": "hpu"}.get(device.type, "torch")]
 
 
 def fitted(plan: Plan | Backend, experts: Experts, top_k: int, x: torch.Tensor) -> Plan:
-    """Tiles hold only for what they were chosen for, which a conversion may have changed."""
+    """Return the plan if it was made for these experts, and else the back end's default plan for them.
+
+    Tiles hold only for what they were chosen for, which a conversion may have changed.
+    """
     if isinstance(plan, Backend):
         return Plan.of(plan, Work.of(experts, top_k, x.dtype), plan.describe(x.device))
     work = Work.of(experts, top_k, x.dtype, plan.work.distinct)
@@ -51,14 +56,16 @@ def backend_of(plan: Plan | Backend) -> Backend:
     return plan if isinstance(plan, Backend) else BACKENDS[plan.spans[0].kernels[0].backend]
 
 
-class Prepared:
-    """The experts alone: from tokens, routing weights and ids, into an output."""
+class PreparedExperts:
+    """The routed experts alone, as a call from tokens, routing weights and ids into an output."""
 
     def __init__(self, experts: Experts, plan: Plan) -> None:
-        self.experts, self.plan, self.backend = experts, plan, backend_of(plan)
+        self.experts = experts
+        self.plan = plan
+        self._writes_in_place = backend_of(plan) is TRITON
         self._runs: dict[int, Run] = {}
 
-    def ready(self) -> "Prepared":
+    def ready(self) -> "PreparedExperts":
         """Bind every range now, and let the custom op find the result."""
         for span in self.plan.spans:
             self.run_for(span.last)
@@ -66,16 +73,18 @@ class Prepared:
         _bound[layout, self.plan.key, fingerprint(tensors)] = self
         return self
 
-    def run_for(self, tokens: int) -> Run:
-        if (span := self.plan.at(tokens)).last not in self._runs:
+    def run_for(self, tokens: int) -> Callable[..., torch.Tensor]:
+        """Return the kernel that is bound for this many tokens."""
+        span = self.plan.at(tokens)
+        if span.last not in self._runs:
             self._runs[span.last] = _bind(self.experts, self.plan, span)
         return self._runs[span.last]
 
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        run: Any = self.run_for(x.shape[0])
-        return run(x, weights, ids, out) if self.backend.fills_output else filled(out, run(x, weights, ids))
+        run = self.run_for(x.shape[0])
+        return run(x, weights, ids, out) if self._writes_in_place else filled(out, run(x, weights, ids))
 
 
 def _bind(experts: Experts, plan: Plan, span: Span) -> Run:
@@ -89,7 +98,8 @@ class Binding(Generic[T]):
         self._key: object = None
 
     def get(self, tensors: Iterable[torch.Tensor], facts: object, build: Callable[[], T]) -> T:
-        if (key := (fingerprint(tensors), facts)) != self._key:
+        key = fingerprint(tensors), facts
+        if key != self._key:
             self.value = build()
             self._key = key
         return self.value
@@ -101,14 +111,14 @@ class Binding(Generic[T]):
 
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> tuple[object, ...]:
-    """Changes when a tensor is replaced, moved, emptied or converted; not when it is filled anew."""
+    """Return a key that changes when a tensor is replaced, moved or converted, but not when refilled."""
     return tuple([(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in tensors])
 
 
 def run_traced(
     x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor, plan: Plan | Backend
 ) -> torch.Tensor:
-    """What a compiler sees of a call: the kernel's own operations, or one op."""
+    """Run the experts under a compiler, which sees either the kernel's own operations or one op."""
     if backend_of(plan).is_opaque(x.device):
         layout, tensors = flatten(experts)
         return _op(x, weights, ids, tensors, layout, plan.key if isinstance(plan, Plan) else plan.name)
@@ -117,7 +127,7 @@ def run_traced(
 
 
 def flatten(experts: Experts) -> tuple[str, list[torch.Tensor]]:
-    """A string and some tensors, which is what a custom op can carry."""
+    """Turn the experts into a string and some tensors, which is all that a custom op can carry."""
     constants = [{name: constant(value) for name, value in w.constants.items()} for w in experts.matrices]
     matrices = [
         f"({type(w).__name__!r}, {list(w.tensors)}, {given})"
@@ -143,12 +153,13 @@ _parsed = functools.cache(ast.literal_eval)
 
 def prepared_from(
     tensors: list[torch.Tensor], layout: str, plan: str, x: torch.Tensor, top_k: int
-) -> Prepared:
-    """Inside a custom op."""
-    if prepared := _bound.get((layout, plan, fingerprint(tensors))):
+) -> PreparedExperts:
+    """Find the experts that `flatten` took apart, already bound if they serve. It runs inside the op."""
+    prepared = _bound.get((layout, plan, fingerprint(tensors)))
+    if prepared is not None:
         return prepared
     experts = _unflatten(layout, tensors)
-    return Prepared(experts, fitted(BACKENDS.get(plan) or SERVING[plan], experts, top_k, x))
+    return PreparedExperts(experts, fitted(BACKENDS.get(plan) or SERVING[plan], experts, top_k, x))
 
 
 @torch.library.custom_op("vllm_moe::experts", mutates_args=())

@@ -3,20 +3,28 @@
 import ast
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from ..checks import constant
 from ..spec import Routing, SharedSlots
 from .base import Backend, Choice, Routed
-from .prepared import BACKENDS, Prepared
+from .prepared import BACKENDS, PreparedExperts
+from .triton import TRITON
+
+if TYPE_CHECKING:
+    from .triton.routing import FusedRouter
 
 # From a token count to the rows that only pad this step's batch, if any do. The framework sets it.
 padding_rows: Callable[[int], torch.Tensor | None] = lambda tokens: None  # noqa: E731
 
 
 class BoundRouter:
-    """With `skips_padding`, padding rows choose no expert. The mask is read when the call runs."""
+    """A back end's router for one routing rule, as a call from logits to routing weights and ids.
+
+    With `skips_padding`, padding rows choose no expert. The mask is read when the call runs.
+    """
 
     def __init__(
         self,
@@ -25,11 +33,18 @@ class BoundRouter:
         shared: SharedSlots | None = None,
         skips_padding: bool = False,
     ) -> None:
-        r = routing
-        given = r.top_k, r.scoring, r.renormalize, r.num_groups, r.top_groups, r.scale
-        fields = tuple([constant(each) for each in given])
+        rule = (
+            routing.top_k,
+            routing.scoring,
+            routing.renormalize,
+            routing.num_groups,
+            routing.top_groups,
+            routing.scale,
+        )
+        fields = tuple([constant(each) for each in rule])
         self._options = f"{backend.name!r}, {fields}, {shared and tuple(shared)}, {skips_padding}"
-        self._skips_padding, self._opaque = skips_padding, skips_padding or backend.has_opaque_router
+        self._skips_padding = skips_padding
+        self._opaque = skips_padding or backend is TRITON
         if not (self._opaque and torch.compiler.is_compiling()):
             self._run = backend.prepare_router(routing, shared)
         self.slots = fields[0] + (shared.experts if shared else 0)
@@ -37,17 +52,19 @@ class BoundRouter:
     def __call__(self, logits: torch.Tensor, bias: torch.Tensor | None) -> Choice:
         if self._opaque and torch.compiler.is_compiling():
             return _op(logits, bias, self.slots, self._options)
-        return self._run(logits, bias, self.padding(logits.shape[0]))
+        return self._run(logits, bias, self._padding(logits.shape[0]))
 
-    def padding(self, tokens: int) -> torch.Tensor | None:
-        """Return the mask of this step's rows that should choose no expert, if there are any."""
+    def _padding(self, tokens: int) -> torch.Tensor | None:
         return padding_rows(tokens) if self._skips_padding else None
 
     def joined_with(
-        self, experts: Prepared, x: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None
+        self, experts: PreparedExperts, x: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None
     ) -> Routed:
-        run = experts.run_for(x.shape[0])
-        return experts.backend.route_and_run(self._run, run, x, logits, bias, self.padding(logits.shape[0]))
+        """Route and run the experts, both in Triton, where the router can share the schedule's launch."""
+        routing = cast("FusedRouter", self._run).launch(logits, bias, self._padding(logits.shape[0]))
+        weights = routing.arguments["weights"]
+        ids = routing.arguments["ids"]
+        return experts.run_for(x.shape[0])(x, weights, ids, router=routing), weights, ids
 
 
 @functools.cache

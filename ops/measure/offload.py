@@ -9,7 +9,7 @@ import torch
 
 from ..backends.base import Run
 from ..backends.plan import Plan
-from ..backends.prepared import BACKENDS, Prepared
+from ..backends.prepared import BACKENDS, PreparedExperts
 from ..backends.triton.launch import Launch
 from ..checks import DTYPES
 from ..front import route
@@ -63,9 +63,9 @@ def time_offload(
         Pool([host], slots, device) for slots in (max(1, round(share * shape.experts)), shape.experts)
     )
     runs: list[Run] = [
-        Prepared(resident, plan),
+        PreparedExperts(resident, plan),
         *(each.layers[0].prepare(plan) for each in (whole, part)),
-        Prepared(host, plan),
+        PreparedExperts(host, plan),
     ]
     for choice, run in itertools.product(choices, runs[1:]):
         if not torch.equal(run(x, *choice), runs[0](x, *choice)):

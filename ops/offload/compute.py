@@ -6,7 +6,8 @@ import torch
 
 from ..backends.base import DECODE_TOKENS, filled
 from ..backends.plan import Plan
-from ..backends.prepared import Prepared, backend_of
+from ..backends.prepared import PreparedExperts, backend_of
+from ..backends.triton import TRITON
 from .policy import Admit
 from .tables import held_in
 
@@ -22,15 +23,17 @@ class Call:
         self.in_triton = self.pool.device.type == "cuda" or backend.name == "triton"
         self.mover, self.entries = layer.mover(self.in_triton), layer.partition.state.entry_of[layer.index]
         self.in_place = {
-            span.last: backend.prepare_scattered(
+            span.last: TRITON.prepare_scattered(
                 layer.pooled, self.entries, plan.work, plan.profile, span.kernels[0]
             )
+            if backend is TRITON
+            else None
             for span in plan.spans
         }
         self.staged = layer.staging and self._reading(layer.staging)
 
-    def _reading(self, rows: list[torch.Tensor]) -> Prepared:
-        return Prepared(held_in(self.layer.experts, rows, self.layer.placed), self.plan)
+    def _reading(self, rows: list[torch.Tensor]) -> PreparedExperts:
+        return PreparedExperts(held_in(self.layer.experts, rows, self.layer.placed), self.plan)
 
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None

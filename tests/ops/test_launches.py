@@ -11,7 +11,7 @@ from tests.samples import sample
 from tests.stand_ins.card import run_as_on
 from vllm_moe_plugin.ops import Routing, route, run_experts
 from vllm_moe_plugin.ops.backends.plan import Plan
-from vllm_moe_plugin.ops.backends.prepared import BACKENDS, Prepared
+from vllm_moe_plugin.ops.backends.prepared import BACKENDS, PreparedExperts
 from vllm_moe_plugin.ops.backends.routers import BoundRouter
 from vllm_moe_plugin.ops.backends.triton import cards, launches
 from vllm_moe_plugin.ops.backends.triton import launch as launcher
@@ -57,7 +57,9 @@ def test_launches_after_the_gate(arch, format, tokens, monkeypatch):
     profile, (shape, routing) = PROFILES[arch], MODELS["deepseek-v3-tp8"]
     x, experts = full_size(in_format(shape, format, profile.fp8), tokens)
     logits, bias = torch.empty(tokens, 256, device="meta"), torch.empty(256, device="meta")
-    prepared = Prepared(experts, Plan.of(BACKENDS["triton"], Layer.of(experts, 8, x.dtype), profile)).ready()
+    prepared = PreparedExperts(
+        experts, Plan.of(BACKENDS["triton"], Layer.of(experts, 8, x.dtype), profile)
+    ).ready()
     with Work(monkeypatch) as work:
         BoundRouter(BACKENDS["triton"], routing).joined_with(prepared, x, logits, bias)
     rounded = arch == "gfx942" and "fp8" in format and tokens > 64

@@ -47,7 +47,7 @@ def on_gaudi(case):
         patch.setattr(
             startup, "platform_on", lambda device, _, eager: runners.platform_on(device, "hpu", eager)
         )
-        patch.setattr(runners.Gaudi, "is_home", lambda _: True)
+        patch.setattr(runners.Gaudi, "stands_for", lambda _: True)
         yield patch
 
 

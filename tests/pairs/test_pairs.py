@@ -44,12 +44,12 @@ def test_pair(case, on_rocm, in_a_new_process):
 
 def test_each_feature_that_can_be_served_is_among_the_pairs():
     from vllm_moe_plugin.integrations.vllm.upstream.features import FEATURES as TABLE
-    from vllm_moe_plugin.integrations.vllm.upstream.features import Way
+    from vllm_moe_plugin.integrations.vllm.upstream.features import Mode
 
     # The rest are vLLM's own kernels and offloading, which other tests take one at a time.
     vllms_own = {"another dispatch", "fused shared experts", "monolithic kernel", "a named vLLM kernel"}
     vllms_own |= {"vLLM's offloading", "vLLM's prefetching"}
-    served = {name for name, feature in TABLE.items() if feature.allows is not Way.NONE}
+    served = {name for name, feature in TABLE.items() if feature.allows is not Mode.NONE}
     assert served - vllms_own == IN_THE_TABLE.keys() and set(IN_THE_TABLE.values()) <= set(FEATURES)
     assert set(ALWAYS) <= set(CASES)
 

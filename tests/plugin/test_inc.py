@@ -26,7 +26,7 @@ from vllm_moe_plugin.ops.measure import rounding
 from vllm_moe_plugin.ops.measure.compare import row_error
 from vllm_moe_plugin.plan import trial
 from vllm_moe_plugin.runners import platform_on
-from vllm_moe_plugin.runners.gaudi import GaudiLayer
+from vllm_moe_plugin.runners.gaudi.layer import GaudiLayer
 from vllm_moe_plugin.settings import PluginError
 
 pytestmark = pytest.mark.seam

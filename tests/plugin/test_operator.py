@@ -64,7 +64,7 @@ def test_scrapes_share_one_request_and_hold_no_engine(monkeypatch):
 
     async def scraped():
         engine = Engine()
-        engine.statistics = metrics.Statistics(engine)
+        engine.statistics = metrics.EngineMetrics(engine)
         engine.statistics.publish()
         for _ in range(30):
             await asyncio.to_thread(metrics.instruments().collect)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig, Run, RunBlock, new_arrivals
+from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig, new_arrivals
 from ..ops.backends.plan import Plan, Span
-from ..ops.backends.prepared import BACKENDS
+from ..ops.backends.triton import TRITON
 from ..ops.checks import DTYPES
 from ..ops.measure.contest import Clock
 from ..ops.spec import Work
@@ -19,6 +20,10 @@ from .race import Race
 from .record import LayerRecord
 from .subject import Subject
 from .trial import Trial
+
+if TYPE_CHECKING:
+    from ..ops.backends.triton.block import BoundBlock
+    from ..ops.backends.triton.launches import BoundExperts
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Guard:
 
         A stored verdict runs no trial, and the winner may be one that only another rank has tried.
         """
-        if agreed.backend is None or not BACKENDS[agreed.backend].compiles(self.platform.profile):
+        if not _compiles(agreed.backend, self.platform):
             return
         winners = [
             (span.kernels[0], self.platform.trial_sizes(first, span.last, self.serving.most_tokens)[-1])
@@ -128,8 +133,9 @@ def races_of(
     for first, span in plan.ranges():
         sizes = platform.trial_sizes(first, span.last, serving.most_tokens)
         tuned = subjects[0].rival.tuned_tiles(record, sizes[-1])
-        backend = BACKENDS[span.kernels[0].backend]
-        theirs = backend.suggested(record.work, platform.profile, sizes[-1], tuned) if tuned else None
+        theirs = None
+        if tuned and span.kernels[0].backend == TRITON.name:
+            theirs = TRITON.suggested(record.work, platform.profile, sizes[-1], tuned)
         if theirs and all(theirs.tiles != kernel.tiles for kernel in span.kernels):
             theirs = with_fusion(replace(span, kernels=(theirs,)), record, platform.profile).kernels[0]
             span = replace(span, kernels=(*span.kernels, theirs))
@@ -167,23 +173,27 @@ def _run(races: list[Race], serving: Serving) -> list[Span]:
     return [race.run(serving.clock(first.platform.device, race.sizes[-1])) for race in races]
 
 
+def _compiles(backend: str | None, platform: Platform) -> bool:
+    """Whether a kernel is compiled on its first launch, so that start-up must launch each once."""
+    return backend == TRITON.name and not platform.profile.interpreted
+
+
 def _compile_ahead(
     platform: Platform, record: LayerRecord, subject: Subject, kernels: list[tuple[KernelConfig, int]]
 ) -> None:
     """Compile these kernels side by side, each for its token count. A launch would compile one at a time."""
-    backend = BACKENDS[kernels[0][0].backend]
-    if record.offloaded or not backend.compiles(platform.profile):
+    if record.offloaded or not _compiles(kernels[0][0].backend, platform):
         return
     experts = subject.source.experts()
     block = subject.surroundings.block()
     work = Work.of(experts, record.shape.top_k, DTYPES[record.shape.dtype])
     arrivals = new_arrivals(platform.device)
 
-    def bound(kernel: KernelConfig) -> Run | RunBlock:
+    def bound(kernel: KernelConfig) -> "BoundExperts | BoundBlock":
         if kernel.fused and block is not None and record.routing is not None:
-            return backend.prepare_block(
+            return TRITON.prepare_block(
                 experts, block, record.routing, arrivals, work, platform.profile, kernel
             )
-        return backend.prepare(experts, work, platform.profile, kernel)
+        return TRITON.prepare(experts, work, platform.profile, kernel)
 
-    backend.compile((bound(kernel), tokens) for kernel, tokens in kernels)
+    TRITON.compile((bound(kernel), tokens) for kernel, tokens in kernels)

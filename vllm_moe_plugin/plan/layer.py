@@ -1,20 +1,28 @@
 """A layer bound to its plan: its router and experts, or its whole block. It makes no collective call."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
 from ..ops.backends.adapted import AdaptedExperts, LowRank
-from ..ops.backends.base import Choice, Routed, RunBlock, filled, new_arrivals
+from ..ops.backends.base import DECODE_TOKENS, Choice, KernelConfig, Routed, RunBlock, filled, new_arrivals
 from ..ops.backends.plan import Plan
-from ..ops.backends.prepared import Binding, Prepared, backend_of, fitted, run_traced
+from ..ops.backends.prepared import Binding, PreparedExperts, backend_of, fitted, run_traced
 from ..ops.backends.routers import BoundRouter
-from ..ops.block import Block, BlockResult
+from ..ops.backends.triton import TRITON
+from ..ops.block import Block
 from ..ops.checks import DTYPES
+from ..ops.formats import Weight
 from ..ops.front import check_tokens
 from ..ops.offload.pool import CachedLayer
-from ..ops.spec import Experts
+from ..ops.spec import Activation, Experts
 from .record import LayerRecord
+
+# One of vLLM's, vllm-gaudi's or INC's modules, whose classes cannot be imported at this level.
+ForeignModule: TypeAlias = Any
+# From tokens, routing weights, ids and an optional output, to the routed experts' sum.
+BoundToPlan = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 class Source(Protocol):
@@ -26,6 +34,24 @@ class Source(Protocol):
     def tensors(self) -> list[torch.Tensor]: ...
     def experts(self) -> Experts: ...
     def selection_bias(self) -> torch.Tensor | None: ...
+
+
+class Encoding(Protocol):
+    @property
+    def kind(self) -> str:
+        """The family of the stored values, such as "dense", "fp8" or "int"."""
+
+
+class LoadedWeights(Source, Protocol):
+    """The source of a vLLM layer's weights, as its loader left them."""
+
+    module: ForeignModule
+    activation: Activation
+    owned: bool  # whether vLLM has no kernel of its own for them
+
+    @property
+    def storage(self) -> Encoding: ...
+    def experts(self, w13: Weight | None = None, w2: Weight | None = None) -> Experts: ...
 
 
 class Tables:
@@ -49,18 +75,26 @@ class Tables:
 
 
 class PreparedLayer:
+    """The plugin's kernels for one layer. They are bound again whenever its tensors have moved."""
+
     skips_padding = True
 
     def __init__(self, record: LayerRecord, source: Source, plan: Plan) -> None:
-        self.record, self.source, self.plan, self._backend = record, source, plan, backend_of(plan)
+        self.record = record
+        self.source = source
+        self.plan = plan
+        self.hidden = record.shape.hidden
+        self._backend = backend_of(plan)
         if record.routing is not None:
             self._router = BoundRouter(self._backend, record.routing, record.shared, self.skips_padding)
-        self._binding = Binding[Any]()
-        self._blocks: dict[int, Binding[RunBlock]] = {}  # by the last token count of each fused range
-        for span in plan.spans:
+        self._binding = Binding[BoundToPlan]()
+        # For each token count whose block is fused, its kernel and what is bound to that.
+        self.fused: dict[int, tuple[KernelConfig, Binding[RunBlock]]] = {}
+        for first, span in plan.ranges():
             if span.kernels[0].fused:
-                self._blocks[span.last] = Binding()
-        if self._blocks:
+                counts = range(first, min(span.last, DECODE_TOKENS) + 1)
+                self.fused |= dict.fromkeys(counts, (span.kernels[0], Binding[RunBlock]()))
+        if self.fused:
             # Made now: a tensor made in a later call might lie in a graph's memory, or in sleep mode's.
             self._arrivals = new_arrivals(source.tensors()[0].device)
 
@@ -69,41 +103,40 @@ class PreparedLayer:
 
     def forward(self, x: torch.Tensor, logits: torch.Tensor) -> Routed:
         """Route the tokens, and run their experts."""
-        # The pool needs the ids before any expert runs, so its layers route in a launch of their own.
-        joins = self._backend.has_opaque_router and not self.record.offloaded
-        if not joins or torch.compiler.is_compiling() or x.shape[0] == 0:
-            weights, ids = self.route(logits)
-            return self.run_experts(x, weights, ids), weights, ids
-        bias = self.source.selection_bias()
-        return self._router.joined_with(self._current(x, self._router.slots), x, logits, bias)
+        if self._backend is TRITON and not torch.compiler.is_compiling() and x.shape[0] > 0:
+            experts = self._current(x, self._router.slots)
+            # A pool needs the ids before any expert runs, so its layers route in a launch of their own.
+            if isinstance(experts, PreparedExperts):
+                return self._router.joined_with(experts, x, logits, self.source.selection_bias())
+        weights, ids = self.route(logits)
+        return self.run_experts(x, weights, ids), weights, ids
 
-    def fuses(self, x: torch.Tensor) -> bool:
-        """Whether the plan fuses a batch like this, and the experts are still as they were planned."""
-        if self.plan.at(len(x)).last not in self._blocks or not len(x):
-            return False
-        return (
-            x.shape[1] == self.record.shape.hidden and self._current(x, self._router.slots).plan is self.plan
-        )
+    def bound_block(self, x: torch.Tensor, block: Block) -> RunBlock | None:
+        """Return the whole block's kernels for a token count in `fused`. `block` has the record's shape.
 
-    def forward_block(self, x: torch.Tensor, logits: torch.Tensor | None, block: Block) -> BlockResult:
-        """Run the whole block, which has the record's shape. Only for a batch that `fuses` accepts."""
-        span = self.plan.at(len(x))
+        Returns None if the tokens or the experts are not as they were planned.
+        """
+        if x.shape[1] != self.hidden:
+            return None
         prepared = self._current(x, self._router.slots)
+        plan = self.plan
+        if not isinstance(prepared, PreparedExperts) or prepared.plan is not plan:
+            return None
+        kernel, binding = self.fused[len(x)]
         routing = self.record.routing
         assert routing is not None, "only a layer with the plugin's router is fused"
 
         def bind() -> RunBlock:
-            plan = self.plan
-            return self._backend.prepare_block(
-                prepared.experts, block, routing, self._arrivals, plan.work, plan.profile, span.kernels[0]
+            return TRITON.prepare_block(
+                prepared.experts, block, routing, self._arrivals, plan.work, plan.profile, kernel
             )
 
-        run = self._blocks[span.last].get((), (prepared, block), bind)
-        return run(x, logits, self.source.selection_bias(), self._router.padding(len(x)))
+        return binding.get((), (prepared, block), bind)
 
     def run_experts(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """Return the routed experts' sum for a choice that is already made."""
         if x.shape[0] == 0:
             return torch.empty_like(x) if out is None else out
         return self._run(x, weights, ids, out)
@@ -115,7 +148,8 @@ class PreparedLayer:
             return filled(out, run_traced(x, self._checked(x), weights, ids, self.plan))
         return self._current(x, ids.shape[1])(x, weights, ids, out)
 
-    def _current(self, x: torch.Tensor, top_k: int) -> Any:
+    def _current(self, x: torch.Tensor, top_k: int) -> BoundToPlan:
+        """Return the experts, bound to the tensors that the layer has now."""
         stored = self.source.tensors()
         run = self._binding.get(stored, (x.dtype, x.shape[1], top_k), lambda: self._bind(x, top_k))
         if not self.reads_in_place:  # a copy would miss a reload, so it is made again for every call
@@ -132,18 +166,20 @@ class PreparedLayer:
         return experts
 
     def bind(self) -> None:
-        shape, table = self.record.shape, self.source.experts().matrices[0].data
+        """Bind the experts now, so that the first call need not."""
+        shape = self.record.shape
+        table = self.source.experts().matrices[0].data
         self._current(table.new_empty((0, shape.hidden), dtype=DTYPES[shape.dtype]), shape.top_k)
 
-    def _bind(self, x: torch.Tensor, top_k: int) -> Any:
-        for binding in self._blocks.values():  # or they would keep the replaced weights alive
+    def _bind(self, x: torch.Tensor, top_k: int) -> BoundToPlan:
+        for _, binding in self.fused.values():  # or they would keep the replaced weights alive
             binding.forget()
         experts = self._checked(x)
         plan = fitted(self.plan, experts, top_k, x)
         cached = self.source.cached_layer
         if cached is not None:
             cached.follow(experts)
-        run = cached.prepare(plan) if cached else Prepared(experts, plan).ready()
+        run = cached.prepare(plan) if cached else PreparedExperts(experts, plan).ready()
         self.reads_in_place = _storages(experts.tensors) <= _storages(self.source.tensors())
         return run
 

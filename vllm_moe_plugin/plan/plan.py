@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, AnyProfile
 from ..ops.backends.plan import Plan, Span
 from ..ops.backends.prepared import BACKENDS
+from ..ops.backends.triton import TRITON
 from ..ops.checks import Unsupported
 from .record import LayerRecord
 
@@ -22,13 +23,12 @@ def plan(record: LayerRecord, profile: AnyProfile, backend: str) -> Plan:
 
 def with_fusion(span: Span, record: LayerRecord, profile: AnyProfile) -> Span:
     """Fuse each candidate that can be. The default also stays as it is, should fusing prove wrong."""
-    if record.block is None:
+    if record.block is None or span.kernels[0].backend != TRITON.name:
         return span
-    backend = BACKENDS[span.kernels[0].backend]
     fused = []
     unfused = []
     for index, kernel in enumerate(span.kernels):
-        fuses = backend.can_fuse(record.work, record.block, profile, span.last, kernel)
+        fuses = TRITON.can_fuse(record.work, record.block, profile, span.last, kernel)
         if fuses:
             fused.append(replace(kernel, fused=True))
         if index == 0 or not fuses:
@@ -37,12 +37,13 @@ def with_fusion(span: Span, record: LayerRecord, profile: AnyProfile) -> Span:
 
 
 def strictest(plans: Sequence[Plan]) -> Plan:
-    """The first plan, less the token counts that any other leaves to upstream."""
+    """Return the first plan, less the token counts that any other leaves to upstream."""
     spans = []
     for last in sorted({span.last for each in plans for span in each.spans}):
-        objections = [span for each in plans if not (span := each.at(last)).kernels]
-        span = max(objections, key=lambda s: s.severity, default=plans[0].at(last))
-        spans.append(replace(span, last=last, unsettled=any(each.at(last).unsettled for each in plans)))
+        opinions = [each.at(last) for each in plans]
+        left = [span for span in opinions if not span.kernels]
+        span = max(left, key=lambda span: span.severity, default=opinions[0])
+        spans.append(replace(span, last=last, unsettled=any(each.unsettled for each in opinions)))
     agreed = Plan(tuple(spans))
     if agreed.backend or all(span.upstream_us for span in spans):  # the times are worth keeping
         return agreed
@@ -50,20 +51,27 @@ def strictest(plans: Sequence[Plan]) -> Plan:
 
 
 def objections(decision: Plan) -> Iterator[tuple[str, Span]]:
-    """For each stretch that is left to upstream: its name, and the most severe reason."""
-    for ours, stretch in itertools.groupby(decision.ranges(), lambda each: bool(each[1].kernels)):
+    """Yield the name of each stretch of token counts that is left to upstream, and its most severe span."""
+    for is_ours, stretch in itertools.groupby(decision.ranges(), lambda each: bool(each[1].kernels)):
         firsts, spans = zip(*stretch, strict=True)
-        if not ours:
+        if not is_ours:
             yield range_name(firsts[0], spans[-1].last), max(spans, key=lambda span: span.severity)
 
 
 def range_name(first: int, last: int) -> str:
-    """Empty for all token counts."""
+    """Name a range of token counts for the log. The range of all counts has no name."""
     named = {(1, ANY_COUNT): "", (1, DECODE_TOKENS): "decode", (DECODE_TOKENS + 1, ANY_COUNT): "prefill"}
-    end = "" if first == last else " or more" if last == ANY_COUNT else f" to {last}"
-    return named.get((first, last), f"{first}{end} {'tokens' if last > 1 else 'token'}")
+    if (first, last) in named:
+        return named[first, last]
+    if last == ANY_COUNT:
+        return f"{first} or more tokens"
+    if first < last:
+        return f"{first} to {last} tokens"
+    return "1 token" if last == 1 else f"{last} tokens"
 
 
 def token_range(first: int, last: int) -> str:
-    """As a metric's label."""
-    return f"{first}+" if last == ANY_COUNT else str(first) if first == last else f"{first}-{last}"
+    """Name a range of token counts for a metric's label."""
+    if last == ANY_COUNT:
+        return f"{first}+"
+    return str(first) if first == last else f"{first}-{last}"

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Protocol, TypeVar
 
 import torch
 
@@ -10,13 +10,26 @@ from ..ops.backends.base import ANY_COUNT, AnyProfile
 from ..ops.backends.plan import Plan
 from ..ops.backends.triton import cards
 from ..settings import BACKEND, PluginError
+from .custody import Custody
 from .layer import PreparedLayer, Source
 from .record import LayerRecord
 
 LONG_BATCH = 4096
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+
+
+class VllmPlatform(Protocol):
+    """What we read of vLLM's `current_platform`."""
+
+    device_name: str
+
+    def is_rocm(self) -> bool: ...
 
 
 class Platform:
+    """One kind of machine, and the device of it that this process uses."""
+
     backends: ClassVar[tuple[str, ...]]  # the default first
     profiles: ClassVar[Mapping[str, AnyProfile]]  # that `explain` knows by name
     patch_groups: ClassVar[tuple[str, ...]] = ()
@@ -27,20 +40,25 @@ class Platform:
     # What `vllm-moe survey` times: layers and their formats, the likeliest first, and token counts.
     surveyed: ClassVar[tuple[Sequence[tuple[str, str]], Sequence[int]]]
     offloads = True  # whether its kernels can read host memory
-    dispatches_itself = False  # inside its experts, so that ours cannot run between the collectives
-    reencodes = False  # 4-bit experts as FP8, if it is asked to
+    dispatches_itself = False  # whether its own experts do the dispatch, so that ours cannot run inside it
+    reencodes = False  # whether it can turn 4-bit experts into FP8, if it is asked to
     caches_weights = False  # whether a last-level cache would hold a few experts from one call to the next
     needs = ""  # what a user must set for the plugin to act here
 
     def __init__(self, profile: AnyProfile, device: torch.device) -> None:
-        self.profile, self.device = profile, device
+        self.profile = profile
+        self.device = device
+        self.reference_device = device  # where the reference that checks a kernel is computed
+        self.custody = Custody()
 
     @classmethod
-    def is_home(cls, vllm_platform: Any) -> bool:
+    def stands_for(cls, vllm_platform: VllmPlatform) -> bool:
+        """Whether this is our class for that platform of vLLM's, so that the plugin acts there by default."""
         raise NotImplementedError
 
     @classmethod
     def drives(cls, profile: AnyProfile) -> bool:
+        """Whether the described device is one of this platform's."""
         raise NotImplementedError
 
     @classmethod
@@ -49,14 +67,15 @@ class Platform:
 
     @property
     def card_bytes(self) -> int:
-        """0 where the memory is the CPU's."""
+        """The size of the card's memory, or 0 where the memory is the CPU's."""
         return self.profile.memory_gib << 30
 
     def spare_bytes(self) -> int | None:
-        """For a trial layer; None if time runs out before memory does."""
+        """Return the room for a trial layer, or None if time runs out before memory does."""
         return None
 
     def choose_backend(self, setting: str) -> str:
+        """Name the back end for the user's setting. Raises PluginError if it cannot run here."""
         if setting != "auto" and setting not in self.backends:
             choices = " or ".join(sorted(self.backends, key=lambda name: name == "torch"))
             raise PluginError(
@@ -64,12 +83,8 @@ class Platform:
             )
         return self.backends[0] if setting == "auto" else setting
 
-    def source_of(self, weights: Any) -> Any:
-        """A layer's weights where this platform keeps them, from where vLLM's loader left them."""
-        return weights
-
     def as_loaded(self, record: LayerRecord, method: str) -> LayerRecord:
-        """For `explain`, where the platform's loader cannot be imported: what it makes of a checkpoint.
+        """Predict what the platform's loader makes of a layer, for `explain`, which cannot import it.
 
         `method` is the vLLM class that read it. Raises Unsupported if that loader would keep the layer.
         """
@@ -82,37 +97,17 @@ class Platform:
         return self.device.type != "cpu"
 
     def trial_sizes(self, first: int, last: int, most_tokens: int = ANY_COUNT) -> list[int]:
-        """The token counts that stand for a range."""
+        """List the token counts that stand for a range."""
         return [max(first, min(last, most_tokens, LONG_BATCH))]
 
-    def may_try_upstream(self, source: Source) -> bool:
-        """Whether its kernels can be given random tokens."""
-        return True
-
-    def may_time_upstream(self, source: Source) -> bool:
-        """Whether its kernels can read the weights as ours do, so that the two can take turns."""
-        return True
-
-    def as_upstream_reads(self, source: Source) -> contextlib.AbstractContextManager[None]:
-        """Undo for a while whatever the plugin has done to the layer's weights."""
-        return contextlib.nullcontext()
-
-    def settle(self, module: Any, source: Source | None, plan: Plan) -> Plan:
-        """Once the ranks have agreed: leave the layer's weights as whoever will run it needs them."""
-        return plan
-
     def default_winner(self, record: LayerRecord) -> str:
-        """Upstream's kernel, if it is so good that the plugin takes only what it is seen to win."""
+        """Name upstream's kernel, if it is so good that the plugin takes only what it is seen to win."""
         return ""
 
-    def as_served(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
-        """With `whole`, it is an error if any part of it would run another way."""
+    def as_served(self, function: Callable[[Input], Output], whole: bool = True) -> Callable[[Input], Output]:
+        """Compile a trial as serving would compile it. With `whole`, a break in the graph is an error."""
         return function
 
     def trying(self) -> contextlib.AbstractContextManager[object]:
-        """Surrounds the guard's trials."""
+        """Return what must surround the start-up trials."""
         return contextlib.nullcontext()
-
-    @property
-    def reference_device(self) -> torch.device:
-        return self.device

@@ -56,7 +56,7 @@ class Race:
         upstream = self._upstream(first.ranked[0].subject)
         if upstream and upstream.fault and upstream.fault.error is None:
             return self._left(upstream.fault.reason, disputed=True)
-        if not self.platform.may_time_upstream(self.subjects[0].source):
+        if not self.platform.custody.may_time_upstream(self.subjects[0].source):
             upstream = None
         final = first
         if clock is not None and not first.not_timed:
@@ -154,7 +154,7 @@ class Race:
         """
         subject = self.subjects[0]
         rival = subject.rival
-        if not rival.is_fallback or not self.platform.may_try_upstream(subject.source):
+        if not rival.is_fallback or not self.platform.custody.may_try_upstream(subject.source):
             return None
 
         @functools.cache
@@ -175,7 +175,7 @@ class Race:
             limit = self.record.work.activation.limit
             if limit:  # usual tokens would not show that a clamp is dropped
                 batches.append(batches[0]._replace(x=batches[0].x * 2 * limit))
-            with self.platform.as_upstream_reads(subject.source):
+            with self.platform.custody.as_upstream_reads(subject.source):
                 results = [routed(0)(batch) for batch in batches]
             error = max(map(trial.typical_error, results, batches))
             if error <= WITNESS_LIMITS[rival.rounding() or ("FP8" if self.record.work.converted else "")]:
@@ -228,7 +228,7 @@ class Race:
         subject = self.subjects[0]
         if subject.rival.known_fault:
             return True
-        if not self.platform.may_try_upstream(subject.source):
+        if not self.platform.custody.may_try_upstream(subject.source):
             return False
         batch = self._trial(KernelConfig("reference")).batch(self.sizes[-1])
         return not subject.rival.can_run(batch)

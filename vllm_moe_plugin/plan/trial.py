@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..ops.backends.base import JOINED_TOKENS, Choice, KernelConfig
+from ..ops.backends.base import JOINED_TOKENS, Choice, KernelConfig, VendorBackend
 from ..ops.backends.hpu.op import weighing_inputs
 from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import BACKENDS
 from ..ops.backends.reference import Round, finish_block, run_reference
 from ..ops.backends.routers import BoundRouter
 from ..ops.backends.torch.router import shared_choice
+from ..ops.backends.triton import TRITON
 from ..ops.block import BlockResult, Gate
 from ..ops.checks import DTYPES
 from ..ops.front import route
@@ -73,6 +74,7 @@ class Trial:
         self.subject = subject
         self.source = subject.source
         self.kernel = kernel
+        self.calls_a_closed_op = isinstance(BACKENDS[kernel.backend], VendorBackend)
         self.block = subject.surroundings.block()
         self.sampler = Sampler(platform.device, SEED)
         shape = record.shape
@@ -125,7 +127,9 @@ class Trial:
         if not self.kernel.fused:
             return BlockResult(*self.layer.forward(batch.x, batch.logits), batch.logits)
         assert self.block is not None, "only a layer with a block has fused candidates"
-        return self.layer.forward_block(batch.x, batch.logits, self.block)
+        run_block = self.layer.bound_block(batch.x, self.block)
+        assert run_block is not None, "the trial's plan was made for these very experts"
+        return run_block(batch.x, batch.logits, self.source.selection_bias(), None)
 
     def run_whole_block(self, batch: Batch) -> torch.Tensor:
         """Run all that serving does from the hidden states to the block's sum. It is what the race times."""
@@ -141,7 +145,7 @@ class Trial:
         A gate outside our kernels may give either dtype. Returns the choice, and those logits.
         """
         has_gate = self.kernel.fused and self.block is not None and self.block.gate is not None
-        specialised = BACKENDS[self.kernel.backend].has_opaque_router and batch.x.dtype != batch.logits.dtype
+        specialised = self.kernel.backend == TRITON.name and batch.x.dtype != batch.logits.dtype
         if batch.choice or has_gate or not specialised:
             return None
         logits = batch.logits.to(batch.x.dtype)
@@ -184,14 +188,15 @@ class Trial:
         if not quantisation:
             return Outcome(tokens, routing, row_error(out, expected()), limit, gate_error)
         largest = self.platform.profile.fp8_max
-        if quantisation == "dynamic" and BACKENDS[self.kernel.backend].rounds_inside_an_op:
+        if quantisation == "dynamic" and self.calls_a_closed_op:
             error = rounding.error_rounded_inside(out, expected, largest, float(batch.x.abs().max()))
             return Outcome(tokens, routing, error, rounding.HIDDEN, gate_error)
         error = rounding.error_rounded_alike(out, expected, largest)
         return Outcome(tokens, routing, error, rounding.ALIKE, gate_error)
 
     def _routing_error(self, choice: Choice, logits: torch.Tensor) -> float:
-        routing, shared = self.record.routing, self.record.shared
+        routing = self.record.routing
+        shared = self.record.shared
         if routing is None:
             return 0.0
         weights, ids = (spread_rows(each[:, : routing.top_k]) for each in choice)
@@ -234,6 +239,6 @@ class Trial:
             return run_reference(x, experts, weights, ids, (first, second))
 
         inputs = x.to(device), weights.to(device), ids.to(device)
-        if first and experts.weight_on_input and BACKENDS[self.kernel.backend].rounds_inside_an_op:
+        if first and experts.weight_on_input and self.calls_a_closed_op:
             return weighing_inputs(run, *inputs)  # the op is given tokens that are weighed already
         return run(*inputs)

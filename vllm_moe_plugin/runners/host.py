@@ -1,12 +1,10 @@
 """A CPU, under the plugin's own vLLM platform."""
 
-from typing import Any
-
 from .. import settings
 from ..ops.backends.base import ANY_COUNT, AnyProfile
 from ..ops.backends.cpu import library
 from ..ops.backends.triton.cards import INTERPRETER, Profile
-from ..plan.platform import Platform
+from ..plan.platform import Platform, VllmPlatform
 
 TRIAL_TOKENS = (1, 24, 72)
 
@@ -19,7 +17,7 @@ class Host(Platform):
     needs = f"{settings.HOST}=1"
 
     @classmethod
-    def is_home(cls, vllm_platform: Any) -> bool:
+    def stands_for(cls, vllm_platform: VllmPlatform) -> bool:
         return settings.host()
 
     @classmethod

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -11,18 +10,24 @@ from .. import settings
 from ..ops.backends.base import AnyProfile
 from ..ops.backends.triton.cards import PROFILES, Profile
 from ..ops.checks import Unsupported
-from ..plan.platform import Platform
+from ..plan.platform import Platform, VllmPlatform
 from ..plan.record import LayerRecord
 
 
 class Rocm(Platform):
+    """A GPU that Triton compiles for."""
+
     backends = ("triton", "torch")
     profiles = PROFILES
     caches_weights = True
     surveyed = (
         (
-            *(("qwen3.5-35b-a3b", "int4"), ("deepseek-v3-tp8", "fp8_block128"), ("qwen3.5-35b-a3b", "bf16")),
-            *(("qwen3-30b-a3b", format) for format in ("mxfp4", "Q4_K", "fp8")),
+            ("qwen3.5-35b-a3b", "int4"),
+            ("deepseek-v3-tp8", "fp8_block128"),
+            ("qwen3.5-35b-a3b", "bf16"),
+            ("qwen3-30b-a3b", "mxfp4"),
+            ("qwen3-30b-a3b", "Q4_K"),
+            ("qwen3-30b-a3b", "fp8"),
         ),
         (1, 4, 16, 64, 512, 4096),
     )
@@ -32,7 +37,7 @@ class Rocm(Platform):
         self.needs = "--plugins moe" if profile.family == "nvidia" else ""
 
     @classmethod
-    def is_home(cls, vllm_platform: Any) -> bool:
+    def stands_for(cls, vllm_platform: VllmPlatform) -> bool:
         return vllm_platform.is_rocm()
 
     @classmethod
@@ -52,7 +57,7 @@ class Rocm(Platform):
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
-        """What a trial leaves allocated would be counted as the model's weights."""
+        """Free what the trials leave allocated, which vLLM would count as the model's weights."""
         try:
             yield
         finally:

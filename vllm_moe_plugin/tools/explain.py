@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import settings
-from ..ops.backends.base import KernelConfig, Tile
+from ..ops.backends.base import KernelConfig, Tile, VendorBackend
 from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import BACKENDS
 from ..plan.plan import plan
@@ -88,7 +88,9 @@ def _explain(layer: Layer, platform: Platform, token_counts: Sequence[int], path
         "activations": _activations_text(layer, decision),
         "by vLLM": _listed(extras),
         "rival": f"{rival}, which keeps any range that the plugin does not win" if rival else "",
-        "cost": BACKENDS[decision.backend].cost(decision.spans[-1].kernels[0], record.work),
+        "cost": backend.cost(decision.spans[-1].kernels[0], record.work)
+        if isinstance(backend := BACKENDS[decision.backend], VendorBackend)
+        else "",
         "record": record_json(record),
         "kernels": [kernel_json(decision, tokens) for tokens in token_counts],
     }

@@ -6,7 +6,7 @@ import torch
 
 from ...checks import Unsupported
 from ...spec import Experts, Routing, SharedSlots, Work
-from ..base import ANY_COUNT, DECODE_TOKENS, Backend, KernelConfig, Router, Run
+from ..base import ANY_COUNT, DECODE_TOKENS, KernelConfig, Router, Run, VendorBackend
 from ..torch.router import fill_slots, route_torch
 from ..torch.static import run_dense, run_gathered
 from .chip import Chip, in_graph, this_chip
@@ -16,9 +16,8 @@ from .op import STATIC, overload_for, run_op, weighing_inputs
 GATHERED, DENSE, CONVERTED = "gathered experts", "dense torch form", "op as INC converted it"
 
 
-class HpuBackend(Backend):
+class HpuBackend(VendorBackend):
     name = "hpu"
-    rounds_inside_an_op = True
 
     def describe(self, device: torch.device) -> Chip:
         return this_chip(in_graph())

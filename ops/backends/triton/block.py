@@ -64,6 +64,8 @@ class BoundBlock:
         self.arrivals = arrivals
         self.shape = shape
         self.profile = profile
+        self.await_stores = profile.await_stores
+        self.gate_sizes = {tokens: self._gate_sizes(tokens) for tokens in range(1, DECODE_TOKENS + 1)}
         self.router = FusedRouter(routing)
         self.routed = BoundExperts(experts, shape, profile, tiles, scale=block.routed_scale)
         self.shared = None
@@ -129,17 +131,15 @@ class BoundBlock:
             shares=shares,
             ROWS=tl.constexpr(rows),
         )
-        sizes = self._gate_sizes(len(x))
+        sizes = self.gate_sizes[len(x)]
         row_tiles = cdiv(rows, sizes["BLOCK_ROWS"]) + (shares is not None)
         grid = (row_tiles, cdiv(len(x), sizes["BLOCK_TOKENS"]))
-        own = dict(
-            x=plain_rows(x), gates=gates, arrivals=self.arrivals, AWAIT_STORES=self.profile.await_stores
-        )
+        own = dict(x=plain_rows(x), gates=gates, arrivals=self.arrivals, AWAIT_STORES=self.await_stores)
         no_schedule = dict(slots=(), into=(), BINS=0, BLOCK=0)
         return Launch(gate_and_route, grid, router.arguments | own | no_schedule | sizes)
 
     def _gate_sizes(self, tokens: int) -> dict[str, int]:
-        """Few rows to a program spread the gate over the card. A wave routes one token, in its registers."""
+        """Choose the gate's tile. Few rows to a program spread it over the card. A wave routes a token."""
         if self.profile.interpreted:  # it pays for each program and each step
             depth = min(1024, next_power_of_2(self.shape.hidden))
             return dict(BLOCK_TOKENS=min(16, next_power_of_2(tokens)), BLOCK_ROWS=64, BLOCK_K=depth)

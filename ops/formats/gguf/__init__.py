@@ -14,14 +14,14 @@ from ..dense import DenseWeight
 from ..device import Matrix, Target, as_matrix
 from ..fp4 import for_fp4, late_gain
 from . import blocks, codebook_loaders, decoders, loaders
-from .blocks import ABSENT, Block, Fields
+from .blocks import ABSENT, BlockLayout, Fields
 from .codebooks import GRIDS, codebook
 
 
 class GgmlType(NamedTuple):
     """One of ggml's types: its block, its plain decoder, and how the Triton loader hands over its values."""
 
-    block: Block
+    block: BlockLayout
     decoder: Callable[[Fields], torch.Tensor]
     weave: int = 1  # see loaders.py
     run: int = 32
@@ -179,7 +179,7 @@ class GgufWeight(Weight):
         )
 
 
-def _set_scales(stored: torch.Tensor, block: Block, scales: list[torch.Tensor]) -> None:
+def _set_scales(stored: torch.Tensor, block: BlockLayout, scales: list[torch.Tensor]) -> None:
     """Write each block's scale, and then its minimum if it has one."""
     if block == blocks.MXFP4:
         stored[:, block.exponent] = scales[0].abs().log2().round() + 128

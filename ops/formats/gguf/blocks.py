@@ -1,6 +1,6 @@
 """Where each of ggml's types keeps the fields of a block. Every decoder takes its offsets from here.
 
-A `Block` is a named tuple of plain integers, so Triton can take one as a constant and read `BLOCK.codes`.
+A `BlockLayout` is a named tuple of plain integers, so Triton can take one as a constant and read `BLOCK.codes`.
 The C kernels get the same offsets as macros, such as `Q4_K_CODES`.
 """
 
@@ -11,7 +11,7 @@ import torch
 ABSENT = -1
 
 
-class Block(NamedTuple):
+class BlockLayout(NamedTuple):
     """The layout of a block: its size, and the byte at which each of its fields starts."""
 
     values: int
@@ -55,14 +55,14 @@ class Fields(NamedTuple):
 FIELDS = Fields._fields
 
 
-def _laid_out(values: int, **field_bytes: int) -> Block:
+def _laid_out(values: int, **field_bytes: int) -> BlockLayout:
     """Place the fields one after another, in the order given."""
     starts = {}
     size = 0
     for name, count in field_bytes.items():
         starts[name] = size
         size += count
-    return Block(values, size, **starts)
+    return BlockLayout(values, size, **starts)
 
 
 F32 = _laid_out(1, codes=4)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ..device import Matrix, jit, tl
 from ..words import EACH_BYTE, byte, codes, half, hidden, low_byte, permute, short, words
-from .blocks import Block
+from .blocks import BlockLayout
 
 
 @jit
@@ -54,7 +54,7 @@ def _one_run(values: tl.tuple, scale: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _two_runs(values: tl.tuple, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def _two_runs(values: tl.tuple, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Scale each half of the values by a nibble of the piece's byte of sub-scales."""
     nibbles = byte(block + AT.sub_scales + piece)
     block_scale = half(short(block + AT.scale)) * 0.25
@@ -64,7 +64,7 @@ def _two_runs(values: tl.tuple, block: tl.tensor, piece: tl.tensor, AT: Block) -
 
 
 @jit
-def iq1_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: tl.tensor) -> tl.tuple:
+def iq1_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout, book: tl.tensor) -> tl.tuple:
     """Decode entries of -1, 0 and 1, all shifted by an eighth one way or the other."""
     low = words(matrix, block + AT.codes + piece * 4, 1, 2)[0]
     high = short(block + AT.high_bits + piece * 2)
@@ -76,7 +76,7 @@ def iq1_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: t
 
 
 @jit
-def iq1_m(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: tl.tensor) -> tl.tuple:
+def iq1_m(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout, book: tl.tensor) -> tl.tuple:
     """Decode as IQ1_S, with a shift for each entry and a sub-scale for every two."""
     low = words(matrix, block + AT.codes + piece * 4, 1, 4)[0]
     high = short(block + AT.high_bits + piece * 2)
@@ -94,7 +94,7 @@ def iq1_m(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: t
 
 
 @jit
-def iq2_xxs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: tl.tensor) -> tl.tuple:
+def iq2_xxs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout, book: tl.tensor) -> tl.tuple:
     """Decode four entries of eight magnitudes, by indices of 8 bits."""
     indices, signs = words(matrix, block + AT.codes + piece * 8, 2, 2)
     entries = ()
@@ -105,7 +105,7 @@ def iq2_xxs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book:
 
 
 @jit
-def iq2_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: tl.tensor) -> tl.tuple:
+def iq2_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout, book: tl.tensor) -> tl.tuple:
     """Decode four entries of eight magnitudes, by indices of 9 bits."""
     packed = words(matrix, block + AT.codes + piece * 8, 2, 2)
     entries = ()
@@ -117,7 +117,7 @@ def iq2_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: 
 
 
 @jit
-def iq2_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: tl.tensor) -> tl.tuple:
+def iq2_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout, book: tl.tensor) -> tl.tuple:
     """Decode four entries of eight magnitudes, by indices of 10 bits."""
     low = words(matrix, block + AT.codes + piece * 4, 1, 2)[0]
     high = byte(block + AT.high_bits + piece)
@@ -129,7 +129,7 @@ def iq2_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: t
 
 
 @jit
-def iq3_xxs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: tl.tensor) -> tl.tuple:
+def iq3_xxs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout, book: tl.tensor) -> tl.tuple:
     """Decode eight entries of four magnitudes, by indices of 8 bits."""
     indices = words(matrix, block + AT.codes + piece * 8, 2, 2)
     signs = words(matrix, block + AT.signs + piece * 4, 1, 2)[0]
@@ -141,7 +141,7 @@ def iq3_xxs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book:
 
 
 @jit
-def iq3_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block, book: tl.tensor) -> tl.tuple:
+def iq3_s(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout, book: tl.tensor) -> tl.tuple:
     """Decode eight entries of four magnitudes, by indices of 9 bits."""
     low = words(matrix, block + AT.codes + piece * 8, 2, 2)
     high = byte(block + AT.high_bits + piece)

@@ -27,7 +27,7 @@ from ..words import (
     table_of,
     words,
 )
-from .blocks import Block
+from .blocks import BlockLayout
 from .decoders import IQ4_LEVELS
 
 IQ4 = table_of(bytes(level + 128 for level in IQ4_LEVELS))
@@ -37,7 +37,7 @@ class Reading(NamedTuple):
     """How a kernel reads one ggml type."""
 
     decode: Callable[..., tl.tuple]
-    block: Block
+    block: BlockLayout
     pieces: int  # in a block
     codebook: int  # its place among the matrix's sides, or -1
     weave: int
@@ -69,7 +69,7 @@ def _nibbles(matrix: Matrix, packed: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _five_bits(matrix: Matrix, block: tl.tensor, AT: Block, ALIGNED: tl.constexpr) -> tl.tuple:
+def _five_bits(matrix: Matrix, block: tl.tensor, AT: BlockLayout, ALIGNED: tl.constexpr) -> tl.tuple:
     fifth_bits = words(matrix, block + AT.high_bits, 1, ALIGNED)[0]
     spread = ()
     for index in tl.static_range(8):
@@ -79,14 +79,14 @@ def _five_bits(matrix: Matrix, block: tl.tensor, AT: Block, ALIGNED: tl.constexp
 
 
 @jit
-def _scale_and_minimum(matrix: Matrix, block: tl.tensor, AT: Block) -> tl.tuple:
+def _scale_and_minimum(matrix: Matrix, block: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Load the two in one word. They are neighbours in every type that has both."""
     both = words(matrix, block + AT.scale, 1, 4)[0]
     return half(both), half(both >> 16)
 
 
 @jit
-def q4_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q4_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode `scale * (code - 8)`."""
     scale = half(short(block + AT.scale))
     packed = words(matrix, block + AT.codes, 4, 2)
@@ -98,25 +98,25 @@ def q4_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tu
 
 
 @jit
-def q4_1(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q4_1(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     scale, minimum = _scale_and_minimum(matrix, block, AT)
     return ((codes(_nibbles(matrix, words(matrix, block + AT.codes, 4, 4))), scale, minimum),)
 
 
 @jit
-def q5_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q5_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     scale = half(short(block + AT.scale))
     return ((codes(_five_bits(matrix, block, AT, 2)), scale, scale * -16),)
 
 
 @jit
-def q5_1(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q5_1(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     scale, minimum = _scale_and_minimum(matrix, block, AT)
     return ((codes(_five_bits(matrix, block, AT, 4)), scale, minimum),)
 
 
 @jit
-def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode signed bytes. Flipping each top bit adds 128, and an unsigned byte converts in one step."""
     scale = half(short(block + AT.scale))
     signed = words(matrix, block + AT.codes, 4, 2) + words(matrix, block + (AT.codes + 16), 4, 2)
@@ -127,7 +127,7 @@ def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tu
 
 
 @jit
-def q2_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q2_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode 2-bit codes. Each run has a byte with a 4-bit scale and a 4-bit minimum."""
     packed = words(matrix, block + AT.codes + piece // 4 * 32 + piece % 2 * 16, 4, 4)
     scale, minimum = _scale_and_minimum(matrix, block, AT)
@@ -143,7 +143,7 @@ def q2_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tu
 
 
 @jit
-def q3_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q3_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode 3-bit codes, less 4. Each run has a 6-bit scale, less 32."""
     low = words(matrix, block + AT.codes + piece // 4 * 32 + piece % 2 * 16, 4, 2)
     high = words(matrix, block + AT.high_bits + piece % 2 * 16, 4, 2)
@@ -163,7 +163,7 @@ def q3_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tu
 
 
 @jit
-def _six_bit_scales(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def _six_bit_scales(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Return the scale and the offset of each of the piece's two runs, in Q4_K and Q5_K.
 
     One load takes the block's scale and minimum, and the twelve bytes of sub-scales after them. The first
@@ -185,7 +185,7 @@ def _six_bit_scales(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Bloc
 
 
 @jit
-def q4_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q4_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode 4-bit codes: the low nibbles of 16 bytes are one run, and the high nibbles the other."""
     packed = words(matrix, block + AT.codes + piece * 16, 4, 16)
     first, second = _six_bit_scales(matrix, block, piece, AT)
@@ -202,7 +202,7 @@ def q4_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tu
 
 
 @jit
-def q5_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q5_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode as Q4_K, with a fifth bit for each code."""
     low = words(matrix, block + AT.codes + piece * 16, 4, 16)
     high = words(matrix, block + AT.high_bits + piece % 2 * 16, 4, 16)
@@ -215,7 +215,7 @@ def q5_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tu
 
 
 @jit
-def q6_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def q6_k(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode 6-bit codes, less 32. Each run has a signed byte for its scale."""
     low = words(matrix, block + AT.codes + piece * 16, 4, 2)
     high = words(matrix, block + AT.high_bits + piece // 4 * 32 + piece % 2 * 16, 4, 2)
@@ -236,12 +236,12 @@ def _iq4(matrix: Matrix, packed: tl.tuple, scale: tl.tensor) -> tl.tuple:
 
 
 @jit
-def iq4_nl(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def iq4_nl(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     return _iq4(matrix, words(matrix, block + AT.codes, 4, 2), half(short(block + AT.scale)))
 
 
 @jit
-def iq4_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def iq4_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode as IQ4_NL, with a 6-bit scale, less 32, for each piece."""
     scale_and_high_bits, low_bits = words(matrix, block + AT.scale, 2, 8)
     own = ((low_bits >> (piece * 4)) & 15) | (((scale_and_high_bits >> (16 + piece * 2)) & 3) << 4)
@@ -250,7 +250,7 @@ def iq4_xs(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.
 
 
 @jit
-def mxfp4(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def mxfp4(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     """Decode FP4 codes, of which the low nibbles come first."""
     NATIVE: tl.constexpr = matrix.NATIVE_FP4 and not INTERPRETED
     packed = words(matrix, block + AT.codes, 4, 1)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from ..base import Draw, Format, Index, Size, Weight, format_named
 from ..device import Matrix, Target, apart, as_matrix, jit, row_of, tl
 from . import GGML_TYPES, PLAIN_TYPES, GgufWeight
-from .blocks import Block
+from .blocks import BlockLayout
 from .codebooks import GRIDS, codebook
 from .loaders import Reading, piece_at
 
@@ -101,7 +101,7 @@ class GgufPair(Weight):
             kind = GGML_TYPES[name]
             if name in PLAIN_TYPES:
                 reading = Reading(
-                    _PLAIN[name], Block(32, 32 * kind.block_bytes), pieces=1, codebook=-1, weave=1
+                    _PLAIN[name], BlockLayout(32, 32 * kind.block_bytes), pieces=1, codebook=-1, weave=1
                 )
             elif name in GRIDS:
                 reading = kind.reading(codebook=len(sides))
@@ -121,17 +121,17 @@ def _floats(block: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _f32(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def _f32(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     return _floats(block, tl.float32)
 
 
 @jit
-def _f16(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def _f16(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     return _floats(block, tl.float16)
 
 
 @jit
-def _bf16(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: Block) -> tl.tuple:
+def _bf16(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) -> tl.tuple:
     return _floats(block, tl.bfloat16)
 
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ... import settings
 from ...ops.backends.plan import Plan, Span
-from ...ops.backends.prepared import BACKENDS
+from ...ops.backends.triton import TRITON
 from ...ops.checks import Unservable, Unsupported
 from ...plan.guard import Guard
 from ...plan.plan import plan, strictest
@@ -25,7 +25,7 @@ from .serving.gate import GateSite
 from .serving.lora_check import lora_fault
 from .serving.surroundings import SharedBeside, WholeBlock
 from .upstream.describe import describe, experts_of
-from .upstream.features import ON_THE_CPU, Way, obstacle, way_of
+from .upstream.features import ON_THE_CPU, Mode, mode_of, obstacle
 from .upstream.layer import Options, options_of_runner, reading
 from .upstream.methods import is_owned
 from .upstream.rival import Upstream
@@ -47,7 +47,7 @@ def planned(
     try:
         options = _allowed_options(runner, platform)
         sums = _sums_its_block(runner, options) and not platform.inlines_everything
-        record, source = describe(runner, platform.source_of, skips_padding=sums)
+        record, source = describe(runner, platform.custody.source_of, skips_padding=sums)
     except Unsupported as error:
         no_fallback = isinstance(error, Unservable) or not _upstream_has_kernel(runner)
         return Judged(Plan.left(str(error), no_fallback=no_fallback))
@@ -56,7 +56,7 @@ def planned(
     if sums:
         block = WholeBlock(runner, site, platform.device)
         routes_alone = record.routing is not None and record.shared is None and not record.offloaded
-        if fuses and routes_alone and BACKENDS[backend].fuses_blocks:
+        if fuses and routes_alone and backend == TRITON.name:
             block.choose_parts(record.shape.hidden, record.logit_count, witnessed)
             record = replace(record, block=block.shape)
         surroundings = block
@@ -67,11 +67,11 @@ def planned(
 def _allowed_options(runner: MoERunner, platform: Platform) -> Options:
     """Return the layer's options, or raise Unsupported for the first that we cannot honour."""
     options = options_of_runner(runner)
-    way = way_of(options, platform.dispatches_itself)
-    found = obstacle(way, options)
+    mode = mode_of(options, platform.dispatches_itself)
+    found = obstacle(mode, options)
     if found:
         raise Unsupported(found.reason)
-    if way is Way.DISPATCHED:
+    if mode is Mode.DISPATCHED:
         modular.check_sent_tokens(runner.routed_experts)
     return options
 
@@ -129,7 +129,7 @@ def judge_all(runners: list[MoERunner], layers: list[Judged], guard: Guard, fuse
     judged = list(layers)
     for (record, _), indices in kinds.items():
         runner = runners[indices[0]]
-        subjects = [subject for index in indices if (subject := layers[index].subject)]
+        subjects = list(filter(None, (layers[index].subject for index in indices)))
         try:
             verdict = _judge(guard, record, subjects, layers[indices[0]].plan)
             if runner.moe_config.is_lora_enabled and verdict.backend:

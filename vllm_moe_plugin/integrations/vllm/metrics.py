@@ -38,7 +38,7 @@ class Instruments:
     def __init__(self) -> None:
         # The registry collects in order, so this refreshes those below.
         prometheus_client.REGISTRY.register(self)  # type: ignore[arg-type]
-        self.source: Callable[[], Statistics | None] = lambda: None  # weak, so that an engine can go
+        self.source: Callable[[], EngineMetrics | None] = lambda: None  # weak, so that an engine can go
         self.layers = _gauge("layers", "MoE layers, by the back end that runs them.", "backend")
         self.draft = _gauge("draft_layers", "The same, for the model that drafts tokens.", "backend")
         self.left = _gauge(
@@ -95,7 +95,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> prometheus_client.Gauge:
 instruments = functools.cache(Instruments)  # a name can be registered only once
 
 
-class Statistics:
+class EngineMetrics:
     """One engine's latest reports."""
 
     def __init__(self, engine: Any) -> None:

@@ -26,7 +26,7 @@ from .report import Report
 from .serving import modular
 from .serving.fast_path import AdoptedLayer
 from .serving.gate import GateSite
-from .serving.gaudi_router import lend_router
+from .serving.gaudi_router import install_router
 from .serving.lora_check import has_fused_adapters
 from .serving.runner import PluginRunner
 from .serving.surroundings import WholeBlock
@@ -136,7 +136,7 @@ class Adoption:
         for runner, each, agreed in zip(self.sites, layers, judging.agree(layers, self.config), strict=True):
             if each.record:
                 guard.store(each.record, agreed)
-            judged.append(each._replace(plan=_settled(runner, each._replace(plan=agreed), platform)))
+            judged.append(each._replace(plan=_handed_over(runner, each._replace(plan=agreed), platform)))
         return judged
 
     def _stop_if_need_be(self, plans: list[Plan]) -> None:
@@ -172,16 +172,16 @@ class Adoption:
                 os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 
-def _settled(runner: MoERunner, judged: Judged, platform: Platform) -> Plan:
+def _handed_over(runner: MoERunner, judged: Judged, platform: Platform) -> Plan:
     """Leave the layer as whoever will run it needs it. One that upstream gets wrong cannot be left to it."""
     layer = runner.routed_experts
-    plan = platform.settle(layer, judged.subject.source if judged.subject else None, judged.plan)
+    plan = platform.custody.hand_over(layer, judged.subject.source if judged.subject else None, judged.plan)
     objection = plan.objection
     if objection is None or objection.no_fallback or plan.backend or not platform.dispatches_itself:
         return plan
     config = runner.moe_config
     needs_router = fault_in_routing(layer) or config.dp_size > 1 or config.is_sequence_parallel
-    if needs_router and lend_router(runner, platform):
+    if needs_router and install_router(runner, platform):
         plan = Plan.left(f"{objection.reason}; the plugin's router chooses", by_choice=not objection.wrong)
     return Plan.left(objection.reason, no_fallback=True) if known_fault(layer) else plan
 

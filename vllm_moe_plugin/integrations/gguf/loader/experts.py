@@ -11,7 +11,7 @@ from ....ops.formats.gguf import GGML_TYPES, PLAIN_TYPES
 from ....ops.formats.gguf.codebooks import GRIDS, codebook
 from ...vllm.loading.owning import left_as_loaded
 from ...vllm.loading.share import experts_here
-from ...vllm.upstream.features import Way, obstacle
+from ...vllm.upstream.features import Mode, obstacle
 from ...vllm.upstream.layer import options_of_experts
 from ...vllm.upstream.methods import is_owned
 from ..file import GgufFile
@@ -31,7 +31,7 @@ def check_experts(file: GgufFile, index: int, names: set[str], layer: RoutedExpe
     _check_whole_blocks(file, index, layer)
     reason = _beyond_that_plugin(file, index, layer)
     if reason and not is_owned(layer):
-        found = obstacle(Way.OWNED, options_of_experts(layer))
+        found = obstacle(Mode.OWNED, options_of_experts(layer))
         if found:
             raise ValueError(
                 f"only the plugin's kernels run GGUF experts with {reason}, "

@@ -5,7 +5,7 @@ import os
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from .... import settings
-from ....runners.gaudi import NATIVE_INT4
+from ....runners.gaudi.platform import NATIVE_INT4
 from ..upstream.methods import COMPRESSED_INT
 from . import gptq, owning
 

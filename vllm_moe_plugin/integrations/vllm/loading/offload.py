@@ -27,10 +27,10 @@ from ....ops.offload import Pool
 from ....ops.offload.mailbox import worker_threads
 from ....plan.memory import Budget, gib
 from ....plan.platform import Platform
-from ....runners import at_home
+from ....runners import platform_class_for
 from ....settings import RESIDENT, PluginError, logger
 from ..upstream.describe import experts_of
-from ..upstream.features import Way, obstacle
+from ..upstream.features import Mode, obstacle
 from ..upstream.layer import Options, options_of_engine, options_of_experts, options_of_runner
 from ..upstream.methods import row_of
 from .budget import budget_of, runners_of, table_bytes, tables_of
@@ -48,7 +48,7 @@ def check_options(vllm_config: VllmConfig, platform: type[Platform] | None = Non
     """Refuse what the arguments alone show to rule out offloading."""
     if settings.backend() == "off":
         raise refusal(f"{settings.BACKEND} is off; drop one")
-    platform = platform or at_home(current_platform)
+    platform = platform or platform_class_for(current_platform)
     if platform and not platform.offloads:
         raise refusal("this device cannot read host memory; use more ranks")
     _check_features(lambda: options_of_engine(vllm_config))
@@ -56,7 +56,7 @@ def check_options(vllm_config: VllmConfig, platform: type[Platform] | None = Non
 
 def _check_features(read: Callable[[], Options]) -> None:
     try:
-        found = obstacle(Way.OFFLOADED, read())
+        found = obstacle(Mode.OFFLOADED, read())
     except Unsupported as error:
         raise refusal(f"{error}; unset it") from error
     if found:

@@ -20,7 +20,7 @@ from ....ops.checks import Unservable, Unsupported
 from ....ops.offload.tables import as_rows
 from ....patches.scoped import NO_KERNEL, NOT_MARLIN
 from ..upstream.describe import experts_of
-from ..upstream.features import Way, obstacle
+from ..upstream.features import Mode, obstacle
 from ..upstream.layer import options_of_experts, tables_by_name
 from ..upstream.methods import METHODS, LeftAsLoaded, is_readable, kernel_of, row_of
 from ..upstream.weights import is_marked
@@ -62,7 +62,7 @@ def method_for(layer: RoutedExperts, build: Build) -> FusedMoEMethodBase:
 
 def _may_own(layer: RoutedExperts) -> bool:
     try:
-        return obstacle(Way.OWNED, options_of_experts(layer)) is None
+        return obstacle(Mode.OWNED, options_of_experts(layer)) is None
     except Unsupported:
         return False
 

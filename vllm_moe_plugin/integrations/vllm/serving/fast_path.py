@@ -19,18 +19,19 @@ from .lora import Adapters
 Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
-def _padding_rows(tokens: int) -> torch.Tensor | None:
+def padding_rows(tokens: int) -> torch.Tensor | None:
+    """Return the mask of the rows that only pad this step's batch, if vLLM has marked any."""
     if not (forward_context.is_forward_context_available() and envs.VLLM_MOE_SKIP_PADDING):
         return None
     rows = forward_context.get_forward_context().is_padding
     return None if rows is None or len(rows) < tokens else rows[:tokens]
 
 
-routers.padding_rows = _padding_rows
+routers.padding_rows = padding_rows
 
 
 class AdoptedLayer:
-    """What the patched runner consults. With no kernels, only the gate of upstream's layer is minded."""
+    """One layer as our runner calls it. With no `kernels`, vLLM runs it, and we only find its gate."""
 
     sums = False  # whether `enter` returns the block's sum, and not the shared and the routed result
 
@@ -96,7 +97,7 @@ class AdoptedLayer:
         shared_experts_input: torch.Tensor | None,
         input_ids: torch.Tensor | None = None,
     ) -> Output:
-        """`router_logits` is None when the gate must run."""
+        """Return the routed experts' result, after the shared one's if any. With no logits, run the gate."""
         self._reserve_once()
         if self.runner._shared_experts is None:
             return self._routed(hidden_states, router_logits, input_ids)

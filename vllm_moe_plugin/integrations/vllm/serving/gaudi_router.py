@@ -16,7 +16,7 @@ from ..upstream.layer import options_of_router
 CHECKED_TOKENS = 16
 
 
-def lend_router(runner: MoERunner, platform: Platform) -> bool:
+def install_router(runner: MoERunner, platform: Platform) -> bool:
     """Make our router the layer's own routing function, which those methods do call.
 
     Returns whether it did. They route by groups rightly themselves.

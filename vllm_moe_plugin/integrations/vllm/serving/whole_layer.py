@@ -11,14 +11,17 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ....ops.backends.plan import Plan
 from ....plan.layer import PreparedLayer
-from .fast_path import AdoptedLayer
+from .fast_path import AdoptedLayer, padding_rows
 from .surroundings import WholeBlock
 
 _layers: "weakref.WeakValueDictionary[int, WholeLayer]" = weakref.WeakValueDictionary()
 
 
 class WholeLayer(AdoptedLayer):
-    """It chooses, for each call, between the fused block, our kernels among vLLM's modules, and vLLM's."""
+    """An adopted layer that returns its block's sum.
+
+    For each call it chooses between the fused block, our kernels among vLLM's modules, and vLLM's own.
+    """
 
     sums = True
 
@@ -71,23 +74,27 @@ class WholeLayer(AdoptedLayer):
                 return fused
 
         def routed(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            hidden = self.prepared.record.shape.hidden
-            return _with_columns(self._experts(_with_columns(x, hidden), logits, input_ids), x.shape[1])
+            padded = _with_columns(x, self.prepared.hidden)
+            return _with_columns(self._experts(padded, logits, input_ids), x.shape[1])
 
         return self.block.run(routed, x, logits, x if shared_input is None else shared_input, fused=False)
 
     def _fused(self, x: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor | None:
         """Run the fused block, or return None if this call cannot take it."""
-        if not self.prepared.fuses(x):
+        kernels = self.prepared
+        if len(x) not in kernels.fused:
             return None
         parts = self.block.block()
         if parts is None or (parts.gate is not None and logits is not None):
+            return None
+        run_block = kernels.bound_block(x, parts)
+        if run_block is None:
             return None
 
         def fused(x: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor:
             if logits is not None:
                 self._check_width(logits)
-            result = self.prepared.forward_block(x, logits, parts)
+            result = run_block(x, logits, kernels.source.selection_bias(), padding_rows(len(x)))
             self._capture(result.ids)
             return result.out
 

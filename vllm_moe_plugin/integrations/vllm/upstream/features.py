@@ -1,4 +1,4 @@
-"""Which of vLLM's features each way of serving a layer allows."""
+"""Which of vLLM's features each mode of serving a layer allows."""
 
 import enum
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from .layer import ALL_GATHER, Options
 ON_THE_CPU = "its weights are offloaded to the CPU"
 
 
-class Way(enum.Flag):
-    """A way for the plugin to serve a layer."""
+class Mode(enum.Flag):
+    """A mode in which the plugin serves a layer."""
 
     NONE = 0
     FAST_PATH = enum.auto()
@@ -24,7 +24,7 @@ class Feature(NamedTuple):
 
     value: Callable[[Options], object]
     reason: str
-    allows: Way = Way.NONE
+    allows: Mode = Mode.NONE
     way_out: str = "use another model"
 
 
@@ -32,13 +32,13 @@ FEATURES = {
     "DP": Feature(
         lambda options: options.dp_size > 1 and options.dp_size,
         "dp_size is {}",
-        Way.DISPATCHED | Way.OWNED,
+        Mode.DISPATCHED | Mode.OWNED,
         "use tensor or expert parallelism",
     ),
     "split sequences": Feature(
         lambda options: options.splits_sequences,
         "sequence or context parallelism is on",
-        Way.DISPATCHED | Way.OWNED,
+        Mode.DISPATCHED | Mode.OWNED,
         "drop it",
     ),
     "another all-to-all": Feature(
@@ -47,37 +47,37 @@ FEATURES = {
         way_out=f"use {ALL_GATHER}",
     ),
     "another dispatch": Feature(
-        lambda options: options.dispatches and options.dispatch_flag, "{} is on", ~Way.DISPATCHED, "drop it"
+        lambda options: options.dispatches and options.dispatch_flag, "{} is on", ~Mode.DISPATCHED, "drop it"
     ),
     "fused shared experts": Feature(
         lambda options: options.fuses_shared_experts,
         "shared experts are fused into the routed table, and tokens move between ranks",
-        ~Way.DISPATCHED,
+        ~Mode.DISPATCHED,
     ),
     "monolithic kernel": Feature(
-        lambda options: options.monolithic, "vLLM's kernel routes and dispatches by itself", ~Way.DISPATCHED
+        lambda options: options.monolithic, "vLLM's kernel routes and dispatches by itself", ~Mode.DISPATCHED
     ),
     "LoRA": Feature(
-        lambda options: options.lora, "LoRA is on", ~Way.OFFLOADED, "merge the adapter into the model"
+        lambda options: options.lora, "LoRA is on", ~Mode.OFFLOADED, "merge the adapter into the model"
     ),
     "fully sharded LoRA": Feature(
         lambda options: options.fully_sharded_loras, "--fully-sharded-loras is on", way_out="drop it"
     ),
-    "EPLB": Feature(lambda options: options.eplb, "EPLB is on", ~Way.OFFLOADED, "drop --enable-eplb"),
+    "EPLB": Feature(lambda options: options.eplb, "EPLB is on", ~Mode.OFFLOADED, "drop --enable-eplb"),
     "batch invariance": Feature(
         lambda options: options.batch_invariant, "VLLM_BATCH_INVARIANT is set", way_out="unset it"
     ),
     "a named vLLM kernel": Feature(
         lambda options: options.moe_backend != "auto" and options.moe_backend,
         "--moe-backend is {}",
-        Way.FAST_PATH | Way.DISPATCHED,
+        Mode.FAST_PATH | Mode.DISPATCHED,
         "drop one",
     ),
     "vLLM's offloading": Feature(
-        lambda options: options.cpu_offload_gb, "--cpu-offload-gb is {}", ~Way.OFFLOADED, "drop one"
+        lambda options: options.cpu_offload_gb, "--cpu-offload-gb is {}", ~Mode.OFFLOADED, "drop one"
     ),
     "vLLM's prefetching": Feature(
-        lambda options: options.offload_group_size, "--offload-group-size is {}", ~Way.OFFLOADED, "drop one"
+        lambda options: options.offload_group_size, "--offload-group-size is {}", ~Mode.OFFLOADED, "drop one"
     ),
     "tables on the CPU": Feature(lambda options: options.on_the_cpu, ON_THE_CPU),
     "emulated activations": Feature(
@@ -88,15 +88,15 @@ FEATURES = {
 }
 
 
-def obstacle(way: Way, options: Options) -> Feature | None:
-    """Return the first feature that rules this way out, with its value filled in."""
+def obstacle(mode: Mode, options: Options) -> Feature | None:
+    """Return the first feature that rules this mode out, with its value filled in."""
     for feature in FEATURES.values():
         value = feature.value(options)
-        if value and way not in feature.allows:
+        if value and mode not in feature.allows:
             return feature._replace(reason=feature.reason.format(value))
     return None
 
 
-def way_of(options: Options, platform_dispatches_itself: bool) -> Way:
+def mode_of(options: Options, platform_dispatches_itself: bool) -> Mode:
     """Return how such a layer would be called. Where the platform dispatches, only the fast path is left."""
-    return Way.DISPATCHED if options.dispatches and not platform_dispatches_itself else Way.FAST_PATH
+    return Mode.DISPATCHED if options.dispatches and not platform_dispatches_itself else Mode.FAST_PATH

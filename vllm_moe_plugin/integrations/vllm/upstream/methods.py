@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from vllm.platforms import current_platform
 
 from ....ops.checks import Unsupported
-from ....runners.gaudi import INTEGERS_STAY
+from ....runners.gaudi.platform import INTEGERS_STAY
 from .layer import reading
 
 

@@ -5,63 +5,77 @@ tables, even of a layer that INC then skips. INC converts the op and each listed
 leaves a converted matrix in FP8, transposed.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..ops.backends.hpu.op import fused_kind
-from ..ops.checks import Unservable
-from ..ops.formats import Fp8Weight
-from ..ops.formats.base import Index
-from ..ops.formats.fp8 import Fp8WeightByExpert
-from ..ops.spec import Activation, Experts, make_activation
-from .gaudi_tables import PREFIXES, keep_fp8, kept_fp8, with_int_parts
+from ...ops.backends.hpu.op import fused_kind
+from ...ops.checks import Unservable
+from ...ops.formats import Fp8Weight
+from ...ops.formats.base import Index
+from ...ops.formats.fp8 import Fp8WeightByExpert
+from ...ops.offload.pool import CachedLayer
+from ...ops.spec import Activation, Experts, make_activation
+from ...plan.layer import ForeignModule, LoadedWeights, Source
+from .tables import PREFIXES, keep_fp8, kept_fp8, with_int_parts
 
 # With biases, the converted op always computes this.
 BIASED_ACTIVATION = make_activation("swigluoai", True, True)
 BLOCK_IT = "add the layer's experts to the blocklist in QUANT_CONFIG"
 
 
+def op_of(source: Source) -> ForeignModule | None:
+    """Return the module through which vllm-gaudi calls Intel's op for this layer, if it has one."""
+    return getattr(source.module, "moe_op", None) if isinstance(source, IncWeights) else None
+
+
 def op_computes(activation: Activation, biased: bool) -> bool:
+    """Whether INC's op computes this very layer."""
     kind = fused_kind(activation, biased)
     return kind == "plain" or (kind == "bias" and biased and activation == BIASED_ACTIVATION)
 
 
-def is_patched(op: Any) -> bool:
+def is_patched(op: ForeignModule) -> bool:
+    """Whether INC has wrapped the op, to measure it or to run it in FP8."""
     return hasattr(op, "orig_mod")
 
 
-def is_measuring(op: Any) -> bool:
+def is_measuring(op: ForeignModule) -> bool:
     mode = getattr(op, "quantization_mode", None)
     return mode is not None and mode.name in ("MEASURE", "SHAPE")
 
 
-def _is_converted(matrix: Any) -> bool:
+def _is_converted(matrix: ForeignModule) -> bool:
     return hasattr(matrix, "scale_weight") and matrix.weight.element_size() == 1
 
 
 @dataclass(frozen=True, eq=False)
 class ListedWeight(Fp8WeightByExpert):
-    """For the record and the reference, which decodes one expert at a time. `data` gives only the shape."""
+    """A table whose experts lie in INC's list. `data` gives only the shape, so no kernel may read it."""
 
-    matrices: Any = ()
+    matrices: Sequence[ForeignModule] = ()
 
     def codes(self, experts: Index) -> torch.Tensor:
+        assert isinstance(experts, int), "the reference decodes one expert at a time"
         return self.matrices[experts].weight.T
 
 
 class IncWeights:
-    """Wraps the layer's own weights, and is those wherever INC has not been."""
+    """The source of a layer's weights on Gaudi: INC's where it has converted them, and else the loader's."""
 
-    cached_layer = None
+    cached_layer: CachedLayer | None = None
 
-    def __init__(self, loaded: Any) -> None:
-        self.loaded, self.module, self.selection_bias = loaded, loaded.module, loaded.selection_bias
-        self.tensors, self.converted, self.bypasses_op = loaded.tensors, "", False
-        self._stacked: list[Any] = []  # the lists whose matrices are now views of one table
+    def __init__(self, loaded: LoadedWeights) -> None:
+        self.loaded = loaded
+        self.module = loaded.module
+        self.converted = ""
+        self.bypasses_op = False  # whether INC has wrapped an op that cannot compute this layer
+        self._stacked: list[
+            Sequence[ForeignModule]
+        ] = []  # the lists whose matrices are now views of one table
         self._listed: dict[str, Fp8Weight] = {}
-        op = getattr(self.module, "moe_op", None)
+        op = op_of(self)
         if type(op).__name__ == "PatchedUnmeasuredModule":
             raise Unservable(f"INC has no measurements of its experts; calibrate again, or {BLOCK_IT}")
         if is_measuring(op) and not loaded.activation.gated:
@@ -69,16 +83,25 @@ class IncWeights:
         if hasattr(op, "w13_list") and loaded.storage.kind in ("dense", "fp8"):
             self._read(op)
 
+    def tensors(self) -> list[torch.Tensor]:
+        return self.loaded.tensors()
+
+    def selection_bias(self) -> torch.Tensor | None:
+        return self.loaded.selection_bias()
+
     def experts(self) -> Experts:
         return with_int_parts(self.module, self.loaded.experts(**kept_fp8(self.module), **self._listed))
 
     def empty_the_lists(self) -> None:
-        """Once nothing will call the op. A move to the CPU and back would make a copy of each view."""
-        for matrices in () if is_measuring(getattr(self.module, "moe_op", None)) else self._stacked:
+        """Drop the op's views once nothing will call it. A move to the CPU and back would copy each one."""
+        if is_measuring(op_of(self)):
+            return
+        for matrices in self._stacked:
             for matrix in matrices:
                 matrix.weight.data = matrix.weight.new_empty(0)
 
-    def _read(self, op: Any) -> None:
+    def _read(self, op: ForeignModule) -> None:
+        """Leave the experts in the op's lists if the op will run them, and else stack them into tables."""
         lists = {prefix: getattr(op, f"{prefix}_list") for prefix in PREFIXES}
         states = {prefix: set(map(_is_converted, matrices)) for prefix, matrices in lists.items()}
         if any(len(state) > 1 for state in states.values()):
@@ -105,11 +128,12 @@ class IncWeights:
             # The lists become views of the table, so that the layer is not held twice.
             for matrix, view in zip(matrices, views, strict=True):
                 matrix.weight.data = view
-            vars(op)[f"_cached_{prefix}_views"] = None
+            setattr(op, f"_cached_{prefix}_views", None)
             self._stacked.append(matrices)
 
-    def _as_listed(self, op: Any, prefix: str, matrices: Any) -> Fp8Weight:
-        first, inputs = matrices[0].weight.data.T, None
+    def _as_listed(self, op: ForeignModule, prefix: str, matrices: Sequence[ForeignModule]) -> Fp8Weight:
+        first = matrices[0].weight.data.T
+        inputs = None
         if self.converted == "static":
             given = [op.scale_input] if prefix == "w13" else op.scale_intermediate
             inputs = torch.cat([_as_row(each, first.device) for each in given])
@@ -122,6 +146,6 @@ def _as_row(scale: torch.Tensor | float, device: torch.device) -> torch.Tensor:
     return torch.as_tensor(scale).detach().flatten().to(device, torch.float32)
 
 
-def _scales(matrices: Any) -> torch.Tensor:
-    """[E] or [E, N]."""
+def _scales(matrices: Sequence[ForeignModule]) -> torch.Tensor:
+    """Stack the matrices' scales into `[E]`, or `[E, N]` if each row has one."""
     return torch.stack([_as_row(each.scale_weight, each.weight.device) for each in matrices]).squeeze(1)

@@ -1,28 +1,29 @@
 """Changes to a layer's tables that let Intel's op run it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from .. import settings
-from ..ops.checks import Unservable
-from ..ops.formats import Fp8Weight, Weight
-from ..ops.formats.base import IntParts
-from ..ops.formats.integer import LoadedIntWeight
-from ..ops.spec import Experts
-from ..plan.memory import gib
+from ... import settings
+from ...ops.checks import Unservable
+from ...ops.formats import Fp8Weight, Weight
+from ...ops.formats.base import IntParts
+from ...ops.formats.integer import LoadedIntWeight
+from ...ops.spec import Experts
+from ...plan.layer import ForeignModule
+from ...plan.memory import gib
 
 PREFIXES = ("w13", "w2")
 
 
-def keep_fp8(module: Any, prefix: str, data: torch.Tensor, scale: torch.Tensor) -> None:
-    """As buffers, since vllm-gaudi frees the card by moving the module."""
+def keep_fp8(module: ForeignModule, prefix: str, data: torch.Tensor, scale: torch.Tensor) -> None:
+    """Keep a table in FP8 on the module, as buffers, since vllm-gaudi frees the card by moving modules."""
     module.register_buffer(f"{prefix}_fp8", data, persistent=False)
     module.register_buffer(f"{prefix}_fp8_scale", scale, persistent=False)
 
 
-def kept_fp8(module: Any) -> dict[str, Fp8Weight]:
+def kept_fp8(module: ForeignModule) -> dict[str, Fp8Weight]:
+    """Return what `keep_fp8` has kept, by the table's prefix."""
     return {
         prefix: Fp8Weight(getattr(module, f"{prefix}_fp8"), getattr(module, f"{prefix}_fp8_scale"))
         for prefix in PREFIXES
@@ -54,9 +55,13 @@ def keep_int_parts(module: torch.nn.Module, matrices: tuple[Weight, Weight]) -> 
         module.register_buffer(f"{prefix}_op_zero", unpacked, persistent=False)
 
 
+def has_int_parts(module: torch.nn.Module) -> bool:
+    return hasattr(module, "w2_op_scale")
+
+
 def with_int_parts(module: torch.nn.Module, experts: Experts) -> Experts:
     """Return the experts with what `keep_int_parts` has kept, if anything."""
-    if not hasattr(module, "w2_op_scale"):
+    if not has_int_parts(module):
         return experts
 
     def joined(prefix: str, weight: Weight) -> Weight:
@@ -68,18 +73,18 @@ def with_int_parts(module: torch.nn.Module, experts: Experts) -> Experts:
     return replace(experts, gate_up=joined("w13", up), down=joined("w2", down))
 
 
-def _tables(module: Any, prefix: str) -> list[torch.Tensor]:
+def _tables(module: ForeignModule, prefix: str) -> list[torch.Tensor]:
     named = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     return [each for name, each in named if name.startswith(f"{prefix}_") and each.dim() > 1]
 
 
-def can_interleave(module: Any, rows: int) -> bool:
-    """Not if a scale is shared by a block of rows, or by a half."""
+def can_interleave(module: ForeignModule, rows: int) -> bool:
+    """Whether the first table's rows can be reordered: not if some, but not all, of them share a scale."""
     return all(each.shape[1] in (1, rows) for each in _tables(module, "w13"))
 
 
-def set_interleaved(module: Any, wanted: bool) -> None:
-    """In place, so that vllm-gaudi's views are right again once it is undone."""
+def set_interleaved(module: ForeignModule, wanted: bool) -> None:
+    """Make gate's and up's rows alternate, or undo it. It works in place, so that vllm-gaudi's views hold."""
     if getattr(module, "rows_interleaved", False) == wanted:
         return
     module.rows_interleaved = wanted
@@ -89,26 +94,28 @@ def set_interleaved(module: Any, wanted: bool) -> None:
             table.data.copy_(halves.transpose(1, 2).flatten(1, 2).clone())
 
 
-def refuse_reloads(module: Any) -> None:
-    def refuse(*_: Any, **__: Any) -> None:
+def refuse_reloads(module: ForeignModule) -> None:
+    """Make a later load fail, since it would write rows in the checkpoint's order and format."""
+
+    def refuse(*_: object, **__: object) -> None:
         raise RuntimeError(f"the plugin has rearranged {module.layer_name}; restart to load other weights")
 
     for table in _tables(module, "w13"):
         table.weight_loader = refuse  # type: ignore[attr-defined]
 
 
-def reencode(module: Any, matrices: tuple[Weight, Weight], largest: float) -> None:
-    """With a scale for each row. Only one expert is ever wide."""
+def reencode(module: ForeignModule, matrices: tuple[Weight, Weight], largest: float) -> None:
+    """Replace the tables by FP8 with a scale for each row. Only one expert at a time is held in fp32."""
     for prefix, weight in zip(PREFIXES, matrices, strict=True):
-        size, device = torch.Size(weight.shape), weight.data.device
-        if device.type == "hpu" and size.numel() > (free := torch.hpu.mem_get_info()[0]):  # type: ignore[attr-defined]
+        size = torch.Size(weight.shape)
+        device = weight.data.device
+        free = torch.hpu.mem_get_info()[0] if device.type == "hpu" else None  # type: ignore[attr-defined]
+        if free is not None and size.numel() > free:
             raise Unservable(
                 f"in FP8 it needs {gib(size.numel())}, and {gib(free)} is free; unset {settings.REENCODE}"
             )
-        data, scale = (
-            torch.empty(size, dtype=torch.float8_e4m3fn, device=device),
-            torch.empty(size[:2], device=device),
-        )
+        data = torch.empty(size, dtype=torch.float8_e4m3fn, device=device)
+        scale = torch.empty(size[:2], device=device)
         for expert in range(size[0]):
             values = weight.decode(expert, torch.float32)
             scale[expert] = values.abs().amax(1).clamp(min=1e-20) / largest
