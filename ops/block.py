@@ -74,6 +74,7 @@ class BlockShape:
 
     @classmethod
     def of(cls, block: Block, dtype: torch.dtype) -> "BlockShape":
+        """Describe a block whose tokens have this dtype."""
         gate = block.gate
         return cls(
             gate_dtype=DTYPE_NAMES[gate.weight.dtype] if gate else "",

@@ -216,6 +216,7 @@ def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[obj
 
 
 def check_tokens(x: torch.Tensor, experts: Experts, device: torch.device | None = None) -> None:
+    """Raise ValueError unless the experts can take these tokens."""
     check_choice("the dtype of x", x.dtype, FLOAT_DTYPES)
     up, down = experts.matrices
     for name, weight in (("gate_up", up), ("down", down)):

@@ -29,7 +29,10 @@ OVERRIDDEN_IN_EXPERTS = {
 
 
 def _vllm_forward(runner: type) -> Hook:
-    """vllm-gaudi installs a copy of `forward` that skips the entry, and keeps vLLM's own aside."""
+    """Return vLLM's own `forward`.
+
+    vllm-gaudi installs a copy of `forward` that skips the entry, and keeps vLLM's own aside.
+    """
     gaudi = sys.modules.get("vllm_gaudi.ops.hpu_fused_moe")
     return getattr(gaudi, "_orig_default_moe_runner_forward", runner.forward)  # type: ignore[attr-defined]
 
@@ -58,15 +61,15 @@ def _probe_experts() -> None:
 
 
 def _runner_subclass(base: type) -> type:
-    from ..integrations.vllm.serving.runner import MoERunner, subclass_of
+    from ..integrations.vllm.serving.runner import MoERunner, runner_class
 
-    return subclass_of(base, _vllm_forward(MoERunner))
+    return runner_class(base, _vllm_forward(MoERunner))
 
 
 def _experts_subclass(base: type) -> type:
-    from ..integrations.vllm.loading.experts import subclass_of
+    from ..integrations.vllm.loading.experts import experts_class
 
-    return subclass_of(base)
+    return experts_class(base)
 
 
 def _registration(

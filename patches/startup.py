@@ -208,7 +208,10 @@ def _load_and_adopt(
 
 
 def _is_draft(vllm_config: "VllmConfig", model_config: "ModelConfig") -> bool:
-    """EAGLE's draft is loaded under the target's config; a standalone one, under a config of its own."""
+    """Whether the model that is loading is a draft.
+
+    EAGLE's draft is loaded under the target's config; a standalone one, under a config of its own.
+    """
     speculation = vllm_config.speculative_config
     standalone = speculation is not None and model_config is speculation.draft_model_config
     # With n-gram speculation, the target is its own "draft".

@@ -14,14 +14,17 @@ PIECE_SLOTS = 1 << 15  # bounds the scratch memory, and a launch's grid
 
 
 class LowRank(NamedTuple):
-    """`[adapters, E, rank, K]` and `[adapters, E, N, rank]`. E is 1 where all experts share a matrix."""
+    """The two matrices of every adapter's update.
+
+    They are `[adapters, E, rank, K]` and `[adapters, E, N, rank]`. E is 1 where all experts share a matrix.
+    """
 
     shrink: torch.Tensor
     expand: torch.Tensor
 
 
 class AdaptedExperts:
-    """`up` has one update for all of gate and up, or one for each."""
+    """Experts bound with their adapters. `up` has one update for all of gate and up, or one for each."""
 
     def __init__(
         self,
@@ -37,7 +40,8 @@ class AdaptedExperts:
                 DenseWeight(table.flatten(0, 1)), None, table.dtype, profile
             )
 
-        self.experts, biases = experts, (experts.gate_up_bias, experts.down_bias)
+        self.experts = experts
+        biases = experts.gate_up_bias, experts.down_bias
         self.base = [
             backend.prepare_projection(table, bias, dtype, profile)
             for table, bias in zip(experts.matrices, biases, strict=True)
@@ -47,7 +51,7 @@ class AdaptedExperts:
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, adapters: torch.Tensor
     ) -> torch.Tensor:
-        """`adapters` has each token's. A token with -1 is not computed, and gives zeros."""
+        """Return the experts' sum under each token's adapter. A token whose adapter is -1 gives zeros."""
         rows = self.experts.local(ids).masked_fill(adapters[:, None] < 0, -1)
         pieces = (each.split(PIECE_SLOTS // ids.shape[1]) for each in (x, weights, rows, adapters[:, None]))
         return torch.cat([self._run(*piece) for piece in zip(*pieces, strict=True)])
@@ -55,10 +59,12 @@ class AdaptedExperts:
     def _run(
         self, x: torch.Tensor, weights: torch.Tensor, rows: torch.Tensor, adapters: torch.Tensor
     ) -> torch.Tensor:
-        slot_rows, slot_adapters = rows.reshape(-1, 1), adapters.expand_as(rows).reshape(-1, 1)
+        slot_rows = rows.reshape(-1, 1)
+        slot_adapters = adapters.expand_as(rows).reshape(-1, 1)
         if self.experts.weight_on_input:
             weighed = (x[:, None] * weights[:, :, None]).flatten(0, 1).to(x.dtype)
-            projected, weights = self._project(0, weighed, slot_rows, slot_adapters), torch.ones_like(weights)
+            projected = self._project(0, weighed, slot_rows, slot_adapters)
+            weights = torch.ones_like(weights)
         else:
             projected = self._project(0, x, rows, adapters)
         middle = activate(projected.float(), self.experts.nonlinearity).to(x.dtype)

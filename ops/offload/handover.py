@@ -19,7 +19,8 @@ POSTED, LAYER, TOKENS, TOP_K, ANSWERED = map(
     const, (protocol.POSTED, protocol.LAYER, protocol.TOKENS, protocol.TOP_K, protocol.ANSWERED)
 )
 WAITING, AWAITED, OK = map(const, (protocol.WAITING, protocol.AWAITED, protocol.OK))
-MOST_TOKENS, MAX_TOP_K = const(protocol.MOST_TOKENS), const(protocol.MAX_TOP_K)
+MOST_TOKENS = const(protocol.MOST_TOKENS)
+MAX_TOP_K = const(protocol.MAX_TOP_K)
 # Ticks in a second. The interpreter has no clock, so its ticks are polls.
 CLOCKS = {"cdna": 10**8, "rdna": 10**8, "nvidia": 10**9, "polls": 10**4}
 
@@ -38,8 +39,12 @@ def post(
     ROOM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One wave, so that one fence covers all that it has written."""
-    token, choice = tl.arange(0, MOST_TOKENS)[:, None], tl.arange(0, slots.CHOICES)[None, :]
+    """Write the batch's misses to the mailbox, and leave the hits in `on_card`.
+
+    It runs as one wave, so that one fence covers all that it has written.
+    """
+    token = tl.arange(0, MOST_TOKENS)[:, None]
+    choice = tl.arange(0, slots.CHOICES)[None, :]
     real = (token < tokens) & (choice < slots.TOP_K)
     ids = tl.load(slots.ids + token * slots.id_strides[0] + choice * slots.id_strides[1], real, -1)
     rows = to_local(slots, ids)
@@ -94,14 +99,15 @@ def collect(
     CLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    waiting, ok, awaited = (
-        tl.load(status + WAITING) != 0,
-        tl.load(status + OK) != 0,
-        tl.load(status + AWAITED),
-    )
+    """Wait for the CPU's answer, and add its sums to `out`. If the wait runs out, fill `out` with NaN."""
+    waiting = tl.load(status + WAITING) != 0
+    ok = tl.load(status + OK) != 0
+    awaited = tl.load(status + AWAITED)
     if waiting:
         polls = tl.zeros((), tl.int32)
-        end, in_time, answered = _now(polls, CLOCK) + TICKS, polls == 0, polls != 0
+        end = _now(polls, CLOCK) + TICKS
+        in_time = polls == 0  # true and false, as tensors, which a loop's variables must be
+        answered = polls != 0
         while in_time & ~answered:
             # For AMD, Triton lifts a volatile load out of the loop. This stays in, as a load.
             answered = tl.atomic_add(box.header + ANSWERED, 0, sem="acquire", scope="sys") == awaited
@@ -126,6 +132,7 @@ def posting(
     weights: torch.Tensor,
     ids: torch.Tensor,
 ) -> Launch:
+    """Return the launch of `post` for one layer's batch."""
     slots = empty_slots(ids.shape[1], len(entries), expert_map, entries)._replace(
         ids=ids, id_strides=ids.stride(), weights=weights, weight_strides=weights.stride()
     )
@@ -145,7 +152,10 @@ def _clock() -> str:
 
 
 def collecting(box: Contents, status: torch.Tensor, out: torch.Tensor, seconds: float) -> Launch:
-    """One wave: several would read the clock apart, and might not leave the loop together."""
+    """Return the launch of `collect`.
+
+    It has one wave: several would read the clock apart, and might not leave the loop together.
+    """
     clock = _clock()
     arguments = dict(box=box, status=status, out=out, count=out.numel(), CLOCK=clock, num_warps=1)
     return Launch(collect, (1,), dict(arguments, TICKS=int(seconds * CLOCKS[clock]), BLOCK=2048))

@@ -168,6 +168,7 @@ class Race:
             return self.subjects[layer].surroundings.around(inner, batch.x, batch.logits, fused=False)
 
         def check() -> str:
+            """Say how far upstream's result is from our reference, if it is too far."""
             trial = self._trial(right_kernel)
             batches = [
                 rival.as_it_routes(trial.batch(max(tokens, WITNESSED_TOKENS))) for tokens in self.sizes

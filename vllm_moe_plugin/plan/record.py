@@ -11,6 +11,8 @@ SILU = Activation("silu", gated=True, interleaved=False)
 
 @dataclass(frozen=True)
 class LayerRecord:
+    """A frozen description of one layer. Layers with equal records share a plan."""
+
     work: Work
     routing: Routing | None  # None if `foreign_router` chooses the experts
     foreign_router: str = ""

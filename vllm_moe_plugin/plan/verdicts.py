@@ -16,7 +16,8 @@ from ..ops.files import NewerFile, UnusableFile, cache_folder, decoded, read_fil
 from ..settings import logger
 from ..versions import versions
 
-KIND, VERSION = "vllm-moe-plugin verdicts", 3
+KIND = "vllm-moe-plugin verdicts"
+VERSION = 3
 MOST = 256  # the oldest go, since each upgrade leaves its own behind
 
 
@@ -32,7 +33,7 @@ def key_of(*facts: object) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    """Installs from git share a version number."""
+    """Hash the source, since installs from git share a version number."""
     package = Path(__file__).parents[1]
     sources = sorted(
         path for part in ("ops", "plan", "runners", "integrations") for path in (package / part).rglob("*.py")
@@ -41,7 +42,7 @@ def _source_digest() -> str:
 
 
 def _read() -> dict[str, Any]:
-    """In this version's form, and not yet checked."""
+    """Return the stored verdicts in this version's form, not yet checked."""
     content = read_file(verdict_path(), KIND, VERSION)
     if content is None:
         return {}
@@ -58,7 +59,7 @@ def _read() -> dict[str, Any]:
 
 
 def _from_version_2(spans: list[dict[str, Any]]) -> dict[str, Any]:
-    """It stored a kernel's fields, and a tile's, by position."""
+    """Migrate a verdict of version 2, which stored a kernel's fields, and a tile's, by position."""
 
     def kernel(backend: str, form: str, tiles: Any, source: str, quant: str) -> dict[str, Any]:
         tiles = tiles and tiles_from_version_2(tiles, bool(quant))
@@ -70,7 +71,7 @@ def _from_version_2(spans: list[dict[str, Any]]) -> dict[str, Any]:
 def _from_version_1(
     backend: str | None, reason: str, decode: bool, prefill: bool, by_choice: bool
 ) -> dict[str, Any]:
-    """It had two ranges, and named no kernel."""
+    """Migrate a verdict of version 1, which had two ranges and named no kernel."""
     spans = tuple(
         Span(last, (KernelConfig(backend),)) if backend and kept else Span(last, (), reason, by_choice)
         for last, kept in ((DECODE_TOKENS, decode), (ANY_COUNT, prefill))
@@ -90,6 +91,7 @@ def recall(key: str) -> Plan | None:
 
 
 def remember(key: str, verdict: Plan) -> None:
+    """Store a verdict. If that fails, warn and go on."""
     path = verdict_path()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -19,6 +19,8 @@ _recordings: list[list["Launch"]] = []
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel, with all of its arguments."""
+
     kernel: Kernel
     grid: tuple[int, ...]
     arguments: dict[str, Any]
@@ -27,7 +29,7 @@ class Launch(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As a profiler shows it."""
+        """The kernel's name, as a profiler shows it."""
         return self.kernel.fn.__name__
 
     def compile(self) -> Any:
@@ -93,6 +95,7 @@ def next_power_of_2(size: int) -> int:
 
 
 def run(launches: Iterable[Launch], device: torch.device) -> None:
+    """Launch these in order, on the device's current stream."""
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         raise ValueError(
             f"the triton backend got tensors on {device}; move them to a GPU, use backend='torch', "
@@ -117,7 +120,10 @@ def recorded() -> Iterator[list[Launch]]:
 
 
 def compile_all(launches: Iterable[Launch]) -> None:
-    """In threads, since a vLLM worker may start no process. One that fails will fail again when launched."""
+    """Compile these kernels in threads, since a vLLM worker may start no process.
+
+    One that fails will fail again when it is launched.
+    """
     threads = min(COMPILING_THREADS, len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         for launch in launches:

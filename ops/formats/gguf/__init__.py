@@ -106,6 +106,7 @@ class GgufWeight(Weight):
 
     @classmethod
     def formats(cls) -> list[Format]:
+        """List a format for each ggml type."""
         found = []
         for name, kind in GGML_TYPES.items():
             is_plain = name in PLAIN_TYPES
@@ -126,6 +127,7 @@ class GgufWeight(Weight):
 
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> GgufWeight:
+        """Draw random blocks, scaled so that a product's values are near 1."""
         spread = size[2] ** -0.5
         if format.name in PLAIN_TYPES:
             return cls(draw.table(size, PLAIN_TYPES[format.name], spread).view(torch.uint8), format.name)
@@ -159,6 +161,7 @@ class GgufWeight(Weight):
         return values.reshape(*rows.shape[:-1], self.shape[2]).to(dtype)
 
     def matrix(self, target: Target) -> Matrix:
+        """Describe the table to the Triton kernels."""
         if self.ggml_type in PLAIN_TYPES:
             return DenseWeight(self.data.view(PLAIN_TYPES[self.ggml_type])).matrix(target)
         kind = GGML_TYPES[self.ggml_type]

@@ -1,6 +1,6 @@
 """Where each of ggml's types keeps the fields of a block. Every decoder takes its offsets from here.
 
-A `BlockLayout` is a named tuple of plain integers, so Triton can take one as a constant and read `BLOCK.codes`.
+A `BlockLayout` is a named tuple of integers, so Triton can take one as a constant and read `AT.codes`.
 The C kernels get the same offsets as macros, such as `Q4_K_CODES`.
 """
 

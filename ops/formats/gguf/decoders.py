@@ -142,6 +142,7 @@ def iq1_s(block: Fields) -> Tensor:
 
 
 def iq1_m(block: Fields) -> Tensor:
+    """Decode IQ1_M, whose fp16 scale is spread over the top nibbles of its sub-scales."""
     high = _unpacked(block.high_bits, 4, 1)
     shorts = _integers(block.sub_scales, 2)
     outer = ((shorts >> 12) << torch.arange(0, 16, 4, device=shorts.device)).sum(1, keepdim=True)

@@ -32,7 +32,10 @@ def _whole_words(size: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class GgufPair(Weight):
-    """`data` is uint8 `[E, I, bytes]`: a gate row, then its up row, each padded to whole words."""
+    """A first table whose gate and up have different ggml types.
+
+    `data` is uint8 `[E, I, bytes]`: a gate row, then its up row, each padded to whole words.
+    """
 
     data: torch.Tensor
     gate_type: str
@@ -51,6 +54,7 @@ class GgufPair(Weight):
 
     @classmethod
     def compound(cls, name: str) -> Format | None:
+        """Return the format for a name such as "Q4_K+Q6_K", or None for any other name."""
         names = name.split("+")
         if len(names) != 2 or names[0] not in GGML_TYPES or names[1] not in GGML_TYPES:
             return None
@@ -78,6 +82,7 @@ class GgufPair(Weight):
         return (self.gate_type, 0), (self.up_type, _whole_words(_row_bytes(self.gate_type, self.columns)))
 
     def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+        """Decode the two halves, and put their rows in the layer's order."""
         halves = [
             GgufWeight(self.data.narrow(2, start, _row_bytes(name, self.columns)), name).decode(
                 experts, dtype
@@ -95,6 +100,7 @@ class GgufPair(Weight):
         return own.decode(0, torch.float32)[2 * torch.arange(len(rows)) + is_up]
 
     def matrix(self, target: Target) -> Matrix:
+        """Describe the table to the Triton kernels, with a way to read each half."""
         halves = []
         sides: list[torch.Tensor] = []
         for name, start in self._starts:

@@ -64,6 +64,7 @@ class Instruments:
         return ()
 
     def show(self, model: str, report: WorkerReport, before: WorkerReport | None) -> None:
+        """Set the metrics from one worker's report. `before` is its last one."""
         own = model, report["engine"], report["rank"]
         self.version.labels(*own, report["version"]).set(1)
         self.check.labels(*own).set(report["check_seconds"])
@@ -116,6 +117,7 @@ class EngineMetrics:
         return self.may_change or time.monotonic() - self._asked_at > STALE_SECONDS
 
     def publish(self) -> None:
+        """Have `/metrics` ask this engine for its figures."""
         # Several API servers share one registry.
         self.published = getattr(self.engine.engine_core, "client_index", 0) == 0
         with contextlib.suppress(RuntimeError):  # outside a loop, only the periodic refresh is left
@@ -152,6 +154,7 @@ class EngineMetrics:
             futures.wait([self._pending], SCRAPE_SECONDS)
 
     def log(self) -> None:
+        """Log the pool's hit rate since the last call."""
         totals = {
             key: sum(each["offload"][key] for each in self.reports if each["offload"]) for key in COUNTERS
         }

@@ -10,7 +10,10 @@ from ...settings import logger
 
 
 class Report:
-    """Logs who runs a model's layers. `seconds` is the start-up check's, or None if all was stored."""
+    """The account of who runs a model's layers, which is logged as it is made.
+
+    `seconds` is the start-up check's time, or None if every verdict was stored.
+    """
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Report:
         (logger.warning if wrong else logger.info)(self.lines[-1])
 
     def figures(self) -> dict[str, object]:
+        """Return the account as `moe_plugin_report` gives it."""
         spans = [
             (token_range(first, span.last), span) for each in self.plans for first, span in each.ranges()
         ]

@@ -80,6 +80,7 @@ class Adoption:
     draft: bool
 
     def run(self) -> None:
+        """Judge the layers, bind the plugin's kernels to those that it takes, and report."""
         start = time.monotonic()
         platform = self._platform()
         backend = platform.choose_backend(settings.backend())
@@ -154,7 +155,10 @@ class Adoption:
             )
 
     def _mark_compile_cache(self, plans: list[Plan]) -> None:
-        """vLLM keys its compiled graphs by its config, and another plan traces to another graph."""
+        """Add the plans to the config.
+
+        vLLM keys its compiled graphs by its config, and another plan traces to another graph.
+        """
         outline = [
             len(self.state.pool.layers) if self.state.pool else 0,
             [site.owned for site in self.sites.values()],

@@ -50,13 +50,13 @@ def state_of(model: torch.nn.Module) -> ModelState | None:
     return next((each for each in model.modules() if isinstance(each, ModelState)), None)
 
 
-def draft_of(worker: WorkerBase) -> torch.nn.Module | None:
+def draft_model_of(worker: WorkerBase) -> torch.nn.Module | None:
     return worker.get_draft_model() if hasattr(worker, "get_draft_model") else None
 
 
 def states_of(worker: WorkerBase) -> list[ModelState]:
     """Return the states of a worker's target and its draft, as far as it has them."""
-    models = [model for model in (worker.get_model(), draft_of(worker)) if model is not None]
+    models = [model for model in (worker.get_model(), draft_model_of(worker)) if model is not None]
     return [state for state in map(state_of, models) if state is not None]
 
 
@@ -84,7 +84,7 @@ def worker_report(worker: WorkerBase) -> dict[str, object]:
             "resident": state.pool.entries / state.pool.total,
             **state.pool.counts()._asdict(),
         }
-    draft = draft_of(worker)
+    draft = draft_model_of(worker)
     draft_state = None if draft is None else state_of(draft)
     if draft_state and draft_state.report:
         found["draft_layers"] = draft_state.report.figures()["layers"]

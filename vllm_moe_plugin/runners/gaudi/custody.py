@@ -18,7 +18,7 @@ from .inc import IncWeights, is_measuring, op_of
 
 
 class GaudiCustody(Custody):
-    """Brings the weights into the form that Intel's op takes, and back if vllm-gaudi keeps the layer."""
+    """The custody that brings weights into the form of Intel's op, and back if vllm-gaudi keeps the layer."""
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
@@ -51,7 +51,7 @@ class GaudiCustody(Custody):
             weights.activation = work.activation
 
     def may_try_upstream(self, source: Source) -> bool:
-        """Not while INC measures the op, which must see only real tokens."""
+        """Whether INC is not measuring the op, which must then see only real tokens."""
         return not is_measuring(op_of(source))
 
     def may_time_upstream(self, source: Source) -> bool:

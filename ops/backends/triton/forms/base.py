@@ -14,7 +14,10 @@ FORMS: dict[str, "Form"] = {}
 
 
 class Form:
-    """All forms keep the rows between the GEMMs by slot, so each GEMM may take another form."""
+    """One way to lay a GEMM over the card.
+
+    All forms keep the rows between the GEMMs by slot, so each GEMM may take another form.
+    """
 
     name: str
     scheduled = False  # whether it reads `Call.order` and `Call.row_tiles`
@@ -23,15 +26,18 @@ class Form:
         FORMS[cls.name] = cls()
 
     def tiles(self, problem: Problem) -> list[Tile]:
-        """Sound ones, the likeliest to be fastest first. Empty where the form does not apply."""
+        """List sound tiles, the likeliest to be fastest first, or none if the form does not apply."""
         raise NotImplementedError
 
     def rank(self, problem: Problem) -> int:
-        """The lowest is the default. It sends three tiles to the race, and each other form sends one."""
+        """Return the form's priority for this problem.
+
+        The lowest is the default. It sends three tiles to the race, and each other form sends one.
+        """
         return 3
 
     def fitted(self, tile: Tile, problem: Problem) -> Tile:
-        """The nearest tile that the layer and the card allow."""
+        """Return the nearest tile that the layer and the card allow."""
         return tile
 
     def why_unsound(self, tile: Tile, problem: Problem) -> str | None:
@@ -46,21 +52,24 @@ class Form:
         return None
 
     def shared_bytes(self, tile: Tile, problem: Problem) -> int:
-        """An upper bound, which `vllm-moe audit` holds to what the compiler really allocates."""
+        """Bound a program's shared memory. `vllm-moe audit` holds this to the compiler's figure."""
         return problem.profile.shared_bytes
 
     def launches(self, call: "Call", source: "Rows", target: "Rows") -> Iterator["Launch"]:
-        """The first GEMM takes a row for each token to one for each slot, and the second takes them back."""
+        """Yield one GEMM's launches.
+
+        The first GEMM takes a row for each token to one for each slot, and the second takes them back.
+        """
         raise NotImplementedError
 
     def row_bytes(self, tile: Tile, problem: Problem) -> int:
-        """Of the largest scratch tensor that it makes, for each slot."""
+        """Return the bytes for each slot in the largest scratch tensor that it makes."""
         return 0
 
     def depth_and_steps(self, tile: Tile, problem: Problem) -> tuple[int, int]:
-        """How far one program reads along each of its weight rows, and in how many steps."""
+        """Return how far one program reads along each of its weight rows, and in how many steps."""
         return problem.gemm.depth, -(-problem.gemm.depth // tile.BLOCK_K)
 
     def breaches(self, statistics: Any, problem: Problem) -> list[str]:
-        """What `audit` must find in this form's machine code for an AMD card, and does not."""
+        """List what `audit` must find in this form's machine code for an AMD card, and does not."""
         return []

@@ -59,6 +59,8 @@ def _least_groups(problem: Problem) -> int:
 
 
 class Vector(Form):
+    """The form in which a program multiplies one token by a few weight rows, with vector instructions."""
+
     name = "vector"
 
     def rank(self, problem: Problem) -> int:
@@ -66,6 +68,7 @@ class Vector(Form):
         return 0 if problem.tokens <= 2 and shares_little else 2
 
     def tiles(self, problem: Problem) -> list[Tile]:
+        """Offer the default tile and two variants, while few tokens share an expert."""
         shares_much = _rereads(problem.shape, problem.tokens) > CANDIDATE_REREADS
         if problem.tokens > MOST_TOKENS or shares_much or problem.fp8_activations:
             return []
@@ -114,7 +117,9 @@ class Vector(Form):
         return replace(tile, BLOCK_K=across * shared.gemm.format.piece, non_temporal=False)
 
     def why_unsound(self, tile: Tile, problem: Problem) -> str | None:
-        lanes, across = tile.num_warps * problem.profile.wave, tile.BLOCK_K // problem.gemm.format.piece
+        """Say why the kernel cannot run this tile, if it cannot."""
+        lanes = tile.num_warps * problem.profile.wave
+        across = tile.BLOCK_K // problem.gemm.format.piece
         plain = (tile.BLOCK_M, tile.num_stages, tile.split_k, tile.kpack) == (1, 1, 1, 1)
         if problem.tokens > MOST_TOKENS or problem.fp8_activations or not plain:
             return f"is no vector tile for {problem.tokens} tokens"
@@ -126,12 +131,17 @@ class Vector(Form):
         return 4 * max(tile.BLOCK_N, MATRIX_SIDE) * tile.num_warps * 4  # for the sum across its waves
 
     def depth_and_steps(self, tile: Tile, problem: Problem) -> tuple[int, int]:
-        """The second GEMM's loop runs through all of a token's experts."""
-        gemm, experts = problem.gemm, 1 if problem.first else problem.shape.top_k
+        """Return a program's depth and its steps.
+
+        The second GEMM's loop runs through all of a token's experts.
+        """
+        gemm = problem.gemm
+        experts = 1 if problem.first else problem.shape.top_k
         padded = math.ceil(gemm.depth / gemm.format.piece) * gemm.format.piece
         return experts * gemm.depth, math.ceil(experts * padded / tile.BLOCK_K)
 
     def launches(self, call: "Call", source: "Rows", target: "Rows") -> Iterator["Launch"]:
+        """Yield the GEMM's one launch, which takes in the shared expert if there is one."""
         from ..kernels.vector import vector_down, vector_up
 
         gemm = call.gemm

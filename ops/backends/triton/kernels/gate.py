@@ -113,7 +113,10 @@ def gate_and_route(
     BLOCK_K: tl.constexpr,
     AWAIT_STORES: tl.constexpr,
 ) -> None:
-    """`slots` and `into` are empty tuples if no GEMM needs a schedule."""
+    """Multiply the gates. The last program to finish then routes the tokens.
+
+    `slots` and `into` are empty tuples if no GEMM needs a schedule.
+    """
     block = tl.program_id(1)
     token = block.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     ROW_TILES: tl.constexpr = (gates.ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS

@@ -12,6 +12,8 @@ from .numerics import clamp
 
 
 class Slots(NamedTuple):
+    """The router's choice, as the kernels take it. A slot is one of a token's k experts."""
+
     ids: Any  # [tokens, k]; None for a shared expert, which is every token's one choice
     id_strides: tuple[int, ...]
     weights: Any  # [tokens, k]
@@ -26,7 +28,10 @@ class Slots(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Activations. FP8 rows have a scale for every SCALE_COLUMNS values, or one if that is 0."""
+    """The activations that a GEMM reads or writes.
+
+    FP8 rows have a scale for every SCALE_COLUMNS values, or one if that is 0.
+    """
 
     data: Any  # a tensor, which a kernel sees as a pointer
     strides: tuple[int, ...]
@@ -62,7 +67,7 @@ class Stage(NamedTuple):
 
 @triton.jit
 def local_expert(slots: Slots, token: tl.tensor, choice: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """A slot's row in the weight tables, or -1 if it is idle or past the end."""
+    """Return a slot's row in the weight tables, or -1 if it is idle or past the end."""
     at = slots.ids + token.to(tl.int64) * slots.id_strides[0] + choice * slots.id_strides[1]
     return to_local(slots, tl.load(at, (token < tokens) & (choice < slots.TOP_K), -1))
 

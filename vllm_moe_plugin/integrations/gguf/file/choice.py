@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-PROJECTOR, DRAFT = "mmproj", "mtp-"
+PROJECTOR = "mmproj"
+DRAFT = "mtp-"
 NOT_A_MODEL = (PROJECTOR, DRAFT, "dflash-", "eagle3-", "dspark-", "imatrix")  # anywhere in a file's name
 USUAL_TYPES = ("Q4_K_M", "Q8_0")
 
@@ -33,7 +34,7 @@ def models_in(listing: Iterable[str]) -> list[str]:
 
 
 def _of_type(names: list[str], file_type: str, separators: str = "-./") -> list[str]:
-    """A type is a whole word of a name, so that F16 is not BF16."""
+    """Keep the names that have this type. A type is a whole word of a name, so that F16 is not BF16."""
     word = re.compile(rf"(^|[{separators}]){re.escape(file_type)}[-.]", re.IGNORECASE)
     return [name for name in names if word.search(name)]
 

@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from ....settings import printable
-from .places import Bytes, Source
+from .places import Bytes, ByteSource
 
 MAGIC = b"GGUF"
 DOWNLOAD_AGAIN = "download it again"
@@ -42,9 +42,11 @@ class BadFile(ValueError):
 
 
 class Tensor(NamedTuple):
+    """One tensor's entry in a header: its type, its shape, and where its bytes start."""
+
     kind: GGMLQuantizationType
     shape: tuple[int, ...]  # as torch orders it
-    source: Source
+    source: ByteSource
     start: int
 
     @property
@@ -71,6 +73,7 @@ class Strings(NamedTuple):
     length: int
 
     def decoded(self) -> list[str]:
+        """Return the strings, with any bytes that are not UTF-8 replaced."""
         found = []
         end = 0
         for _ in range(self.length):
@@ -89,7 +92,9 @@ class TensorEntry(NamedTuple):
 
 
 class Header:
-    def __init__(self, source: Source) -> None:
+    """The keys and the tensors' entries of one GGUF file, checked against the file's size."""
+
+    def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._position = 0
         if not source.size:
@@ -166,7 +171,10 @@ class Header:
         return np.frombuffer(self._take(count * NUMBERS[kind].itemsize), NUMBERS[kind])
 
     def _strings(self, count: int) -> Strings:
-        """Only the lengths are read. This loop is most of the time that a header takes."""
+        """Pass over an array of strings.
+
+        Only the lengths are read. This loop is most of the time that a header takes.
+        """
         end = self._position
         head = self._head(end)
         for _ in range(count):
@@ -189,7 +197,10 @@ class Header:
         return alignment
 
     def _placed(self, entries: dict[str, TensorEntry]) -> dict[str, Tensor]:
-        """Each tensor must start where the one before it ends, and the last must end the file."""
+        """Check the tensors' offsets, and return their entries.
+
+        Each tensor must start where the one before it ends, and the last must end the file.
+        """
         alignment = self._alignment()
         data_start = self._position + -self._position % alignment
         next_offset = 0

@@ -10,14 +10,14 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, filter_repo_objects, http_stream_backoff
 
 from ....settings import logger, printable
-from .places import Bytes, MappedFile, Source
+from .places import Bytes, ByteSource, MappedFile
 
 FIRST_FETCH = 1 << 18  # holds the header of any part but the first, which has the vocabulary
 PARTIAL_CONTENT = 206
 
 
 class HubOptions(NamedTuple):
-    """vLLM's `--revision`, `--download-dir`, `--hf-token` and `--ignore-patterns`."""
+    """The values of vLLM's `--revision`, `--download-dir`, `--hf-token` and `--ignore-patterns`."""
 
     revision: str | None = None
     cache_dir: str | None = None
@@ -36,13 +36,17 @@ class RemoteFile:
         self._head = bytearray()
 
     def head(self, count: int) -> Bytes:
-        """A header does not say its length, so each fetch doubles what is held."""
+        """Return at least the file's first `count` bytes.
+
+        A header does not say its length, so each fetch doubles what is held.
+        """
         held = len(self._head)
         if count > held:
             self._head += self.read(held, min(self.size, max(count, 2 * held, FIRST_FETCH)))
         return self._head
 
     def read(self, start: int, stop: int) -> Bytes:
+        """Fetch that range of the file's bytes."""
         headers = self._headers | {"Range": f"bytes={start}-{stop - 1}"}
         received = bytearray()
         with http_stream_backoff("GET", self._url, headers=headers) as reply:
@@ -109,7 +113,7 @@ class Repository:
     def listing(self) -> list[str]:
         return list(filter_repo_objects(self._sizes, ignore_patterns=self._options.ignore_patterns))
 
-    def source(self, name: str) -> Source | None:
+    def source(self, name: str) -> ByteSource | None:
         if name not in self._sizes:
             return None
         if cached := self._cached(name):

@@ -11,14 +11,16 @@ import torch
 from ....ops.formats.gguf import GGML_TYPES
 from .choice import beside, part_names
 from .header import DOWNLOAD_AGAIN, BadFile, Header, Tensor
-from .places import Place, Source
+from .places import ByteSource, Place
 
-Index = Any  # whatever NumPy takes between brackets
+NumpyIndex = Any  # whatever NumPy takes between brackets
 
 
 class GgufFile:
+    """A model in one GGUF file, or in several parts, read as one."""
+
     def __init__(self, place: Place, name: str) -> None:
-        """`name` is any of its parts."""
+        """Read the headers of all parts. `name` is that of any one."""
         self.place = place
         self.part_names = part_names(name)
         self.path = place.path / self.part_names[0]  # for a file on the hub, OWNER/REPO/FILE.gguf
@@ -30,7 +32,7 @@ class GgufFile:
         self._has_values = True
         self._check_parts()
 
-    def _source(self, name: str) -> Source:
+    def _source(self, name: str) -> ByteSource:
         source = self.place.source(name)
         if source is None:
             path = self.place.path / name
@@ -103,14 +105,14 @@ class GgufFile:
         names = (name for name in self.tensors if name.endswith(f".{name_in_a_layer}"))
         return self.tensor(next(names, f"blk.0.{name_in_a_layer}"))
 
-    def stored(self, name: str, index: Index = ...) -> torch.Tensor:
+    def stored(self, name: str, index: NumpyIndex = ...) -> torch.Tensor:
         """Return a copy of a tensor's bytes, or of those that `index` takes. A row is the last dimension."""
         tensor = self.tensor(name)
         if not self._has_values:
             return torch.empty(tensor.byte_shape, dtype=torch.uint8, device="meta")[index]
         return torch.from_numpy(numpy.require(tensor.data[index], requirements=["C", "W"]))
 
-    def decoded(self, name: str, index: Index = ...) -> torch.Tensor:
+    def decoded(self, name: str, index: NumpyIndex = ...) -> torch.Tensor:
         """Return a tensor's values, or the whole rows that `index` takes, in float32 or int32."""
         tensor = self.tensor(name)
         if not self._has_values:

@@ -8,7 +8,7 @@ from typing import Protocol
 Bytes = bytes | bytearray | memoryview
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     """The bytes of one file."""
 
     path: Path
@@ -27,7 +27,7 @@ class Place(Protocol):
 
     def listing(self) -> list[str]: ...
 
-    def source(self, name: str) -> Source | None:
+    def source(self, name: str) -> ByteSource | None:
         """Return None if there is no such file."""
 
     def download(self, names: Sequence[str]) -> None:
@@ -53,6 +53,8 @@ class MappedFile:
 
 
 class Folder:
+    """A local folder that holds GGUF files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
 
@@ -61,7 +63,7 @@ class Folder:
         found = [*self.path.glob("*.gguf"), *self.path.glob("*/*.gguf")]
         return sorted(each.relative_to(self.path).as_posix() for each in found)
 
-    def source(self, name: str) -> Source | None:
+    def source(self, name: str) -> ByteSource | None:
         path = self.path / name
         return MappedFile(path) if path.is_file() else None
 

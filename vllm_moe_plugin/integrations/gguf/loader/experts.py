@@ -135,6 +135,7 @@ class _Share:
 
 
 def load_experts(file: GgufFile, index: int, layer: RoutedExperts) -> None:
+    """Copy this rank's part of one layer's experts from the file, still packed."""
     share = _Share(file, index, layer)
     gate_type, up_type, down_type = file.expert_types(index)
     device = layer.w13_qweight_type.device
@@ -162,7 +163,10 @@ def _typed(table: torch.Tensor, kind: str) -> torch.Tensor:
 
 
 def _note_type(parameter: torch.nn.Parameter, type_id: int) -> None:
-    """That plugin keeps a type as the attribute of a parameter with no storage, and vLLM asks for storage."""
+    """Record a table's ggml type where vllm-gguf-plugin looks for it.
+
+    That plugin keeps a type as the attribute of a parameter with no storage, and vLLM asks for storage.
+    """
     vars(parameter)["weight_type"] = int(type_id)
     if isinstance(parameter, torch.nn.UninitializedParameter):
         parameter.materialize((1,), dtype=torch.uint8)
@@ -180,6 +184,6 @@ def keep(layer: torch.nn.Module, name: str, table: torch.Tensor, device: torch.d
 
 
 def keep_codebook(layer: torch.nn.Module, kind: str, device: torch.device) -> None:
-    """As a buffer, a type's codebook comes back after a deep sleep."""
+    """Keep a type's codebook as a buffer, so that it comes back after a deep sleep."""
     if kind in GRIDS:
         layer.register_buffer(f"codebook_{kind}", codebook(kind, device), persistent=False)

@@ -71,6 +71,7 @@ class PackedLinear(LinearMethodBase):
         params_dtype: torch.dtype,
         weight_loader: Any,
     ) -> None:
+        """Make a parameter that vLLM's loader fills with the addresses of this rank's rows in the file."""
         self.column_ranks = input_size // input_size_per_partition
         self.dtype = params_dtype
 
@@ -146,7 +147,7 @@ class PackedLinear(LinearMethodBase):
         return out if bias is None else out + bias
 
     def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
-        """vLLM wants an output matrix's method to have one."""
+        """Refuse to act as an embedding. vLLM wants an output matrix's method to have one."""
         raise NotImplementedError("a packed output matrix is no embedding")
 
 

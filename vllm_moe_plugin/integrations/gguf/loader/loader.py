@@ -18,10 +18,10 @@ from .quantisation import NAME
 from .weights import Weights
 
 DRAFT_FILE = "draft"  # in `model_loader_extra_config`: the name of the draft's file, if the user gave one
-SERVING = "_moe_plugin_gguf"  # where a model keeps its `Serving`
+SERVED_FILE = "_moe_plugin_gguf"  # where a model keeps its `ServedFile`
 
 
-class Serving(NamedTuple):
+class ServedFile(NamedTuple):
     """What a model was last loaded from."""
 
     folder: str  # of its config
@@ -31,7 +31,7 @@ class Serving(NamedTuple):
 
 
 def hub_options(engine_or_model: Any, load_config: LoadConfig) -> HubOptions:
-    """The first argument is the engine's arguments or the model's config, which name these alike."""
+    """Read the hub's options from the engine's arguments or the model's config, which name them alike."""
     return HubOptions(
         revision=engine_or_model.revision,
         cache_dir=load_config.download_dir,
@@ -46,6 +46,8 @@ def draft_file(target: GgufFile, name: str | None, options: HubOptions) -> GgufF
 
 
 class GgufLoader(BaseModelLoader):
+    """The loader that is registered with vLLM for GGUF files."""
+
     def __init__(self, load_config: LoadConfig) -> None:
         super().__init__(load_config)
         if unknown := set(load_config.model_loader_extra_config) - {DRAFT_FILE}:
@@ -58,7 +60,7 @@ class GgufLoader(BaseModelLoader):
         """Fill a model that vLLM has built, or fill it again. A reload is refused before it writes."""
         weights = self._weights(model_config)
         outline = weights.outline(model)
-        serving = vars(model).get(SERVING)
+        serving = vars(model).get(SERVED_FILE)
         if serving:
             _check_unchanged(serving.outline, outline, weights.file)
         elif weights.layout.drafting and not weights.is_draft:
@@ -71,7 +73,7 @@ class GgufLoader(BaseModelLoader):
         finally:
             model.load_weights = _refuse_tensors  # type: ignore[assignment]
         folder = serving.folder if serving else model_config.model
-        vars(model)[SERVING] = Serving(folder, _name_of(model_config), model_config.revision, outline)
+        vars(model)[SERVED_FILE] = ServedFile(folder, _name_of(model_config), model_config.revision, outline)
 
     def reload_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, model: torch.nn.Module, **_: Any
@@ -84,7 +86,7 @@ class GgufLoader(BaseModelLoader):
         finally:
             # vLLM has pointed the config at the new file, even one that is refused. The next reload must
             # find the file that serves, and a draft whose `model` is still its target's.
-            serving = vars(model)[SERVING]
+            serving = vars(model)[SERVED_FILE]
             model_config.model = serving.folder
             model_config.model_weights = serving.name
             model_config.revision = serving.revision
@@ -117,8 +119,8 @@ def reload_without_vllm(
         return vllms_reload(worker, weights_iterator, weights_path, *args, **kwargs)
     config = worker.vllm_config
     models = [(worker.get_model(), config.model_config)]
-    draft = state.draft_of(worker)
-    if draft is not None and SERVING in vars(draft):
+    draft = state.draft_model_of(worker)
+    if draft is not None and SERVED_FILE in vars(draft):
         models.insert(0, (draft, config.speculative_config.draft_model_config))
     for model, model_config in models:
         if weights_path is not None:
@@ -135,7 +137,10 @@ def _refuse_tensors(*_: object) -> None:
 
 
 def _name_of(model_config: ModelConfig) -> str:
-    """For a reload from another file, vLLM empties `model_weights` and names the file as `model`."""
+    """Return the name of the model's file.
+
+    For a reload from another file, vLLM empties `model_weights` and names the file as `model`.
+    """
     return model_config.model_weights or model_config.model
 
 

@@ -74,7 +74,10 @@ def _blocks_in_a_row(layout: Layout, origin: Origin) -> int:
 
 
 class GgufConfig(QuantizationConfig):
-    """vLLM builds it from `quantization_config` in the config that is made from the header."""
+    """The quantisation config of a GGUF model.
+
+    vLLM builds it from `quantization_config` in the config that is made from the header.
+    """
 
     def __init__(self, packed: dict[str, int] | None = None) -> None:
         super().__init__()
@@ -103,6 +106,7 @@ class GgufConfig(QuantizationConfig):
         return []
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        """Choose a layer's method: packed for experts and most matrices, and plain for the rest."""
         if isinstance(layer, RoutedExperts):
             return GGUFMoEMethod(self, layer.moe_config)
         if not isinstance(layer, LinearBase | VocabParallelEmbedding):

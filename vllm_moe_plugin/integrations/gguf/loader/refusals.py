@@ -25,7 +25,10 @@ def check_is_a_model(file: GgufFile) -> None:
 
 
 def check_foreign_config(config: Config, file: GgufFile) -> None:
-    """vllm-gguf-plugin will build the model by that config, and never look at the header."""
+    """Refuse a config that does not describe this file.
+
+    vllm-gguf-plugin will build the model by that config, and never look at the header.
+    """
     for key, name in SIZES.items():
         stated = file.option(key)
         if type(stated) is int and config.get(name) not in (None, stated):
@@ -35,6 +38,7 @@ def check_foreign_config(config: Config, file: GgufFile) -> None:
 
 
 def check_arguments(arguments: EngineArgs, file: GgufFile, config: Config) -> None:
+    """Refuse the engine's options that cannot work with this file."""
     if arguments.enable_eplb:
         raise file.fault("is GGUF, whose experts EPLB cannot move; drop --enable-eplb, or use safetensors")
     for flag, value in (("--load-format", arguments.load_format), ("--quantization", arguments.quantization)):

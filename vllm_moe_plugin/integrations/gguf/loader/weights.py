@@ -21,6 +21,8 @@ HASH_TABLE = "ffn_gate_tid2eid.weight"  # the experts of each token id, in DeepS
 
 
 class Weights:
+    """A file's tensors, ready to be loaded into a model or into its draft."""
+
     def __init__(self, layout: Layout, is_draft: bool = False) -> None:
         self.layout = layout
         self.file = layout.file
@@ -33,6 +35,7 @@ class Weights:
         return weights
 
     def load_into(self, model: torch.nn.Module) -> None:
+        """Fill the model. Raises ValueError if a tensor has no place, or a parameter stays empty."""
         layers = self.checked_layers(model)
         if offload.loading is not None:
             sizes = {layer: expert_bytes(self.file, index, layer) for index, layer in layers.items()}
@@ -91,7 +94,10 @@ class Weights:
         }
 
     def _packed_origins(self, model: torch.nn.Module) -> dict[str, Origin]:
-        """The model decides, because vLLM builds some modules that could be packed without asking."""
+        """Find the file's tensors that stay packed.
+
+        The model decides, because vLLM builds some modules that could be packed without asking.
+        """
         modules = {each.quant_method.module_key for each in self._packed_modules(model).values()}
         return {name: each for name, each in self.layout.origins.items() if packable_module(name) in modules}
 
@@ -108,7 +114,10 @@ class Weights:
         }
 
     def _mark_unwritten(self, model: torch.nn.Module) -> None:
-        """vLLM skips a name that it does not know, and a shard that is absent, so only marks can tell."""
+        """Mark every parameter, so that one which nothing writes is found.
+
+        vLLM skips a name that it does not know, and a shard that is absent, so only marks can tell.
+        """
         for parameter in self._decoded_parameters(model).values():
             parameter.data.fill_(torch.nan if parameter.is_floating_point() else -1)
         for module in self._packed_modules(model).values():

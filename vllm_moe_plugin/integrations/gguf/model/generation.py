@@ -32,6 +32,7 @@ def special_ids(file: GgufFile, tokens: list[Token]) -> Config:
 
 
 def sampling_defaults(file: GgufFile) -> Config:
+    """Return the file's sampling settings, under transformers' names."""
     defaults = {}
     unknown = []
     for key, value in file.values.items():

@@ -49,7 +49,10 @@ ROTATED_WEIGHTS = "prism.hadamard."
 
 
 class Keys:
-    """Reads keys, and remembers which. `other` is a config of the same model, for what the header lacks."""
+    """A reader of a header's keys, which remembers those that were asked for.
+
+    `other` is a config of the same model, for what the header lacks.
+    """
 
     def __init__(self, file: GgufFile, other: Mapping[str, Any]) -> None:
         self.file = file
@@ -87,6 +90,7 @@ class Keys:
         return self.file.fault(f"has {said}, {why}; upgrade the plugin, or use the model's safetensors")
 
     def refuse_the_rest(self) -> None:
+        """Refuse the file if it has a key that nobody asked for, and that is not known to be harmless."""
         prefix = f"{self.file.architecture}."
         present = {key.removeprefix(prefix) for key in self.file.values if key.startswith(prefix)}
         for key in sorted(present.difference(self.asked, HARMLESS)):

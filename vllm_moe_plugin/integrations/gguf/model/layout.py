@@ -80,7 +80,7 @@ class Origin(NamedTuple):
 
 
 class Layout:
-    """Every tensor of a model, or of its draft, is accounted for here, or the file is refused."""
+    """The place in the model of each of a file's tensors. A file with any other tensor is refused."""
 
     def __init__(self, file: GgufFile, of_the_draft: bool = False) -> None:
         self.file = file
@@ -152,7 +152,10 @@ class Layout:
             self._add(original, (name,), self._restorer(stem), moves_columns)
 
     def _add_fused_attention(self, name: str, layer: int) -> None:
-        """`--fuse-qkv` stacks the rows of Q, K and V, and their biases likewise."""
+        """Place a tensor that holds Q, K and V.
+
+        `--fuse-qkv` stacks the rows of Q, K and V, and their biases likewise.
+        """
         head_size = self.file.tensor(f"blk.{layer}.attn_output.weight").shape[-1]
         head_size //= self.config["num_attention_heads"]
         key_heads = self.file.option("attention.head_count_kv") or self.config["num_attention_heads"]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Parsers(NamedTuple):
+    """The parsers of tool calls and reasoning for some models, and how to recognise those."""
+
     models: str  # as the manual names them
     model_types: tuple[str, ...]  # of the header's config, or of the original's
     in_template: tuple[str, ...]  # patterns that the chat template must all have

@@ -61,7 +61,10 @@ def _untiled(stem: str, config: Config, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _by_key_head(config: Config, qkv: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    """Qwen3-Next keeps each key head's query, key, values and gates together."""
+    """Put the rows back in the order of the original.
+
+    Qwen3-Next keeps each key head's query, key, values and gates together.
+    """
     key_heads = config["linear_num_key_heads"]
     key_rows = key_heads * config["linear_key_head_dim"]
     parts = [*qkv.split([key_rows, key_rows, len(gate)]), gate]

@@ -149,7 +149,10 @@ def _stored_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[Merge]:
 
 
 def _merges_by_score(vocabulary: dict[str, int], scores: list[float]) -> list[Merge]:
-    """SentencePiece joins any two neighbours that make a token, best score first, and then leftmost."""
+    """Derive the merges of a SentencePiece vocabulary.
+
+    SentencePiece joins any two neighbours that make a token, best score first, and then leftmost.
+    """
     pairs = [
         (text[:cut], text[cut:])
         for text in vocabulary
@@ -174,7 +177,10 @@ def _byte_level(file: GgufFile, vocabulary: dict[str, int], splitting: Splitting
 def _sentencepiece(
     file: GgufFile, vocabulary: dict[str, int], merges: list[Merge], adds_space: bool
 ) -> Tokenizer:
-    """With `adds_space`, each stretch between added tokens gains a space, unless the file says where."""
+    """Build a SentencePiece tokenizer.
+
+    With `adds_space`, each stretch between added tokens gains a space, unless the file says where.
+    """
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     steps: list[normalizers.Normalizer] = [normalizers.NFC()] if _option(file, "normalizer.nfc") else []
     if scheme := _option(file, "metaspace.prepend_scheme"):

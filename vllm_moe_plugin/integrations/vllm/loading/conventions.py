@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from ..upstream.methods import COMPRESSED_INT, QUARK_INT, bits_of, has_zero_points, row_of
+from ..upstream.methods import COMPRESSED_INT, QUARK_INT, bits_of, entry_for, has_zero_points
 from .stored import Convention
 
 
 def convention_of(method: FusedMoEMethodBase) -> Convention:
     """Return what the method's config says of the file's tensors."""
-    if row_of(method).kind != "int":
+    if entry_for(method).kind != "int":
         return Convention()
     bits = bits_of(method)
     symmetric = not has_zero_points(method)

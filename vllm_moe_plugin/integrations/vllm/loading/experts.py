@@ -19,7 +19,7 @@ from ....ops import Experts
 from ....ops.checks import Unservable, Unsupported
 from ..upstream import fields
 from ..upstream.layer import Extended, ending_of, tables_by_name
-from ..upstream.methods import LeftAsLoaded, method_of, row_of
+from ..upstream.methods import LeftAsLoaded, entry_for, method_of
 from . import gaudi, gptq, mends, offload, owning
 from .checkpoint.sampling import Sampling
 from .checkpoint.watch import Watch
@@ -31,7 +31,10 @@ RunExperts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class PluginRoutedExperts(Extended, RoutedExperts):
-    """Every tensor of the checkpoint passes through `load_tensor`, which places, watches and mends it."""
+    """The subclass of vLLM's experts that the plugin registers.
+
+    Every tensor of the checkpoint passes through `load_tensor`, which places, watches and mends it.
+    """
 
     eplb_state: EplbLayerState | None = None  # its router's
     # Moves a table to host memory, if the layer is offloaded.
@@ -54,7 +57,7 @@ class PluginRoutedExperts(Extended, RoutedExperts):
         if is_known:
             self.watch = Watch(self)
         if is_known or self.moe_config.moe_parallel_config.enable_eplb:
-            self._stand_before_loaders(mend=is_known and not row_of(self.quant_method).online)
+            self._stand_before_loaders(mend=is_known and not entry_for(self.quant_method).online)
 
     def _get_quant_method(self, *args: Any, **kwargs: Any) -> FusedMoEMethodBase:
         self.unknown_options = fields.unknown("RoutedExperts", fields.attribute_names(self), fields.EXPERTS)
@@ -109,7 +112,7 @@ class PluginRoutedExperts(Extended, RoutedExperts):
         return super().forward_modular(x=x, topk_weights=weights, topk_ids=ids)
 
 
-def subclass_of(base: type) -> type:
+def experts_class(base: type) -> type:
     """Extend one of vLLM's classes of experts, under the same name, which quantisers go by."""
     if base is not RoutedExperts:
         return type(base.__name__, (PluginRoutedExperts, base), {})
@@ -129,7 +132,7 @@ def _chooser() -> Callable[[RoutedExperts, owning.Build], FusedMoEMethodBase]:
 def _is_in_known_tensors(layer: RoutedExperts) -> bool:
     """Whether we can read both the file's tensors and the layer's. A GGUF file has a loader of its own."""
     with contextlib.suppress(Unsupported):
-        return "gguf" not in (row_of(layer.quant_method).kind, row_of(stored_method(layer)).kind)
+        return "gguf" not in (entry_for(layer.quant_method).kind, row_of(stored_method(layer)).kind)
     return False
 
 

@@ -11,6 +11,7 @@ from . import gptq, owning
 
 
 def method_for(layer: RoutedExperts, build: owning.Build) -> FusedMoEMethodBase:
+    """Build the layer's method: vllm-gaudi's, or one that leaves integer weights as they are loaded."""
     if type(layer.quant_config).__name__ in ("AWQHPUConfig", "GPTQHPUConfig"):  # they know no experts
         from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 

@@ -66,7 +66,7 @@ def with_its_rule(layer: RoutedExperts, method: FusedMoEMethodBase) -> FusedMoEM
 
 
 class AsymmetricGptqConfig(auto_gptq.AutoGPTQConfig):
-    """vLLM has no kernel for these. Its types only size the parameters."""
+    """The config of GPTQ with zero points, for which vLLM has no kernel. Its types only size parameters."""
 
     TYPE_MAP: ClassVar = {
         (bits, symmetric): kind
@@ -75,6 +75,7 @@ class AsymmetricGptqConfig(auto_gptq.AutoGPTQConfig):
     }
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        """Choose a layer's method, in place of those that would refuse its zero points."""
         if not isinstance(layer, RoutedExperts):
             method = auto_gptq.get_linear_quant_method(self, layer, prefix, DecodedLinearMethod)
             if isinstance(method, DecodedLinearMethod) and not method.quant_config.is_sym:
@@ -91,7 +92,7 @@ class AsymmetricGptqConfig(auto_gptq.AutoGPTQConfig):
 
 @register_weight_loader_v2_supported_method
 class DecodedLinearMethod(auto_gptq.AutoGPTQLinearMethod, LeftAsLoaded):
-    """Decodes one of the other matrices as it loads. They are few."""
+    """The method of an asymmetric GPTQ model's dense matrices, which are few. It decodes each as it loads."""
 
     owned = True
 
@@ -107,6 +108,7 @@ class DecodedLinearMethod(auto_gptq.AutoGPTQLinearMethod, LeftAsLoaded):
             super().create_weights(*args, **kwargs)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
+        """Decode the matrix into the model's dtype."""
         config = self.quant_config
         convention = gptq_convention(
             config.full_config, config.weight_bits, config.group_size, symmetric=False

@@ -27,7 +27,10 @@ def load(
 
 
 def _load_watched(loader: BaseModelLoader, load_model: LoadModel) -> torch.nn.Module:
-    """The loader must keep its class, which vLLM asks for, so the step between is set on the object."""
+    """Load the model, with our step between its building and its weights.
+
+    The loader must keep its class, which vLLM asks for, so the step between is set on the object.
+    """
     load_format = loader.load_config.load_format
 
     def load_weights(model: torch.nn.Module, model_config: ModelConfig) -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
 
 from ....ops.checks import Unservable
-from ..upstream.methods import has_zero_points, method_of, row_of
+from ..upstream.methods import entry_for, has_zero_points, method_of
 from . import stored
 from .conventions import convention_of
 from .share import MXFP4_BLOCK
@@ -34,7 +34,7 @@ Load = Callable[[Arrival], bool]  # it returns whether this rank took the tensor
 
 def prepare_sizes(method: FusedMoEMethodBase, config: FusedMoEConfig) -> None:
     """Refuse a cut that would split the method's groups, or widen it to whole blocks. Nothing is made yet."""
-    kind = row_of(method).kind
+    kind = entry_for(method).kind
     if _is_regrouped(method):
         _check_groups(config, convention_of(method).group)
     elif kind == "nvfp4":
@@ -61,15 +61,20 @@ def mended(layer: RoutedExperts, ending: str, load: Load) -> Load:
 
 
 def _is_regrouped(method: FusedMoEMethodBase) -> bool:
-    return row_of(method).kind == "int" and convention_of(method).transposed
+    return entry_for(method).kind == "int" and convention_of(method).transposed
 
 
 def _splits_blocks(method: FusedMoEMethodBase, config: FusedMoEConfig) -> bool:
-    return row_of(method).kind == "mxfp4" and config.intermediate_size % (MXFP4_BLOCK * config.tp_size) != 0
+    return (
+        entry_for(method).kind == "mxfp4" and config.intermediate_size % (MXFP4_BLOCK * config.tp_size) != 0
+    )
 
 
 def _check_groups(config: FusedMoEConfig, group: int) -> None:
-    """vLLM halves an integer group until it divides the rows, and would cut NVFP4's in two."""
+    """Refuse a split that does not keep the groups of scales whole.
+
+    vLLM halves an integer group until it divides the rows, and would cut NVFP4's in two.
+    """
     hidden = config.hidden_dim
     width = config.intermediate_size_per_partition
     common = math.gcd(group, hidden, width)
@@ -82,7 +87,10 @@ def _check_groups(config: FusedMoEConfig, group: int) -> None:
 
 
 def _in_whole_blocks(config: FusedMoEConfig, load: Load, arrival: Arrival) -> bool:
-    """vLLM cuts codes and scales each into equal parts, so pad the width until those are whole blocks."""
+    """Load a tensor so that each rank gets whole blocks of it.
+
+    vLLM cuts codes and scales each into equal parts, so pad the width until those are whole blocks.
+    """
     is_bias = arrival.name.endswith("bias")
     has_the_width = arrival.shard in ("w1", "w3") or (arrival.shard == "w2" and not is_bias)
     if not has_the_width:
@@ -106,7 +114,10 @@ def _in_the_layers_groups(layer: RoutedExperts, arrival: Arrival) -> torch.Tenso
 
 
 def _load_zero_points(layer: RoutedExperts, arrival: Arrival) -> bool:
-    """vLLM files them by global id, as a TP shard under EP, and adds GPTQ's one to either version."""
+    """Load one expert's zero points ourselves.
+
+    vLLM files them by global id, as a TP shard under EP, and adds GPTQ's one to either version.
+    """
     row = layer._map_global_expert_id_to_local_expert_id(arrival.expert)
     if row < 0:
         return False

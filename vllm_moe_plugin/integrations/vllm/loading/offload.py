@@ -32,7 +32,7 @@ from ....settings import RESIDENT, PluginError, logger
 from ..upstream.describe import experts_of
 from ..upstream.features import Mode, obstacle
 from ..upstream.layer import Options, options_of_engine, options_of_experts, options_of_runner
-from ..upstream.methods import row_of
+from ..upstream.methods import entry_for
 from .budget import budget_of, runners_of, table_bytes, tables_of
 from .owning import Build, built_plain, left_as_loaded
 
@@ -154,7 +154,7 @@ class Loading:
         if method.uses_meta_device:
             raise refusal("the experts would be quantised as they load; use a checkpoint that already is")
         try:
-            row_of(method)
+            entry_for(method)
         except Unsupported as error:
             raise refusal(f"{error}; use another checkpoint") from error
         return left_as_loaded(method, owned=True)

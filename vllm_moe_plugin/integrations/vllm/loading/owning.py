@@ -22,7 +22,7 @@ from ....patches.scoped import NO_KERNEL, NOT_MARLIN
 from ..upstream.describe import experts_of
 from ..upstream.features import Mode, obstacle
 from ..upstream.layer import options_of_experts, tables_by_name
-from ..upstream.methods import METHODS, LeftAsLoaded, is_readable, kernel_of, row_of
+from ..upstream.methods import METHODS, LeftAsLoaded, entry_for, is_readable, kernel_of
 from ..upstream.weights import is_marked
 
 Build = Callable[[], FusedMoEMethodBase]  # vLLM's own choice of a method
@@ -70,14 +70,14 @@ def _may_own(layer: RoutedExperts) -> bool:
 def _owned(build: Build) -> FusedMoEMethodBase | None:
     with contextlib.suppress(*REFUSALS), NO_KERNEL.applied():
         plain = build()
-        if row_of(plain).ownable:
+        if entry_for(plain).ownable:
             return left_as_loaded(plain, owned=True)
     return None
 
 
 def _should_own(method: FusedMoEMethodBase) -> bool:
     try:
-        row = row_of(method)
+        row = entry_for(method)
     except Unsupported:
         return False
     is_wanted = settings.is_forced() and row.kind != "fp8" and row.ownable
@@ -87,7 +87,7 @@ def _should_own(method: FusedMoEMethodBase) -> bool:
 
 def _is_broken(method: FusedMoEMethodBase) -> bool:
     """Whether vLLM has chosen a kernel that will fail, or will be wrong."""
-    kind = row_of(method).kind
+    kind = entry_for(method).kind
     kernel = kernel_of(method)
     if kernel == "MARLIN":
         return torch.version.cuda is None
@@ -108,12 +108,14 @@ def left_as_loaded(method: FusedMoEMethodBase, owned: bool) -> FusedMoEMethodBas
 @functools.cache
 def _without_its_kernel(kind: type) -> type:
     class AsLoaded(kind, LeftAsLoaded):
+        """The method with its kernel off. Should vLLM call it after all, torch computes the layer."""
+
         is_monolithic = False
         supports_eplb = True
 
         def process_weights_after_loading(self, layer: RoutedExperts) -> None:
             for prefix in ("w13", "w2"):
-                _settle(layer, prefix)
+                _derive_tables(layer, prefix)
 
         def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
             return None
@@ -141,7 +143,7 @@ def rows_to_move(layer: RoutedExperts) -> list[torch.Tensor]:
     ]
 
 
-def _settle(layer: RoutedExperts, prefix: str) -> None:
+def _derive_tables(layer: RoutedExperts, prefix: str) -> None:
     """Make what the kernels need of one matrix. Every parameter keeps its shape, so that it can reload."""
     tables = tables_by_name(layer)
     packed = tables.get(f"{prefix}_weight_packed")

@@ -4,7 +4,7 @@ import math
 
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
-from ..upstream.methods import method_of, row_of
+from ..upstream.methods import entry_for, method_of
 
 MXFP4_BLOCK = 32
 
@@ -25,7 +25,7 @@ def experts_here(layer: RoutedExperts) -> dict[int, int]:
 def span_of(layer: RoutedExperts, width: int) -> range:
     """Return this rank's part of an unsharded width. Ranks of MXFP4 and of padded FP8 take whole blocks."""
     config = layer.moe_config
-    block = MXFP4_BLOCK if row_of(stored_method(layer)).kind == "mxfp4" else 1
+    block = MXFP4_BLOCK if entry_for(stored_method(layer)).kind == "mxfp4" else 1
     each = math.ceil(width / config.tp_size / block) * block
     if vars(config).get("tp_shard_with_padding"):  # older releases never pad so
         each = config.intermediate_size_per_partition

@@ -37,14 +37,14 @@ def row_count(data: torch.Tensor, convention: Convention) -> int:
 
 
 def some_rows(tensor: torch.Tensor, convention: Convention, total: int, rows: range) -> torch.Tensor:
-    """A copy of what those rows need of any of the matrix's tensors. `rows` starts at a multiple of 16."""
+    """Copy what those rows need of any of the matrix's tensors. `rows` starts at a multiple of 16."""
     if tensor.numel() > 1:
         tensor = cut_rows(tensor, int(convention.transposed and tensor.dim() == 2), total, rows)
     return tensor.to("cpu", copy=True)
 
 
 def decoded(tensors: Tensors, convention: Convention, rows: int) -> torch.Tensor:
-    """fp32 [rows, K], from what `some_rows` kept."""
+    """Decode what `some_rows` kept into fp32 `[rows, K]`."""
     if convention.transposed:
         tensors = {name: each.T if each.dim() == 2 else each for name, each in tensors.items()}
     data = next(tensors[name] for name in DATA if name in tensors)
@@ -67,13 +67,13 @@ def decoded(tensors: Tensors, convention: Convention, rows: int) -> torch.Tensor
 
 
 def unpacked_rows(words: torch.Tensor, convention: Convention) -> torch.Tensor:
-    """[N / p, columns] words to [N, columns] codes."""
+    """Unpack words `[N / p, columns]` into codes `[N, columns]`."""
     codes = _fields(words, convention.bits, 0)
     return codes.unflatten(0, (-1, 8))[:, AWQ_ORDER].flatten(0, 1) if convention.awq_order else codes
 
 
 def _fields(packed: torch.Tensor, bits: int, axis: int) -> torch.Tensor:
-    """Each element's fields, lowest first, side by side along `axis`."""
+    """Unpack each element's fields, lowest first, side by side along `axis`."""
     shifts = range(0, 8 * packed.element_size(), bits)
     return torch.stack([packed.int() >> shift for shift in shifts], axis + 1).flatten(axis, axis + 1) & (
         2**bits - 1
@@ -92,8 +92,9 @@ def _integers(data: torch.Tensor, zero: torch.Tensor | None, convention: Convent
 
 
 def _spread(grid: torch.Tensor, values: torch.Tensor, convention: Convention) -> torch.Tensor:
-    """From one for the matrix, for each row, or for each block, to one for each value."""
-    grid, columns = grid.reshape(len(grid) if grid.dim() else 1, -1), values.shape[1]
+    """Repeat a scale or a zero point of the matrix, of each row or of each block, for each value."""
+    grid = grid.reshape(len(grid) if grid.dim() else 1, -1)
+    columns = values.shape[1]
     stated = convention.group > 0 and -(-columns // convention.group) == grid.shape[1]
     group = min(convention.group, columns) if stated else values_per_element(columns, grid.shape[1])
     return grid.repeat_interleave(group, 1)[:, :columns]

@@ -83,6 +83,7 @@ class AdoptedLayer:
         layer_name: str,
         hidden_dim_unpadded: int,
     ) -> Output:
+        """Stand in for vLLM's entry: run the layer here, or pass it on to vLLM's opaque op."""
         inputs = hidden_states, router_logits, shared_experts_input, input_ids
         if self.inlines(hidden_states):
             return self.run(*inputs)
@@ -125,6 +126,7 @@ class AdoptedLayer:
     def run_experts(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """Run the routed experts for a choice that is already made, with any adapters."""
         assert self.kernels is not None
         self._reserve_once()
         if not (self.whole or self.plan.at(len(x)).kernels):

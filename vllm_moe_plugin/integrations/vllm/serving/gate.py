@@ -63,6 +63,7 @@ class GateSite:
         return in_block is None or in_block is gate or gate is not self.as_loaded
 
     def must_run(self, hidden_states: torch.Tensor, logits: torch.Tensor | None) -> bool:
+        """Whether the gate has yet to run, by the table above."""
         # By identity, never by width: the hidden size can equal the expert count.
         if logits is not None and logits is not hidden_states:
             # vllm-gaudi hands a gate to runners built without one, whose models have already called it.
@@ -76,6 +77,7 @@ class GateSite:
         return False
 
     def run(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Call the gate, and return its logits."""
         gate = self.current()
         if gate is None:
             raise RuntimeError(
@@ -93,7 +95,10 @@ class GateSite:
     def logits_for_upstream(
         self, hidden_states: torch.Tensor, logits: torch.Tensor | None
     ) -> torch.Tensor | None:
-        """Upstream calls `runner.gate` whenever it is set, so leave it set only if that is right."""
+        """Return the logits to pass to vLLM's own forward.
+
+        Upstream calls `runner.gate` whenever it is set, so leave it set only if that is right.
+        """
         must_run = self.must_run(hidden_states, logits)
         if must_run and self._is_live():
             return hidden_states
@@ -103,7 +108,10 @@ class GateSite:
 
 
 def _is_usable(gate: torch.nn.Module | None) -> bool:
-    """INC marks the module whose weight it has converted, and leaves a stub where it took no measurements."""
+    """Whether a gate can be called.
+
+    INC marks the module whose weight it has converted, and leaves a stub where it took no measurements.
+    """
     if gate is None or type(gate).__name__ == "PatchedUnmeasuredModule":
         return False
     return hasattr(gate, "orig_mod") or not vars(gate).get("updated_fp8_weight")

@@ -18,7 +18,7 @@ def context_of(layer: RoutedExperts) -> MoELoRAContext | None:
 
 
 class Adapters:
-    """Runs a layer's experts for a batch in which some tokens have an adapter."""
+    """A layer's LoRA adapters, for batches in which some tokens have one."""
 
     def __init__(self, layer: RoutedExperts, kernels: PreparedLayer) -> None:
         self.layer = layer

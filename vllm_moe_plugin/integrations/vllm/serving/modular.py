@@ -63,6 +63,7 @@ class PluginExperts(LoRAExpertsMixin, mk.FusedMoEExpertsModular):
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
+        """Run our experts on the tokens that vLLM has dispatched to this rank."""
         assert self.fill is not None, "a kernel that only holds adapters is never run"
         x = _widened(hidden_states, a1q_scale, self.quant_config, output.dtype)
         weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
@@ -138,7 +139,12 @@ def dispatch_to(layer: RoutedExperts, fill: Fill) -> None:
         sent = _sent_as(layer)  # looked up each time, since a reload may rebuild it
         kernel.fused_experts.quant_config = sent
         return kernel.apply(
-            *(x, no_table, no_table, weights, ids, layer.activation),
+            x,
+            no_table,
+            no_table,
+            weights,
+            ids,
+            layer.activation,
             global_num_experts=layer.global_num_experts,
             expert_map=layer._expert_map,
             # Our experts weigh their inputs themselves, but a static scale is that of weighed tokens.

@@ -11,6 +11,8 @@ from .fast_path import AdoptedLayer, Output
 
 
 class PluginRunner(MoERunner):
+    """The subclass of vLLM's runner that the plugin registers. `_moe_plugin` is set once it is adopted."""
+
     _moe_plugin: AdoptedLayer | None = None
     _vllm_forward: Callable[..., torch.Tensor]  # never a platform's copy of it
     unknown_options: tuple[str, ...] = ()
@@ -28,6 +30,7 @@ class PluginRunner(MoERunner):
         *args: Any,
         **kwargs: Any,
     ) -> torch.Tensor:
+        """Decide whether the gate must run, and go on to vLLM's own `forward`."""
         layer = self._moe_plugin
         if layer is None:
             return super().forward(hidden_states, router_logits, *args, **kwargs)
@@ -57,7 +60,10 @@ class PluginRunner(MoERunner):
     def _maybe_pad_hidden_states(
         self, shared_experts_input: torch.Tensor | None, hidden_states: torch.Tensor
     ) -> tuple[torch.Tensor, int | None, int | None]:
-        """A layer that sums its block pads only for a kernel that needs it, and cuts the result itself."""
+        """Pad as vLLM does, unless we sum the block.
+
+        A layer that sums its block pads only for a kernel that needs it, and cuts the result itself.
+        """
         if self._sums:
             return hidden_states, None, None
         return super()._maybe_pad_hidden_states(shared_experts_input, hidden_states)
@@ -83,7 +89,7 @@ class PluginRunner(MoERunner):
         return layer.run(hidden_states, router_logits if self.gate is None else None, *args, **kwargs)
 
 
-def subclass_of(base: type, vllm_forward: Callable[..., torch.Tensor]) -> type:
+def runner_class(base: type, vllm_forward: Callable[..., torch.Tensor]) -> type:
     """Extend one of vLLM's runners, under the same name, which quantisers go by."""
     members: dict[str, object] = {"_vllm_forward": vllm_forward}
     if base is not MoERunner:

@@ -41,7 +41,10 @@ WITNESSED_TOKENS = 4
 
 
 class SharedBeside(Surroundings):
-    """For a layer whose gate and sum stay in vLLM's `forward`. Its shared expert may use a second stream."""
+    """The surroundings of a layer whose gate and sum stay in vLLM's `forward`.
+
+    Its shared expert may use a second stream.
+    """
 
     def __init__(self, runner: MoERunner, dispatched: bool) -> None:
         super().__init__()
@@ -61,7 +64,7 @@ class SharedBeside(Surroundings):
 
 
 class WholeBlock(Surroundings):
-    """For a layer that the plugin runs from the hidden states to the block's sum.
+    """The surroundings of a layer that the plugin runs from the hidden states to the block's sum.
 
     It fuses nothing until `choose_parts` is called. `left` then says why a part stays vLLM's.
     """

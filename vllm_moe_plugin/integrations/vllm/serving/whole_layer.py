@@ -44,6 +44,7 @@ class WholeLayer(AdoptedLayer):
         layer_name: str,
         hidden_dim_unpadded: int,
     ) -> torch.Tensor:
+        """Stand in for vLLM's entry, and return the block's sum."""
         own_input = None if shared_experts_input is hidden_states else shared_experts_input
         if torch.compiler.is_compiling():
             return _block_op(hidden_states, router_logits, own_input, input_ids, self.handle)

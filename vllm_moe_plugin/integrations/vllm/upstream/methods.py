@@ -23,7 +23,7 @@ class Method(NamedTuple):
 
 
 class LeftAsLoaded:
-    """Marks a method whose kernel is switched off, so that its weights stay as the checkpoint gave them."""
+    """The mark of a method whose kernel is off, so that its weights stay as the checkpoint gave them."""
 
     owned: bool  # whether only the plugin's kernels may run it. In CPU mode, a slow stand-in may too.
 
@@ -87,7 +87,7 @@ def is_owned(layer: RoutedExperts) -> bool:
 
 
 @reading()
-def row_of(method: FusedMoEMethodBase) -> Method:
+def entry_for(method: FusedMoEMethodBase) -> Method:
     """Return the method's row. Raises Unsupported, also for a variant of a known method."""
     name = type(method).__name__
     if name == "HPUCompressedTensorsWNA16MoEMethod":
@@ -109,7 +109,7 @@ def row_of(method: FusedMoEMethodBase) -> Method:
 
 def activation_rounding(method: FusedMoEMethodBase) -> str:
     """Return what the checkpoint would have the activations rounded to, if anything."""
-    return _rounding(method, row_of(method))
+    return _rounding(method, entry_for(method))
 
 
 def _rounding(method: FusedMoEMethodBase, row: Method) -> str:
@@ -160,7 +160,7 @@ def fp8_block_of(method: FusedMoEMethodBase) -> tuple[int, int] | None:
 @reading()
 def kernel_of(method: FusedMoEMethodBase) -> str:
     """Name vLLM's kernel. It is empty if there is no choice, or the weights stay as they were loaded."""
-    choice = row_of(method).choice
+    choice = entry_for(method).choice
     if not choice or isinstance(method, LeftAsLoaded):
         return ""
     chosen = vars(method).get(choice)  # some methods of some releases have one kernel, and name none
@@ -169,7 +169,7 @@ def kernel_of(method: FusedMoEMethodBase) -> str:
 
 def is_readable(method: FusedMoEMethodBase) -> bool:
     """Whether vLLM's kernel leaves the weights in a layout that ours can read too."""
-    row = row_of(method)
+    row = entry_for(method)
     kernel = kernel_of(method)
     if row.kind == "mxfp4" and "TRITON" in kernel:
         from vllm.model_executor.layers.quantization.utils.mxfp4_utils import (

@@ -62,6 +62,7 @@ class Upstream(Rival):
         return batch
 
     def can_run(self, batch: Batch) -> bool:
+        """Whether vLLM's kernels run this batch without an error."""
         if batch.choice and self.layer.quant_method.is_monolithic:
             return True  # it routes by itself, which only a real step can show
         try:

@@ -10,7 +10,10 @@ OPTIONS = ("num_warps", "num_stages", "kpack", "waves_per_eu", "matrix_instr_non
 
 
 def tile_from(config: dict[str, Any]) -> Tile | None:
-    """Some entries for integer weights leave the sizes to vLLM's launcher."""
+    """Turn one of vLLM's entries into a tile.
+
+    Some entries for integer weights leave the sizes to vLLM's launcher.
+    """
     if not all(size in config for size in SIZES):
         return None
     options = {"matrix_instr_nonkdim": 0} | {key: config[key] for key in OPTIONS if key in config}
@@ -21,7 +24,7 @@ def tile_from(config: dict[str, Any]) -> Tile | None:
 
 
 def file_keys(shape: Shape) -> tuple[str | None, list[int]]:
-    """The dtype and the block by which vLLM names a layer's file."""
+    """Return the dtype and the block by which vLLM names a layer's file."""
     format = shape.up.format
     if format.is_fp8:
         return "fp8_w8a8", [format.scale_block] * 2 if format.scale_block else []
@@ -31,7 +34,10 @@ def file_keys(shape: Shape) -> tuple[str | None, list[int]]:
 
 
 def tuned_tiles(shape: Shape, tokens: int) -> Tiles | None:
-    """For this card. vLLM multiplies FP8 weights by FP8 activations at every batch size."""
+    """Return the tiles that vLLM has tuned for this layer on this card, if it has.
+
+    vLLM multiplies FP8 weights by FP8 activations at every batch size.
+    """
     from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 
     if shape.up.format.family not in ("dense", "fp8", "int"):

@@ -27,13 +27,13 @@ from . import fields
 from .layer import ending_of, refuse_unknown, tables_by_name
 from .methods import (
     bits_of,
+    entry_for,
     fp8_block_of,
     has_zero_points,
     is_owned,
     is_readable,
     kernel_of,
     method_of,
-    row_of,
 )
 
 
@@ -55,7 +55,7 @@ class Storage(NamedTuple):
 def find_storage(layer: RoutedExperts) -> Storage:
     """Work out the layout from the layer's method and its tables' names. Raises Unsupported."""
     method = method_of(layer)
-    kind = row_of(method).kind
+    kind = entry_for(method).kind
     kernel = kernel_of(method)
     is_plain = kind in ("dense", "fp8")
     shuffled = kernel == "AITER" and is_plain and _has_aiters_plain_layout(layer)

@@ -27,6 +27,7 @@ FAMILIES = {
 
 
 def family_of(file: GgufFile) -> Family:
+    """Return the family of the file's architecture, or refuse the file."""
     if file.is_dense:
         raise file.fault("is dense; pass a mixture-of-experts model")
     if file.architecture not in FAMILIES:

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from ..keys import Config, Keys
 
-SOFTMAX, SIGMOID, SQRT_SOFTPLUS = 1, 2, 4  # the values of expert_gating_func
+# The values of expert_gating_func.
+SOFTMAX = 1
+SIGMOID = 2
+SQRT_SOFTPLUS = 4
 
 
 class Family(NamedTuple):

@@ -30,7 +30,10 @@ def _latent_size(keys: Keys, part: str) -> int:
 
 
 def _temperature(keys: Keys) -> Config | None:
-    """Queries grow with the logarithm of their position. Only Mistral Large 3 has this."""
+    """Read the attention's temperature.
+
+    Queries grow with the logarithm of their position. Only Mistral Large 3 has this.
+    """
     length = keys.get("attention.temperature_length", 0)
     beta = keys.get("attention.temperature_scale", 0)
     if not beta:

@@ -22,7 +22,10 @@ def _key_heads(keys: Keys, sliding: bool) -> int:
 
 
 def _rope(keys: Keys) -> Config:
-    """Full layers leave some pairs unturned, which the file says with a huge divisor for each."""
+    """Read the rotary embedding of each kind of layer.
+
+    Full layers leave some pairs unturned, which the file says with a huge divisor for each.
+    """
     keys.expect("rope.dimension_count", keys.get("attention.key_length"))
     keys.expect("rope.dimension_count_swa", keys.get("attention.key_length_swa"))
     is_turned = keys.file.decoded(ROTARY_DIVISORS) == 1

@@ -17,7 +17,10 @@ def _shared_expert(keys: Keys) -> Config:
 
 
 def _layer_types(keys: Keys) -> list[str]:
-    """Newer files list the linear layers, and then each MTP layer. Older ones give only an interval."""
+    """List each layer's kind of attention.
+
+    Newer files list the linear layers, and then each MTP layer. Older ones give only an interval.
+    """
     layers = layer_count(keys)
     interval = keys.get("full_attention_interval", 0) or 4
     by_interval = [(layer + 1) % interval != 0 for layer in range(layers)]

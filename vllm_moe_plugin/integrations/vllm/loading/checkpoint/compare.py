@@ -16,7 +16,7 @@ from .....ops.formats import Weight
 from .....settings import logger
 from ...upstream.describe import experts_of
 from ...upstream.layer import Extended, ending_of
-from ...upstream.methods import method_of, row_of
+from ...upstream.methods import entry_for, method_of
 from .. import stored
 from ..share import experts_here, own_rows, span_of
 from .mismatch import Mismatch, mismatch
@@ -73,7 +73,10 @@ def _why_not_compared(layer: RoutedExperts) -> str:
 
 
 def _compare_layer(layer: RoutedExperts) -> None:
-    """Raises Mismatch, or Unsupported if it cannot tell."""
+    """Compare one layer with its samples of the checkpoint.
+
+    Raises Mismatch, or Unsupported if it cannot tell.
+    """
     watch = layer.watch
     if watch is not None and watch.shapes and not watch.unseen:
         _check_numbers(layer, watch)
@@ -95,7 +98,10 @@ def _compare_layer(layer: RoutedExperts) -> None:
 
 
 def _check_numbers(layer: RoutedExperts, watch: Watch) -> None:
-    """A model may number a layer's experts from any start, but must keep their order."""
+    """Check that each expert got its own tensors.
+
+    A model may number a layer's experts from any start, but must keep their order.
+    """
     if len(watch.renumbered) > 1:
         first, second = list(watch.renumbered.values())[:2]
         raise mismatch(
@@ -141,7 +147,10 @@ def _is_whole(watch: Watch, role: str, sample: Sample) -> bool:
 
 
 def _check_order(layer: RoutedExperts, gate: Sample, up: Sample) -> None:
-    """The file's own names say which matrix is which. In a tensor that holds both, the gate comes first."""
+    """Check that gate and up have not changed places.
+
+    The file's own names say which matrix is which. In a tensor that holds both, the gate comes first.
+    """
     if gate.name == up.name:
         is_swapped = "gate_up" in up.name and up.address < gate.address
     else:
@@ -185,7 +194,10 @@ def _check_values(layer: RoutedExperts, experts: Experts, expert: int, role: str
 
 
 def _check_sizes(layer: RoutedExperts, experts: Experts, name: str, hidden: int, width: int) -> None:
-    """`hidden` and `width` are the file's. vLLM would pad a smaller matrix in silence."""
+    """Check that the layer has the file's sizes.
+
+    `hidden` and `width` are the file's. vLLM would pad a smaller matrix in silence.
+    """
     config = layer.moe_config
     _, padded_hidden, own_width = experts.matrices[1].shape
     fits = len(span_of(layer, width)) <= own_width and width <= config.intermediate_size
@@ -209,7 +221,7 @@ def _allowance(
     scale = next((sample.tensors[name] for name in stored.SCALES if name in sample.tensors), None)
     shares_gates_scale = scale is not None and scale.dim() < 2 and scale.numel() == 1 and role != "down"
     is_on_gaudi = hasattr(layer, "moe_op")  # vllm-gaudi rescales all FP8
-    if not (row_of(method_of(layer)).online or shares_gates_scale or is_on_gaudi):
+    if not (entry_for(method_of(layer)).online or shares_gates_scale or is_on_gaudi):
         return ROUNDED, 0.0
     # FP8 flushes values that are small beside those with which they share a scale.
     return REQUANTISED, float(scales.grid[row].float().max()) * torch.finfo(weight.data.dtype).smallest_normal

@@ -17,7 +17,10 @@ GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Sampling(NamedTuple):
-    """`position` counts the model's layers, and goes on counting at each reload."""
+    """The choice of experts and rows to compare in one layer.
+
+    `position` counts the model's layers, and goes on counting at each reload.
+    """
 
     position: int = 0
 

@@ -11,7 +11,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from ...upstream.layer import ending_of, tables_by_name
-from ...upstream.methods import has_zero_points, row_of
+from ...upstream.methods import entry_for, has_zero_points
 from .. import stored
 from ..conventions import convention_of
 from ..mends import Arrival
@@ -53,7 +53,10 @@ def named(weights: Iterable[Named], gpt_oss: Mapping[int, "Watch"] | None = None
 
 
 def _has_data(tensor: object) -> bool:
-    """vLLM plans an update by tracing the loaders with tensors of a class that has none."""
+    """Whether a tensor has values.
+
+    vLLM plans an update by tracing the loaders with tensors of a class that has none.
+    """
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta  # type: ignore[attr-defined]
 
 
@@ -78,7 +81,7 @@ class Watch:
         self.layer = layer
         self.method = stored_method(layer)
         self.needed = self._needed_tables()
-        is_fp8 = row_of(self.method).kind == "fp8" and not row_of(layer.quant_method).online
+        is_fp8 = entry_for(self.method).kind == "fp8" and not row_of(layer.quant_method).online
         self.input_scales = [
             name for name in tables_by_name(layer) if is_fp8 and name.endswith("input_scale")
         ]
@@ -88,7 +91,7 @@ class Watch:
 
     def _needed_tables(self) -> list[str]:
         """List the parameters that the file must fill."""
-        row = row_of(self.method)
+        row = entry_for(self.method)
         endings = {"weight"} if row.online else set(stored.KNOWN) - {"bias"}
         if row.kind != "int" or not has_zero_points(self.method):
             endings -= set(stored.ZEROS)
@@ -97,6 +100,7 @@ class Watch:
         return [name for name in tables_by_name(self.layer) if ending_of(name) in endings]
 
     def forget(self) -> None:
+        """Drop all that was seen, ready for another load."""
         self.shapes: dict[tuple[str, str], dict[int, torch.Size]] = defaultdict(dict)  # by role and ending
         self.samples: dict[tuple[int, str], Sample] = {}
         self.renumbered: dict[int, str] = {}  # a tensor for each difference of its number from its expert's
@@ -135,7 +139,7 @@ class Watch:
         if ending in stored.DATA:
             self.in_new_memory = self.in_new_memory or param.data_ptr() not in self.serving
             self._note_number(tensor, first_slot)
-        transposed = shard.startswith("gpt_oss") and row_of(self.method).kind in ("dense", "fp8")
+        transposed = shard.startswith("gpt_oss") and entry_for(self.method).kind in ("dense", "fp8")
         for index, each in enumerate(tensor) if holds_all_experts else [(expert, tensor)]:
             self._keep(ending, each, ROLES[shard], index, transposed)
 

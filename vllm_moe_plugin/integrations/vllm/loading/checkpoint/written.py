@@ -53,6 +53,7 @@ class Marked(NamedTuple):
         return bool(places)
 
     def check(self) -> None:
+        """Raise Mismatch if any marked place still holds its mark."""
         whose = ""
         # vLLM makes a matrix that it quantises as it loads only once all of it has come.
         is_unwritten = self.attribute == "weight" and getattr(
