@@ -132,7 +132,7 @@ def _chooser() -> Callable[[RoutedExperts, owning.Build], FusedMoEMethodBase]:
 def _is_in_known_tensors(layer: RoutedExperts) -> bool:
     """Whether we can read both the file's tensors and the layer's. A GGUF file has a loader of its own."""
     with contextlib.suppress(Unsupported):
-        return "gguf" not in (entry_for(layer.quant_method).kind, row_of(stored_method(layer)).kind)
+        return "gguf" not in (entry_for(layer.quant_method).kind, entry_for(stored_method(layer)).kind)
     return False
 
 

@@ -81,7 +81,7 @@ class Watch:
         self.layer = layer
         self.method = stored_method(layer)
         self.needed = self._needed_tables()
-        is_fp8 = entry_for(self.method).kind == "fp8" and not row_of(layer.quant_method).online
+        is_fp8 = entry_for(self.method).kind == "fp8" and not entry_for(layer.quant_method).online
         self.input_scales = [
             name for name in tables_by_name(layer) if is_fp8 and name.endswith("input_scale")
         ]
