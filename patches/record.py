@@ -40,7 +40,8 @@ class Patch:
         owner, _, name = path.rpartition(".")
         if not self.importers:
             return [(pkgutil.resolve_name(f"{module}:{owner}"), name)]
-        found = [(each, name) for each in map(importlib.import_module, self.importers) if name in vars(each)]
+        modules = map(importlib.import_module, self.importers)
+        found: list[tuple[object, str]] = [(each, name) for each in modules if name in vars(each)]
         if not found:
             raise AttributeError("no method imports it")
         return found
