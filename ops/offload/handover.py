@@ -21,8 +21,8 @@ POSTED, LAYER, TOKENS, TOP_K, ANSWERED = map(
 WAITING, AWAITED, OK = map(const, (protocol.WAITING, protocol.AWAITED, protocol.OK))
 MOST_TOKENS = const(protocol.MOST_TOKENS)
 MAX_TOP_K = const(protocol.MAX_TOP_K)
-# Ticks in a second. The interpreter has no clock, so its ticks are polls.
-CLOCKS = {"cdna": 10**8, "rdna": 10**8, "nvidia": 10**9, "polls": 10**4}
+CLOCKS = {"cdna": 10**8, "rdna": 10**8, "nvidia": 10**9}  # ticks in a second
+TICKS_IN_A_POLL = const(10**4)  # the interpreter has no clock, so it counts its polls
 
 
 @triton.jit(do_not_specialize=["tokens", "layer"])
@@ -76,17 +76,17 @@ def post(
 @triton.jit
 def _now(polls: tl.tensor, CLOCK: tl.constexpr) -> tl.tensor:
     """Read a clock that runs at a fixed rate. The shaders' own may crawl under one wave."""
-    if CLOCK == "cdna":
+    if INTERPRETED:
+        return polls.to(tl.int64) * TICKS_IN_A_POLL
+    elif CLOCK == "cdna":
         # Triton's memrealtime() waits on the wrong counter there, and so returns a register's old value.
         return tl.inline_asm_elementwise(
             "s_memrealtime $0\ns_waitcnt lgkmcnt(0)", "=s", [], tl.int64, is_pure=False, pack=1
         )
     elif CLOCK == "rdna":
         return memrealtime()
-    elif CLOCK == "nvidia":
-        return globaltimer()
     else:
-        return polls.to(tl.int64)
+        return globaltimer()
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -144,7 +144,7 @@ def posting(
 def _clock() -> str:
     """Name the clock of the card that Triton compiles for."""
     if INTERPRETED:
-        return "polls"
+        return "cdna"  # for its rate
     target = triton.runtime.driver.active.get_current_target()
     if target.backend != "hip":
         return "nvidia"

@@ -253,7 +253,7 @@ def test_the_cpu_is_kept_only_where_it_is_right_and_faster(fault, cpu_seconds, k
         for _ in range(3):
             pool.clear()
             copying()
-            routes.append(pool.state.owner.clone())
+            routes.append(pool.layers[0].partition.state.owner.clone())
         assert not box.most_tokens and not all(torch.equal(routes[0], each) for each in routes)
         computing()
         assert box.most_tokens
@@ -265,11 +265,19 @@ def test_the_cpu_is_kept_only_where_it_is_right_and_faster(fault, cpu_seconds, k
     assert outcome.most_tokens == box.most_tokens == kept and said in outcome.account
 
 
+READ_THE_CLOCK = "s_memrealtime s[0:1]\n\ts_waitcnt lgkmcnt(0)"
+
+
+def test_the_audit_sees_a_reading_of_the_clock_that_is_not_waited_for():
+    assembly = "\ts_memrealtime s[0:1]\n\ts_waitcnt vmcnt(0)\n"
+    assert wait_breaches(assembly) == ["the clock's register is used before its value has arrived"]
+
+
 @pytest.mark.parametrize(
     ("before", "inside", "lifted"),
     [
-        ("global_load_b32 v0, v1 glc", "s_memrealtime s[0:1]", "load"),
-        ("s_memrealtime s[0:1]", "s_nop 0", "bound"),
+        ("global_load_b32 v0, v1 glc", READ_THE_CLOCK, "load"),
+        (READ_THE_CLOCK, "s_nop 0", "bound"),
     ],
 )
 def test_the_audit_sees_what_the_compiler_has_lifted(before, inside, lifted):

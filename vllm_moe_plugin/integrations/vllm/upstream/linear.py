@@ -1,5 +1,6 @@
 """Read one of vLLM's linear layers in place, as a table of one expert."""
 
+import types
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,7 +34,17 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     """Whether a hook or a replaced `forward` would see the module's calls, so that it must be called."""
     own_hooks = module._forward_hooks or module._forward_pre_hooks
     global_hooks = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
-    return bool(own_hooks or global_hooks or "forward" in vars(module))
+    return bool(own_hooks or global_hooks) or ("forward" in vars(module) and not _is_rewritten(module))
+
+
+def _is_rewritten(module: torch.nn.Module) -> bool:
+    """Whether the module's own `forward` is its class's, as vLLM compiles it anew to merge two matrices."""
+    own = module.forward
+    if not isinstance(own, types.MethodType) or not isinstance(own.__func__, types.FunctionType):
+        return False
+    code = own.__func__.__code__
+    original = type(module).forward.__code__
+    return (code.co_filename, code.co_name) == (original.co_filename, original.co_name)
 
 
 def plain(parameter: torch.Tensor) -> torch.Tensor:
