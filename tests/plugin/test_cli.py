@@ -14,7 +14,7 @@ from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tuning import tuning_path
 from vllm_moe_plugin.ops.measure import timing
 from vllm_moe_plugin.tools.audit import command as audit
-from vllm_moe_plugin.tools.explain import record_json
+from vllm_moe_plugin.tools.explain.plans import record_json
 from vllm_moe_plugin.tools.tune import command as tune
 
 

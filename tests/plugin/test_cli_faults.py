@@ -17,7 +17,10 @@ from vllm_moe_plugin.ops.backends import cpu
 from vllm_moe_plugin.ops.measure import samples
 from vllm_moe_plugin.ops.spec import Shape, Work, make_activation
 from vllm_moe_plugin.plan.record import LayerRecord
-from vllm_moe_plugin.tools import child, layers, main
+from vllm_moe_plugin.tools import child, main
+from vllm_moe_plugin.tools.explain import command
+from vllm_moe_plugin.tools.explain.fit import Fit, Outcome
+from vllm_moe_plugin.tools.question import Layer
 
 COMMAND = str(Path(sys.executable).with_name("vllm-moe"))
 
@@ -103,5 +106,6 @@ def test_a_closed_pipe_ends_quietly(form):
 
 def test_explain_states_the_cost_of_what_intels_op_cannot_express(cli, saved, monkeypatch):
     work = Work(Shape(128, 2048, 768, 8), make_activation("silu", True, False, limit=7))
-    monkeypatch.setattr(layers, "_ask", lambda _: layers.Built([layers.Layer(LayerRecord(work, Routing(8)))]))
+    fit = Fit(Outcome.UNSIZED, [Layer(LayerRecord(work, Routing(8)))])
+    monkeypatch.setattr(command, "ask", lambda *_: fit)
     assert "16 times the needed FLOPs" in cli("explain", saved(), "--device", "gaudi3")

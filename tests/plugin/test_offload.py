@@ -86,7 +86,7 @@ def with_room(monkeypatch, layers):
 
     def with_that_room(*given):
         budget = budget_of(*given)
-        return replace(budget, card=budget.other_weights + budget.working + int(layers * LAYER_BYTES))
+        return replace(budget, card=budget.all_but_experts + int(layers * LAYER_BYTES))
 
     monkeypatch.setattr(offload, "budget_of", with_that_room)
 

@@ -13,9 +13,10 @@ from tests.producers import PRODUCERS
 from tests.quantised import FP8_LAYOUTS
 from tests.rocm.layers import Card, Checkpoint, Layer, on_rank, use_aiter
 from tests.stand_ins.rocm import CARDS
-from vllm_moe_plugin.integrations.vllm.startup import gate_sites, planned
+from vllm_moe_plugin.integrations.vllm.judging import planned
+from vllm_moe_plugin.integrations.vllm.startup import gate_sites
 from vllm_moe_plugin.tools import main
-from vllm_moe_plugin.tools.explain import record_json
+from vllm_moe_plugin.tools.explain.plans import record_json
 
 DENSE = [f"model.layers.0.self_attn.{each}_proj" for each in "qkvo"] + ["lm_head", "model.layers.0.mlp.gate"]
 SCHEMES = {name: each[1] for name, each in PRODUCERS.items()} | {

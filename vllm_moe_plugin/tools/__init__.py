@@ -1,6 +1,7 @@
 """The `vllm-moe` command. Each verb's module is imported only when it runs: torch is slow to load."""
 
 import argparse
+import contextlib
 import functools
 import importlib
 import json
@@ -13,12 +14,12 @@ from concurrent.futures import BrokenExecutor
 from .. import __version__
 from ..settings import BACKEND, CHOICES, PluginError, parse_share, printable
 
-MODEL_HELP = "a hub name, a folder, a config file or a .gguf file"
+MODEL_HELP = "a hub name, a folder, a config file, a .gguf file, or OWNER/REPO:TYPE"
 SHAPE_HELP = f"mixtral-8x7b, olmoe, qwen3-30b-a3b, deepseek-v3-tp8, qwen3.5-35b-a3b, or {MODEL_HELP}"
 # The module that has each verb's `run`.
 VERBS = {
     "demo": "demo",
-    "explain": "explain",
+    "explain": "explain.command",
     "check": "bench.check",
     "bench": "bench.command",
     "survey": "bench.survey",
@@ -71,6 +72,47 @@ def _share(text: str) -> float:
     return share
 
 
+def _json_object(text: str) -> dict[str, object]:
+    with contextlib.suppress(ValueError, RecursionError):
+        value = json.loads(text)
+        if isinstance(value, dict):
+            return value
+    example = """\'{"method": "mtp", "num_speculative_tokens": 1}\'"""
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as {example}")
+
+
+def _add_explains_options(explain: argparse.ArgumentParser) -> None:
+    explain.add_argument("model", help=MODEL_HELP)
+    explain.add_argument(
+        "--device", help="such as MI300X, 'RX 7900 XTX', gfx942, gaudi3 or cpu; default: this one"
+    )
+    explain.add_argument(
+        "--memory", type=_count, metavar="GIB", help="the card's, or the machine's if the two share it"
+    )
+    explain.add_argument(
+        "--host-memory", type=_count, default=0, metavar="GIB", help="free for offloading; default: enough"
+    )
+    aiter = os.environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true")
+    explain.add_argument("--aiter", action="store_true", default=aiter, help="as with VLLM_ROCM_USE_AITER=1")
+
+    serving = explain.add_argument_group("as for vllm serve")
+    serving.add_argument(
+        "--max-model-len", type=_count, metavar="TOKENS", help="default: the longest context that fits"
+    )
+    serving.add_argument(
+        "--max-num-seqs", type=_count, metavar="COUNT", help="default: a few on a Radeon, or else vLLM's"
+    )
+    serving.add_argument(
+        "--gpu-memory-utilization",
+        type=_share,
+        metavar="SHARE",
+        help="default: what leaves room for a desktop on a Radeon, or else vLLM's",
+    )
+    serving.add_argument("--kv-cache-dtype", metavar="TYPE", help="such as fp8")
+    serving.add_argument("--speculative-config", type=_json_object, metavar="JSON", help="the draft")
+    serving.add_argument("--all2all-backend", metavar="NAME", help="with --dp and --ep")
+
+
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vllm-moe", description="MoE layers for vLLM on ROCm and Gaudi")
     parser.add_argument("--version", action="version", version=f"vllm-moe {__version__}")
@@ -85,7 +127,8 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument(
                 "--dtype", choices=("bf16", "fp16", "fp32"), help="default: as vLLM would choose"
             )
-            sub.add_argument("--tokens", type=_count, nargs="+", help="token counts")
+            tokens_help = "show the tiles for these token counts" if name == "explain" else "token counts"
+            sub.add_argument("--tokens", type=_count, nargs="+", help=tokens_help)
             sub.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
             many = {"nargs": "+"} if name in ("bench", "audit") else {}
             sub.add_argument("--format", help="weight format, such as fp8_block128 or Q4_K", **many)  # type: ignore[arg-type]
@@ -95,23 +138,8 @@ def parser() -> argparse.ArgumentParser:
     demo.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     demo.add_argument("--prompt", default="What is the capital of France? Answer in one sentence.")
 
-    explain = verb("explain", "show what would run a model's MoE layers, from its config alone")
-    explain.add_argument("model", help=MODEL_HELP)
-    explain.add_argument(
-        "--device", help="such as MI300X, 'RX 7900 XTX', gfx942, gaudi3 or cpu; default: this one"
-    )
-    aiter = os.environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true")
-    explain.add_argument("--aiter", action="store_true", default=aiter, help="as with VLLM_ROCM_USE_AITER=1")
-    explain.add_argument(
-        "--max-model-len", type=_count, metavar="TOKENS", help="the context to leave room for"
-    )
-    explain.add_argument(
-        "--memory", type=_count, metavar="GIB", help="the card's, where its name does not tell"
-    )
-
-    explain.add_argument(
-        "--host-memory", type=_count, default=0, metavar="GIB", help="free for offloading; default: enough"
-    )
+    explain = verb("explain", "say whether a model fits a card, and how to serve it, from its config alone")
+    _add_explains_options(explain)
 
     check = verb("check", "run a model's MoE layer with random weights on this device, against the reference")
     check.add_argument("model", help=SHAPE_HELP)

@@ -1,12 +1,14 @@
 """The process that builds a model. This module is imported there before Triton or vLLM may be."""
 
+import atexit
 import contextlib
+import gc
+import importlib
 import multiprocessing
 import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 from .. import patches
 from . import described_card
@@ -16,6 +18,7 @@ LARGE_CARD = 192 << 30
 
 @contextlib.contextmanager
 def started(arch: str, card_bytes: int, aiter: bool) -> Iterator[ProcessPoolExecutor]:
+    """Start a process in which vLLM believes that it has this card."""
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as process:
         process.submit(start, folder, arch, card_bytes, aiter).result()
@@ -23,6 +26,7 @@ def started(arch: str, card_bytes: int, aiter: bool) -> Iterator[ProcessPoolExec
 
 
 def start(folder: str, arch: str, card_bytes: int, aiter: bool) -> None:
+    """Make this process that one. It works in `folder`, and prints nothing."""
     os.chdir(folder)
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -32,6 +36,10 @@ def start(folder: str, arch: str, card_bytes: int, aiter: bool) -> None:
         GLOO_SOCKET_IFNAME="lo",
         VLLM_ROCM_USE_AITER=str(int(aiter)),
     )
+    # Taking thousands of modules apart would take seconds. This runs after every later handler.
+    atexit.register(os._exit, 0)
+    # Importing makes little garbage, and looking for it would take a third of the time.
+    gc.disable()
     try:
         described_card.install(arch, card_bytes or LARGE_CARD, multiprocessors=64)
         from . import weightless
@@ -42,9 +50,11 @@ def start(folder: str, arch: str, card_bytes: int, aiter: bool) -> None:
     problem = patches.apply_for_loading()
     if problem:
         raise ValueError(f"the plugin cannot act: {problem}")
+    gc.freeze()
+    gc.enable()
 
 
-def answer(question: Any) -> Any:
-    from .inspect_model import inspect
-
-    return inspect(question)
+def call(function: str, question: object) -> object:
+    """Call `module:name` here. It goes by name, since its module imports vLLM and the parent must not."""
+    module, _, name = function.partition(":")
+    return getattr(importlib.import_module(module, __package__), name)(question)

@@ -6,26 +6,29 @@ import importlib.util
 import os
 import sys
 import types
-from typing import Any
+from typing import TYPE_CHECKING
 from unittest import mock
 
 from .. import settings
 
+if TYPE_CHECKING:
+    import torch
+
 MANY_CARDS = 1024
 
 
-def _module(name: str, **names: Any) -> None:
+def _module(name: str, **names: object) -> None:
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
     vars(module).update(names)
     sys.modules[name] = module
 
 
-def _same_size(table: Any, *layout: Any, **options: Any) -> Any:
+def _same_size(table: "torch.Tensor", *layout: object, **options: object) -> "torch.Tensor":
     return table.contiguous()
 
 
 def install(arch: str, memory: int, multiprocessors: int) -> None:
-    """Before Triton or vLLM is imported. Any real card is left alone."""
+    """Describe the card, before Triton or vLLM is imported. Any real card is left alone."""
     os.environ.update(
         TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", VLLM_PLUGINS="moe,gguf"
     )

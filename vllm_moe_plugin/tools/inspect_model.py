@@ -1,20 +1,20 @@
 """In a child process: build a model as serving would, with no weights, and describe what comes out."""
 
-import bisect
 import contextlib
+import copy
+import functools
 import json
-import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 from unittest import mock
 
 import torch
-from pydantic import ValidationError
-from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from vllm.config import EPLBConfig, set_current_vllm_config
+from vllm.config import EPLBConfig, VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -22,159 +22,223 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from .. import settings
 from ..integrations.vllm.judging import planned
 from ..integrations.vllm.loading import offload, owning
-from ..integrations.vllm.loading.budget import budget_of, runners_of, table_bytes, tables_of
+from ..integrations.vllm.loading.budget import Sized, runners_of, table_bytes, tables_of
+from ..integrations.vllm.loading.sizing import KnownLayers, build_draft, draft_config_of
+from ..integrations.vllm.serving.gate import GateSite
 from ..integrations.vllm.startup import gate_sites
+from ..integrations.vllm.upstream.layer import options_of_engine
 from ..integrations.vllm.upstream.methods import activation_rounding
 from ..ops.checks import Unservable, Unsupported
-from ..plan.memory import Budget
-from ..plan.platform import Platform
 from ..runners import platform_named
 from . import weightless
-from .config import is_gguf
-from .question import DTYPES, Built, Layer, Question
+from .config import Config, is_lone_config, read_config
+from .failures import why_not
+from .question import DTYPES, Layer, Question
+
+if TYPE_CHECKING:
+    from ..integrations.gguf.file import GgufFile
 
 INHERITED = ("quantization_config", "expert_dtype")  # by a text model from its wrapper
-SHORT_CONTEXT = 8192  # with less room than this, offloading is the better way
+META = torch.device("meta")
+Answer = TypeVar("Answer")
 
 
-def inspect(question: Question) -> Built:
-    """Raises ValueError."""
-    platform = platform_named(question.device)
-    try:
-        with torch.no_grad(), weightless.OnMeta():
+def layers_of(question: Question) -> list[Layer]:
+    """Describe each MoE layer of a model. Raises ValueError."""
+    return inspect(question, lambda engine: Build(engine, offloaded=has_fixed_share()).layers)
+
+
+def has_fixed_share() -> bool:
+    """Say whether the settings offload the experts even if they fit."""
+    return settings.resident() not in (1, "auto")
+
+
+def inspect(question: Question, job: "Callable[[Engine], Answer]") -> Answer:
+    """Return what a job makes of the model's engine. Any failure becomes a ValueError with its cause."""
+
+    @torch.no_grad()
+    def attempt(question: Question) -> Answer:
+        engine = None
+        with weightless.OnMeta():
             try:
-                return _inspect(question, platform)
-            except Exception as error:
+                engine = Engine(question)
+                return job(engine)
+            except Exception:
                 # A tower may need the model's processor, or its tokenizer.
                 with contextlib.suppress(Exception):
-                    return _inspect(question._replace(text_only=True), platform)._replace(text_only=True)
-                raise error
-    except weightless.ImportFailed as failure:
-        raise _why_not(failure.args[0], question) from None
-    except Exception as error:
-        raise _why_not(error, question) from None
+                    if _may_have_towers(question, engine):
+                        return job(Engine(question._replace(text_only=True)))
+                raise
 
-
-def _inspect(question: Question, platform: Platform) -> Built:
-    share = settings.resident()
-    resident = Build(question, platform, offloaded=isinstance(share, float) and share < 1)
-    if not (question.card_bytes and resident.layers):
-        return Built(resident.layers)
-    longest = 0 if resident.offloaded else resident.longest_context()
-    wanted = question.max_model_len or min(resident.config.model_config.max_model_len, SHORT_CONTEXT)
-    context = question.max_model_len or max(longest, wanted)
-    built = Built(resident.layers, resident.budget(context), context, longest)
-    if longest >= wanted:
-        return built
     try:
-        pooled = resident if resident.offloaded else Build(question, platform, offloaded=True)
-        budget = pooled.budget(context)
-        runners, ranks = runners_of(pooled.model), question.tp * question.dp
-        if question.host_bytes and not (isinstance(share, float) and share < 1):
-            budget = offload.split(budget, runners, question.host_bytes, ranks)
-        offload.share_of(budget, runners, "auto")
-        if question.host_bytes:
-            offload.check_host_memory(ranks * budget.pooled, question.host_bytes, "the experts")
-    except settings.PluginError as error:
-        return built._replace(not_offloaded=str(error).partition(", but ")[2])
-    return built._replace(layers=built.layers if share == 1 else pooled.layers, offloaded=budget)
+        return attempt(question)
+    except weightless.ImportFailed as failure:
+        raise why_not(failure.args[0], question, attempt) from None
+    except Exception as error:
+        raise why_not(error, question, attempt) from None
 
 
-class Build:
-    def __init__(self, question: Question, platform: Platform, offloaded: bool) -> None:
-        self.question, self.platform, self.offloaded, self.unbuilt = question, platform, offloaded, 0
-        self.expert_bytes: dict[Any, float] = {}  # of each runner, as the platform loads them
-        self.config = config = _engine_config(question)
-        if offloaded:
-            offload.check_options(config, type(platform))
-        config.device_config.device = torch.device("meta")
+def _may_have_towers(question: Question, engine: "Engine | None") -> bool:
+    if engine is None:
+        return "text_config" in (question.config or read_config(question.model))
+    return engine.config.model_config.is_multimodal_model
+
+
+class Engine:
+    """vLLM's config for a question, from which the model can be built more than once."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self.platform = platform_named(question.device)
+        self.config = _engine_config(question)
+        self.config.device_config.device = META
+        if settings.offloads():
+            offload.check_options(self.config, type(self.platform))
+        self.is_gguf = self.config.load_config.load_format == offload.GGUF_FORMAT
+
+    @functools.cached_property
+    def gguf_file(self) -> "GgufFile":
+        from ..integrations.gguf.file import opened  # it needs the gguf extra
+
+        return opened(self.config.model_config.model_weights)
+
+    @contextlib.contextmanager
+    def building(self, offloaded: bool = False) -> Iterator[None]:
+        """Surround one build with what a worker's loader would."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(set_current_vllm_config(config))
-            stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
+            stack.callback(KnownLayers(self.config).forget_later_ones)
+            stack.enter_context(set_current_vllm_config(self.config))
+            stack.enter_context(set_default_torch_dtype(self.config.model_config.dtype))
             if offloaded:
-                stack.enter_context(offload.Loading(config))
-            elif not question.on_rocm:
+                offload.check_options(self.config, type(self.platform))
+                stack.enter_context(offload.Loading(self.config))
+            elif not self.question.on_rocm or options_of_engine(self.config).other_all2all:
                 stack.enter_context(mock.patch.object(owning, "method_for", owning.plain_method_for))
-            if not question.on_rocm:
+            if not self.question.on_rocm:
                 stack.enter_context(weightless.with_any_linear_kernel())
-            weightless.be_first_rank(question.tp, question.dp)
-            self.model = self._from_gguf() if is_gguf(Path(question.model)) else self._from_config()
-            self.sites = gate_sites(self.model)
-            self.layers = list(map(self._layer, runners_of(self.model)))
+            weightless.be_first_rank(self.question.tp, self.question.dp)
+            yield
 
-    def _from_config(self) -> Any:
-        with torch.device("meta"):
-            return initialize_model(self.config)
+    def draft(self) -> Sized | None:
+        """Build the draft model, if there is one."""
+        if draft_config_of(self.config) is None:
+            return None
+        with self.building():
+            draft = build_draft(self.config, META)
+            return Sized(draft, self._unbuilt_bytes_of_draft(draft))
 
-    def _from_gguf(self) -> Any:
-        from ..integrations.gguf.file import opened  # these need the gguf extra
+    def _unbuilt_bytes_of_draft(self, draft: torch.nn.Module) -> int:
+        if self.config.speculative_config.draft_model_config.quantization != offload.GGUF_FORMAT:
+            return 0
+        from ..integrations.gguf.file import HubOptions
+        from ..integrations.gguf.loader.experts import expert_bytes
+        from ..integrations.gguf.loader.loader import DRAFT_FILE, draft_file
         from ..integrations.gguf.loader.weights import Weights
         from ..integrations.gguf.model.layout import Layout
 
-        weights = Weights(Layout(opened(self.question.model))).without_values()
-        self.unbuilt = weights.packed_bytes(model := self._from_config())
-        weights.load_experts(weights.checked_layers(model))
-        return model
+        named = self.config.load_config.model_loader_extra_config.get(DRAFT_FILE)
+        file = draft_file(self.gguf_file, named, HubOptions())
+        weights = Weights(Layout(file, of_the_draft=True), is_draft=True)
+        experts = sum(expert_bytes(file, *each) for each in weights.checked_layers(draft).items())
+        return experts + weights.packed_bytes(draft)
 
-    def _layer(self, runner: Any) -> Layer:
-        experts, config = runner.routed_experts, runner.moe_config
+
+class Build:
+    """One rank's model on the meta device, with its experts as the platform would load them."""
+
+    def __init__(self, engine: Engine, offloaded: bool) -> None:
+        self._engine = engine
+        self._offloaded = offloaded
+        self.layers: list[Layer] = []
+        self.expert_bytes: list[int] = []  # of each layer
+        with engine.building(offloaded):
+            with META:
+                model = initialize_model(engine.config)
+            self.target = Sized(model, _fill_from_gguf(model, engine.gguf_file) if engine.is_gguf else 0)
+            sites = gate_sites(model)
+            for runner in runners_of(model):
+                loaded_bytes = self._process(runner)
+                layer, growth = self._describe(sites[runner])
+                self.layers.append(layer)
+                self.expert_bytes.append(int(loaded_bytes * growth))
+
+    def _process(self, runner: MoERunner) -> int:
+        """Do to a layer what vLLM does after loading it, and return the bytes of its experts."""
+        experts = runner.routed_experts
+        config = runner.moe_config
         if not 1 <= config.experts_per_token <= config.num_experts:
             raise ValueError(
                 f"it chooses {config.experts_per_token} experts for a token, of {config.num_experts}"
             )
         if experts._expert_map is not None:  # vLLM keeps it off the meta device
-            experts._expert_map = experts._expert_map.to("meta")
-        self.expert_bytes[runner] = table_bytes(experts)
-        with torch.device("meta"):
+            experts._expert_map = experts._expert_map.to(META)
+        if self._offloaded:  # the layer gave its tables' memory back, and a worker would give it new
+            for table in tables_of(experts):
+                table.data = table.data.contiguous()
+        stored_bytes = table_bytes(experts)
+        if options_of_engine(self._engine.config).other_all2all:  # its library needs the other ranks
+            return stored_bytes
+        with META:
             experts.quant_method.process_weights_after_loading(experts)
-        if any(each.dim() > 2 for each in tables_of(experts)):  # else a kernel's own objects hold them
-            self.expert_bytes[runner] = table_bytes(experts)
-        decision, record, _ = planned(self.sites[runner], self.platform, self.platform.choose_backend("auto"))
-        if record is None:
-            return Layer(None, decision.spans[0].reason, refused=decision.spans[0].no_fallback)
+        has_tables = any(each.dim() > 2 for each in tables_of(experts))  # or a kernel's own objects hold them
+        return table_bytes(experts) if has_tables else stored_bytes
+
+    def _describe(self, site: GateSite) -> tuple[Layer, float]:
+        """Describe a layer, and say by what factor the platform's own loader would grow its experts."""
+        platform = self._engine.platform
+        runner = site.runner
+        method = runner.routed_experts.quant_method
+        decision, stored, _ = planned(site, platform, platform.choose_backend("auto"))
+        if stored is None:
+            return Layer(None, decision.spans[0].reason, refused=decision.spans[0].no_fallback), 1
         try:
-            stored, record = record, self.platform.as_loaded(record, type(experts.quant_method).__name__)
-            self.expert_bytes[runner] *= record.shape.expert_bytes / stored.shape.expert_bytes
+            record = platform.as_loaded(stored, type(method).__name__)
         except Unsupported as error:
-            return Layer(None, str(error), refused=isinstance(error, Unservable))
-        return Layer(
-            replace(record, offloaded=self.offloaded),
+            return Layer(None, str(error), refused=isinstance(error, Unservable)), 1
+        layer = Layer(
+            replace(record, offloaded=self._offloaded),
             shared_experts=runner._shared_experts is not None,
             output_scale=runner.routed_scaling_factor,
-            rounds_to=activation_rounding(experts.quant_method),
+            rounds_to=activation_rounding(method),
         )
+        return layer, record.shape.expert_bytes / stored.shape.expert_bytes
 
-    def budget(self, context: int) -> Budget:
-        sizes = list(map(int, self.expert_bytes.values()))
-        whole, self.config.model_config.max_model_len = self.config.model_config.max_model_len, context
-        budget = budget_of(self.model, self.config, self.question.card_bytes, sizes, self.unbuilt)
-        self.config.model_config.max_model_len = whole
-        return budget
 
-    def longest_context(self) -> int:
-        """With every expert on the card, in steps of 1,024 tokens."""
-        whole = self.config.model_config.max_model_len
-        contexts = [*range(1024, whole, 1024), whole]
-        fitting = bisect.bisect(contexts, False, key=lambda tokens: not self.budget(tokens).fits)
-        return contexts[fitting - 1] if fitting else 0
+def _fill_from_gguf(model: torch.nn.Module, file: "GgufFile") -> int:
+    """Give a model its experts' shapes, and return the bytes of the dense matrices that it still lacks."""
+    from ..integrations.gguf.loader.weights import Weights
+    from ..integrations.gguf.model.layout import Layout
+
+    weights = Weights(Layout(file)).without_values()
+    unbuilt = weights.packed_bytes(model)
+    weights.load_experts(weights.checked_layers(model))
+    return unbuilt
 
 
 def _source_of(question: Question) -> str:
-    """What vLLM is to read. It takes a folder, and this process has one of its own."""
-    source = Path(question.model)
-    if is_gguf(source):
-        return question.model
-    config = PretrainedConfig.get_config_dict(question.model)[0]
-    text = config.get("text_config") or {}
-    if question.text_only and (name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type", ""))):
-        config = {key: config[key] for key in INHERITED if key in config} | text | {"architectures": [name]}
-    elif source.name == "config.json" or not source.is_file():
+    """Return the name that vLLM is to read. It takes no lone config, so one is copied to this folder."""
+    config = question.config
+    if question.text_only:
+        config = _text_config(config or read_config(question.model)) or config
+    if config is None and is_lone_config(question.model):
+        config = read_config(question.model)
+    if config is None:
         return question.model.removesuffix("/config.json")
     Path("config.json").write_text(json.dumps(config))
     return str(Path.cwd())
 
 
-def _engine_config(question: Question) -> Any:
+def _text_config(config: Config) -> Config | None:
+    """Return the config of the language model inside another, if it has a class of its own."""
+    text = config.get("text_config") or {}
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type", ""))
+    if architecture is None:
+        return None
+    inherited = {key: config[key] for key in INHERITED if key in config}
+    return inherited | text | {"architectures": [architecture]}
+
+
+def _engine_config(question: Question) -> VllmConfig:
     arguments = EngineArgs(
         model=_source_of(question),
         dtype=DTYPES.get(question.dtype, "auto"),
@@ -185,29 +249,10 @@ def _engine_config(question: Question) -> Any:
         enable_lora=question.lora,
         enable_eplb=question.redundant_experts is not None,
         eplb_config=EPLBConfig(num_redundant_experts=question.redundant_experts or 0),
-        max_model_len=question.max_model_len or None,
         hf_overrides={"quantization_config": None} if question.unquantised else {},
         language_model_only=question.text_only,
         skip_tokenizer_init=True,
         enforce_eager=True,
+        **copy.deepcopy(question.serving.given()),  # vLLM writes in the draft's options
     )
     return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-
-
-def _why_not(error: Exception, question: Question) -> ValueError:
-    if isinstance(error, AttributeError) and isinstance(error.obj, PretrainedConfig):
-        return ValueError(
-            f"the config of {question.name} has no {error.name}, which vLLM needs; use the published config"
-        )
-    if isinstance(error, ModuleNotFoundError):
-        return ValueError(f"building {question.name} needs the Python package {error.name}; install it")
-    raised = traceback.extract_tb(error.__traceback__)[-1]
-    said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    said = " ".join(said.replace(str(Path.cwd()), question.name).split())[:400] or str(raised.line)
-    refusals = ValueError, NotImplementedError, AssertionError, Unsupported, settings.PluginError
-    if isinstance(error, refusals):
-        return ValueError(f"vLLM would not start {question.name} on {question.device}: {said}")
-    return ValueError(
-        f"{question.name} cannot be built without a card ({type(error).__name__}: {said}, in "
-        f"{Path(raised.filename).name}). If it serves on your device, the log will say what the plugin did"
-    )

@@ -36,6 +36,12 @@ class Profile:
         return self.arch.startswith("gfx")
 
     @property
+    def shares_memory(self) -> bool:
+        """Whether the GPU and the CPU have one memory between them."""
+        is_mi300a = self.arch == "gfx942" and self.compute_units == CARDS["MI300A"].compute_units
+        return is_mi300a or self.arch.startswith(("gfx1103", "gfx115"))
+
+    @property
     def takes_kpack(self) -> bool:
         return self.arch in ("gfx90a", "gfx942")
 

@@ -55,7 +55,7 @@ def _check(
 ) -> dict[str, Any]:
     """Check one kind of layer at each token count, and return that part of the report."""
     from ...plan.adapters import uncut_adapter_fault
-    from ..explain import kernel_json, record_json, router_text
+    from ..explain.plans import kernel_json, record_json, router_text
     from .harness import Harness
 
     try:

@@ -12,11 +12,9 @@ from dataclasses import replace
 
 import psutil
 import torch
-from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import VllmConfig
-from vllm.distributed import get_world_group
+from vllm.distributed import get_pp_group, get_world_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 from vllm.utils import cpu_resource_utils, torch_utils
@@ -28,29 +26,27 @@ from ....ops.offload.mailbox import worker_threads
 from ....plan.memory import Budget, gib
 from ....plan.platform import Platform
 from ....runners import at_home
-from ....settings import RESIDENT, PluginError, logger
+from ....settings import logger
 from ..upstream.describe import experts_of
 from ..upstream.features import Way, obstacle
 from ..upstream.layer import Options, options_of_engine, options_of_experts, options_of_runner
 from ..upstream.methods import row_of
-from .budget import budget_of, runners_of, table_bytes, tables_of
+from .budget import CardMemory, Sized, budget_of, runners_of, table_bytes, tables_of
 from .owning import Build, built_plain, left_as_loaded
+from .room import Refusal, check_host_memory, share_of, split
+from .sizing import KnownLayers, MakesWeights, build_draft, draft_config_of, release_hooks
 
 GGUF_FORMAT = "moe_gguf"  # only its loader knows how large the experts are, so it makes room for them itself
 loading: "Loading | None" = None  # while a model is built for offloading
 
 
-def refusal(reason: str) -> PluginError:
-    return PluginError(f"moe plugin: {RESIDENT} is {settings.resident()}, but {reason}")
-
-
 def check_options(vllm_config: VllmConfig, platform: type[Platform] | None = None) -> None:
     """Refuse what the arguments alone show to rule out offloading."""
     if settings.backend() == "off":
-        raise refusal(f"{settings.BACKEND} is off; drop one")
+        raise Refusal(f"{settings.BACKEND} is off; drop one")
     platform = platform or at_home(current_platform)
     if platform and not platform.offloads:
-        raise refusal("this device cannot read host memory; use more ranks")
+        raise Refusal("this device cannot read host memory; use more ranks")
     _check_features(lambda: options_of_engine(vllm_config))
 
 
@@ -58,9 +54,9 @@ def _check_features(read: Callable[[], Options]) -> None:
     try:
         found = obstacle(Way.OFFLOADED, read())
     except Unsupported as error:
-        raise refusal(f"{error}; unset it") from error
+        raise Refusal(f"{error}; unset it") from error
     if found:
-        raise refusal(f"{found.reason}; {found.way_out}")
+        raise Refusal(f"{found.reason}; {found.way_out}")
 
 
 class _Fits(Exception):
@@ -74,21 +70,16 @@ def load(
     check_options(vllm_config)
     load_format = vllm_config.load_config.load_format
     if type(loader).load_model is not BaseModelLoader.load_model and load_format != GGUF_FORMAT:
-        raise refusal(f"--load-format is {load_format}, which places the weights; drop it")
-    compilation = vllm_config.compilation_config
-    known_layers = dict(compilation.static_forward_context)
-    known_names = list(compilation.static_all_moe_layers)
-    own = Loading(vllm_config)
+        raise Refusal(f"--load-format is {load_format}, which places the weights; drop it")
+    known = KnownLayers(vllm_config)
+    own = Loading(vllm_config, loader)
     with own, contextlib.suppress(_Fits):
         model = load_model()
         pool = own.make_pool(model)
         _follow_sleep(loader, pool)
         return model, pool
 
-    # vLLM refuses a layer's name that it has seen.
-    compilation.static_forward_context.clear()
-    compilation.static_forward_context.update(known_layers)
-    compilation.static_all_moe_layers[:] = known_names
+    known.forget_later_ones()
     logger.info("moe plugin: 100%% of the experts are resident: %s", own.budget)
     own.tables.clear()
     gc.collect()  # the first build, whose other weights are on the card
@@ -116,11 +107,12 @@ def wake(pool: Pool, tags: list[str] | None) -> None:
         pool.wake()
 
 
-def card_bytes(device: torch.device) -> int:
-    """Return the card's memory, less what other programs hold, such as a desktop."""
+def _card_memory(device: torch.device) -> CardMemory:
     if device.type != "cuda":
-        return psutil.virtual_memory().total
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        total = psutil.virtual_memory().total
+        return CardMemory(total, available=total)
+    free, total = torch.cuda.mem_get_info(device)
+    return CardMemory(total, available=free + torch.cuda.memory_reserved(device))
 
 
 def _free_host_bytes() -> int:
@@ -132,8 +124,9 @@ def _free_host_bytes() -> int:
 class Loading:
     """One build of a model for offloading. Its layers find it as `loading`, inside its `with`."""
 
-    def __init__(self, vllm_config: VllmConfig) -> None:
+    def __init__(self, vllm_config: VllmConfig, loader: BaseModelLoader | None = None) -> None:
         self.config = vllm_config
+        self.loader = loader
         self.device = torch.empty(0, device=vllm_config.device_config.device_type).device
         self.tables: dict[RoutedExperts, list[torch.Tensor]] = {}
         self.budget: Budget | None = None
@@ -152,11 +145,11 @@ class Loading:
         _check_features(lambda: options_of_experts(layer))
         method = built_plain(build)
         if method.uses_meta_device:
-            raise refusal("the experts would be quantised as they load; use a checkpoint that already is")
+            raise Refusal("the experts would be quantised as they load; use a checkpoint that already is")
         try:
             row_of(method)
         except Unsupported as error:
-            raise refusal(f"{error}; use another checkpoint") from error
+            raise Refusal(f"{error}; use another checkpoint") from error
         return left_as_loaded(method, owned=True)
 
     def give_back_tables(self, layer: RoutedExperts) -> None:
@@ -184,17 +177,15 @@ class Loading:
             _check_features(lambda: options_of_runner(runner))  # noqa: B023
         sizes = unbuilt or {layer: table_bytes(layer) for layer in self.tables}
         if not sizes and self.config.parallel_config.pipeline_parallel_size == 1:
-            raise refusal(f"{self.config.model_config.model} has none of vLLM's MoE layers; unset it")
-        budget = budget_of(model, self.config, card_bytes(self.device), list(sizes.values()), others)
+            raise Refusal(f"{self.config.model_config.model} has none of vLLM's MoE layers; unset it")
+        budget = self._budget_of(Sized(model, others), list(sizes.values()))
         self.budget = budget
 
         free = _free_host_bytes()  # before any rank has taken some
         everywhere, here = _budgets_of_ranks(budget)
         is_auto = settings.resident() == "auto"
         if not sizes or (is_auto and all(each.fits for each in everywhere)):
-            for module in model.modules():
-                if isinstance(module, TorchCompileWithNoGuardsWrapper):
-                    module.cleanup()  # or its bytecode hook would hold this build
+            release_hooks(model)
             raise _Fits
 
         integrated = self._is_integrated()
@@ -209,6 +200,35 @@ class Loading:
         for layer in list(sizes)[: budget.whole]:
             layer.home_of_tables = None
         self._allocate()
+
+    def _budget_of(self, target: Sized, layers: list[int]) -> Budget:
+        card = _card_memory(self.device)
+        # Only the last stage of a pipeline has the draft.
+        if draft_config_of(self.config) is None or not get_pp_group().is_last_rank:
+            return budget_of(target, None, self.config, card, layers)
+        budget = budget_of(target, self._sized_draft(), self.config, card, layers)
+        gc.collect()  # the draft, before the pool takes its place
+        return budget
+
+    def _sized_draft(self) -> Sized | None:
+        """Build the draft on the card, since vLLM's caches would keep any meta tensor for the real one."""
+        global loading
+        loading = None  # its experts are not offloaded
+        try:
+            draft = build_draft(self.config, self.device)
+        except Exception as error:  # vLLM builds some kinds of draft in ways of their own
+            logger.warning(
+                "moe plugin: the draft's size is unknown (%r), so no room is left for it; if the card runs "
+                "out of memory, set %s to a smaller share than this log names",
+                error,
+                settings.RESIDENT,
+            )
+            return None
+        finally:
+            loading = self
+        if isinstance(self.loader, MakesWeights):
+            return Sized(draft, self.loader.unbuilt_bytes(draft, draft_config_of(self.config)))
+        return Sized(draft)
 
     def _is_integrated(self) -> bool:
         return self.device.type == "cuda" and bool(
@@ -226,14 +246,14 @@ class Loading:
     def make_pool(self, model: torch.nn.Module) -> Pool:
         """Make the pool of a model that has loaded, and give each offloaded layer its share."""
         if self.budget is None:
-            raise refusal("this loader does not show the plugin its model; use the model's safetensors")
+            raise Refusal("this loader does not show the plugin its model; use the model's safetensors")
         layers = [each.routed_experts for each in runners_of(model) if each.routed_experts.home_of_tables]
         tables = []
         for layer in layers:
             try:
                 tables.append(experts_of(layer))
             except Unsupported as error:
-                raise refusal(f"the plugin cannot run {layer.layer_name}: {error}. Unset it") from error
+                raise Refusal(f"the plugin cannot run {layer.layer_name}: {error}. Unset it") from error
         total = sum(each.matrices[1].shape[0] for each in tables)
         pool = Pool(tables, round(self.share * total), self.device)
         for layer, cached in zip(layers, pool.layers, strict=True):
@@ -266,37 +286,6 @@ def _budgets_of_ranks(budget: Budget) -> tuple[list[Budget], list[Budget]]:
     if group.world_size > 1:
         torch.distributed.all_gather_object(ranks, (host, budget), group=group.cpu_group)
     return [each for _, each in ranks], [each for name, each in ranks if name == host]
-
-
-def split(
-    budget: Budget, runners: list[MoERunner], free: int, ranks: int, integrated: bool = False
-) -> Budget:
-    """Keep as many layers on the card alone as host memory demands."""
-    config = runners[0].moe_config
-    return budget.within(free, ranks, config.experts_per_token / config.num_local_experts, integrated)
-
-
-def check_host_memory(needed: int, free: int, what: str) -> None:
-    if needed > free:
-        way_out = "free some, or use a smaller format"
-        raise refusal(f"{what} need {gib(needed)} of host memory, and {gib(free)} is free; {way_out}")
-
-
-def share_of(budget: Budget, runners: list[MoERunner], asked: float | str) -> float:
-    """Return the share of the offloaded experts that the pool will hold, or refuse the one asked for."""
-    total = sum(each.moe_config.num_local_experts for each in runners[budget.whole :])
-    chosen = runners[0].moe_config.experts_per_token
-    share = min(1.0, budget.share) if isinstance(asked, str) else asked
-    if budget.share * total < chosen:
-        raise refusal(f"the card has no room for a pool: {budget}. Lower --max-model-len, or use more ranks")
-    if share > budget.share:
-        raise refusal(f"at most {budget.share} fits: {budget}. Use auto, or lower --max-model-len")
-    if round(share * total) < chosen:
-        raise refusal(
-            f"that is {round(share * total)} of {total} experts, and a token needs {chosen} in a layer; "
-            f"use at least {chosen / total:.2g}"
-        )
-    return share
 
 
 def _first(table: torch.Tensor) -> torch.Tensor:

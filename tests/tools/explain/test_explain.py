@@ -1,40 +1,19 @@
 """Will it act on my model, and does the model fit?"""
 
-import json
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.producers import PRODUCERS
+from tests.tools.explain.asking import QWEN_EXPERTS, QWEN_OTHERS, layer_of
 
 pytestmark = pytest.mark.xdist_group("explain")  # they share a child, and are in the order of their cards
-R1 = Path(__file__).parents[1] / "stored/deepseek-r1.json"
+R1 = Path(__file__).parents[2] / "stored/deepseek-r1.json"
 GIB = 1 << 30
 FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 AWQ = PRODUCERS["AWQ"][1]
-# Qwen3-30B-A3B, whose published counts are 30.5 billion in all.
-QWEN = dict(num_hidden_layers=48, head_dim=128, max_position_embeddings=40960)
-QWEN_EXPERTS, QWEN_OTHERS = 48 * 128 * 3 * 2048 * 768 * 2, 2 * 1_541_093_376
-
-
-@pytest.fixture
-def explain(cli, tmp_path):
-    def run(*flags, family="qwen3_moe", status=0, **changes):
-        named = dict(architectures=[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]])
-        config = AutoConfig.for_model(family, **named, **(QWEN if family == "qwen3_moe" else {})).to_dict()
-        (tmp_path / "config.json").write_text(json.dumps(config | dict(dtype="bfloat16") | changes))
-        return cli("explain", tmp_path, *flags, status=status)
-
-    return run
-
-
-def layer_of(report):
-    (layer,) = report["layers"]
-    return layer
 
 
 def test_r1_on_eight_mi300x(cli):
@@ -136,7 +115,8 @@ def test_a_model_that_does_not_fit(explain, monkeypatch):
     radeon = "--device", "rx 7900 xtx"
     found = explain(*radeon, "--max-model-len", 4096, "--json")
     memory = found["memory"]
-    assert (layer_of(found)["path"], memory["host_bytes"]) == ("does not fit", QWEN_EXPERTS)
+    assert (layer_of(found)["path"], memory["host_bytes"]) == ("fast path, offloaded", QWEN_EXPERTS)
+    assert not memory["fits"]
     assert memory["other_weight_bytes"] == pytest.approx(QWEN_OTHERS, rel=0.01)
     room = memory["usable_bytes"] - QWEN_OTHERS - memory["working_bytes"]
     assert memory["resident_share"] == pytest.approx(room / QWEN_EXPERTS - 2 / 48, abs=0.002)
@@ -144,8 +124,11 @@ def test_a_model_that_does_not_fit(explain, monkeypatch):
     cache = 4096 * 48 * 2 * 4 * 128 * 2  # tokens, layers, keys and values, heads, their size, bytes
     assert longer["working_bytes"] - memory["working_bytes"] == pytest.approx(1.1 * cache, rel=0.01)
     said = explain(*radeon)
-    assert "fast path" not in said and "54.0 GiB of host memory" in said
-    assert said.splitlines()[-1].startswith("VLLM_MOE_PLUGIN_RESIDENT=auto vllm serve")
+    answer, _, command, *_ = said.splitlines()
+    assert "offloaded, and 8,192 tokens of context. They take 54.0 GiB of host memory" in answer
+    assert command.startswith("VLLM_MOE_PLUGIN_RESIDENT=auto vllm serve")
+    assert "does not fit" not in said and "BLOCK_M" not in said
+    assert "BLOCK_M" in explain(*radeon, "--tokens", 1)
     assert layer_of(explain(*radeon, "--ep", 4, "--json"))["path"] == "fast path"
     for share, path in {
         "auto": "fast path, offloaded",
@@ -157,7 +140,7 @@ def test_a_model_that_does_not_fit(explain, monkeypatch):
 
 
 def test_the_longest_context_is_the_last_that_fits(explain):
-    card = "--device", "gfx1100", "--memory", 66, "--json"
+    card = "--device", "gfx1100", "--memory", 68, "--json"
     longest = explain(*card)["memory"]["longest_context"]
     assert 1024 < longest < 40960
     assert [explain(*card, "--max-model-len", longest + more)["memory"]["fits"] for more in (0, 1024)] == [
@@ -171,6 +154,7 @@ def test_offloaded_gpt_oss_is_not_padded(explain):
         "--device", "gfx1100", "--json", family="gpt_oss", quantization_config=dict(quant_method="mxfp4")
     )
     assert report["memory"]["host_bytes"] == pytest.approx(56.7 * GIB, rel=0.005)
+    assert layer_of(report)["path"] == "fast path, offloaded" and report["command"]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +192,7 @@ def test_what_gaudi_would_refuse(explain, monkeypatch):
 
 
 def test_a_size_that_is_unknown_is_said_to_be(explain, cli):
-    assert "Memory is not worked out" in explain("--device", "cpu")
+    assert "is not known, since a size is not; pass --memory" in explain("--device", "cpu")
     said = cli("explain", "qwen3-30b-a3b", "--device", "gfx942")
     assert "one layer of this shape" in said and "vllm serve" not in said
 
@@ -220,5 +204,7 @@ def test_gaudi_widens_gpt_oss_unless_told_and_inc_makes_fp8(cli, tmp_path, monke
     GptOssConfig(num_hidden_layers=2, **options).save_pretrained(tmp_path)
     report = cli("explain", tmp_path, "--device", "gaudi3", "--json")
     assert report["memory"]["expert_bytes"] == pytest.approx(2 * 128 * 3 * 2880 * 2880 * 2, rel=0.15)
-    assert "fp8_fused_weights" in cli("explain", "deepseek-v3-tp8", "--device", "gaudi3", "--inc")
+    assert "fp8_fused_weights" in cli(
+        "explain", "deepseek-v3-tp8", "--device", "gaudi3", "--inc", "--tokens", 1
+    )
     assert "name a Gaudi" in cli("explain", "deepseek-v3-tp8", "--device", "gfx942", "--inc", status=2)

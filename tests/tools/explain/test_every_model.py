@@ -1,6 +1,6 @@
 """`explain` on every MoE architecture in vLLM's registry for which transformers has a config.
 
-python -m tests.plugin.test_every_model prints the table in docs/models.md.
+python -m tests.tools.explain.test_every_model prints the table in docs/models.md.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import tests.conftest  # noqa: F401  (chooses the host platform before vLLM is i
 from tests import explaining
 from vllm_moe_plugin.tools import child, main
 
-PAGE = Path(__file__).parents[2] / "docs/models.md"
+PAGE = Path(__file__).parents[3] / "docs/models.md"
 
 # transformers' defaults lack keys that checkpoints have and vLLM needs. These are typical values.
 ADDED = {
@@ -76,6 +76,13 @@ ADDED = {
         indexer_n_heads=4,
     ),
 }
+# The page's words for each error. Any other error reaches the table as it is, and fails the test.
+CAUSES = {
+    "tokenizer is missing": "it needs the checkpoint's tokenizer",
+    "requires FlashInfer": "vLLM runs it only on NVIDIA cards",
+    "has no (embed_dim|image_size|output_dim)|'native_patch_size'": "it needs the checkpoint's vision config",
+    "with a loop_config": "it needs the checkpoint's loop config",
+}
 
 
 def default_configs():
@@ -113,8 +120,8 @@ def explained(config, *flags):
 
 def outcome(config):
     if "error" in (report := explained(config)):
-        cause = re.sub(r" \(/[^)]*\)|\. If it serves.*|; use the .*|\. To load.*", "", report["error"])
-        return "Not explained", cause.replace("vLLM would not start MODEL on gfx942", "vLLM refuses it")
+        causes = (words for pattern, words in CAUSES.items() if re.search(pattern, report["error"]))
+        return "Not explained", next(causes, report["error"])
     planned = [each for each in report["layers"] if each["kernels"]]
     return ("Planned", planned[0]["router"]) if planned else ("Left to vLLM", report["layers"][0]["reason"])
 

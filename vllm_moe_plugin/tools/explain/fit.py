@@ -1,0 +1,42 @@
+"""The answer to "does it fit?", as the child process gives it."""
+
+import enum
+from typing import NamedTuple
+
+from ...plan.memory import Budget
+from ..question import Layer
+
+
+class Outcome(enum.Enum):
+    WHOLE = enum.auto()  # every expert is on the card
+    OFFLOADED = enum.auto()
+    TOO_LARGE = enum.auto()
+    REFUSED = enum.auto()  # serving refuses the share that the settings ask for, though it would fit
+    UNSIZED = enum.auto()  # the card's size or the model's is not known
+
+
+class Offloading(NamedTuple):
+    budget: Budget
+    share: float  # of the pooled experts, that the card holds
+    setting: float | str  # the value of VLLM_MOE_PLUGIN_RESIDENT that gives this
+
+
+class Fit(NamedTuple):
+    outcome: Outcome
+    layers: list[Layer]
+    budget: Budget | None = None  # with every expert on the card
+    context: int = 0  # the tokens that the budgets leave room for
+    longest_context: int = 0  # that fits with every expert on the card
+    offloading: Offloading | None = None
+    obstacle: str = ""  # why the experts cannot be offloaded
+    text_only: bool = False  # its vision or audio towers could not be built, and are not counted
+    parser_flags: tuple[str, ...] = ()  # for its tool calls and its reasoning
+
+    @property
+    def refusal(self) -> str:
+        """Why a layer would stop start-up, if one would."""
+        return next((layer.reason for layer in self.layers if layer.refused), "")
+
+    @property
+    def serves(self) -> bool:
+        return not self.refusal and self.outcome not in (Outcome.TOO_LARGE, Outcome.REFUSED)
