@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.ops import test_cpu_step
 from tests.ops.cpu_kernels import (
     FORMATS,
     INSTRUCTIONS_HERE,
@@ -23,7 +24,7 @@ from tests.ops.cpu_kernels import (
     with_outliers,
 )
 from tests.samples import ACTIVATIONS, assert_close, assert_matches_reference, sample
-from vllm_moe_plugin.ops import Experts, Fp4Weight, Fp8Weight, GgufWeight, IntWeight, run_experts
+from vllm_moe_plugin.ops import Experts, Fp4Weight, Fp8Weight, GgufWeight, IntWeight, formats, run_experts
 from vllm_moe_plugin.ops.backends import cpu
 from vllm_moe_plugin.ops.backends.cpu import library
 from vllm_moe_plugin.ops.backends.linear import PackedMatrix
@@ -286,6 +287,18 @@ def test_a_subclass_with_a_layout_of_its_own_is_decoded_by_torch(log):
     assert log == ["moe plugin: the CPU kernels do not read inverted, so torch decodes those experts, slowly"]
 
 
+@pytest.mark.parametrize("format", sorted(formats.FORMATS.keys() - FORMATS))
+def test_a_format_that_the_kernels_do_not_know_is_decoded_by_torch(format, log):
+    """ExLlama's order, for one, is a subclass of the integers that they do read."""
+    library.say_once.cache_clear()
+    x, experts, *choice = sample(3, 4, 256, 256, format=format)
+    assert_matches_reference("cpu", x, experts, *choice)
+    assert log == [
+        f"moe plugin: the CPU kernels do not read {format}, so torch decodes those experts, slowly"
+    ]
+    assert_close(projected(experts.down, x), x.float() @ experts.down.decode(0, torch.float32).T)
+
+
 def sanitised(path):
     """Run the random cases, in a process that has the sanitiser's runtime."""
     kernels = ctypes.CDLL(path)
@@ -301,6 +314,8 @@ def sanitised(path):
         x, _, *choice = sample(9, 3, size, size)
         for up, down in zip(stored_otherwise(2 * size, size), stored_otherwise(size, size), strict=True):
             assert_matches_reference("cpu", x, Experts(up, down), *choice)
+    for check in test_cpu_step.CHECKS:
+        test_cpu_step.check_random_cases(check)
 
 
 @pytest.mark.slow

@@ -1,16 +1,19 @@
-"""The `cpu` back end: C kernels that read the tables in place. Its router is the `torch` back end's.
+"""The `cpu` back end: C kernels that read the tables in place.
 
 format.h explains the kernels.
 """
+
+import functools
 
 import torch
 
 from ...checks import Unsupported
 from ...formats import GgufPair, Weight
-from ...spec import Experts, Work
-from ..base import AnyProfile, KernelConfig, Project, Run
+from ...spec import Experts, Routing, SharedSlots, Work
+from ..base import AnyProfile, Choice, KernelConfig, Project, Router, Run
 from ..torch import TorchBackend
-from . import library, structs, tables
+from ..torch.router import fill_slots, route_torch
+from . import library, step, structs, tables
 
 PIECE_SLOTS = 4096  # bounds the scratch memory
 
@@ -43,6 +46,17 @@ class CpuBackend(TorchBackend):
             return super().prepare_projection(table, bias, dtype, profile)
         return lambda x, rows: _run(layer, x, rows, rows)
 
+    def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
+        return functools.partial(fill_slots, functools.partial(_route, routing), shared)
+
+
+def _route(routing: Routing, logits: torch.Tensor, bias: torch.Tensor | None) -> Choice:
+    """Choose the experts in C for the commonest router, and in torch for the others."""
+    is_plain = routing.scoring == "softmax" and routing.top_groups == routing.num_groups and bias is None
+    if is_plain and step.takes(logits):
+        return step.route_by_softmax(routing, logits)
+    return route_torch(routing, logits, bias, stable=True)
+
 
 def _check_usable(table: Weight) -> None:
     if not table.data.is_cpu:
@@ -58,6 +72,6 @@ def _run(layer: tables.BoundLayer, x: torch.Tensor, weights: torch.Tensor, ids: 
         pieces = [tensor.split(PIECE_SLOTS // top_k) for tensor in (x, weights, ids)]
         return torch.cat([_run(layer, *piece) for piece in zip(*pieces, strict=True)])
     out = x.new_empty(tokens * top_k if layer.is_projection else tokens, layer.outputs)
-    if layer.run(structs.batch_of(x, weights, ids, out), min(torch.get_num_threads(), library.cores())):
+    if layer.run(structs.batch_of(x, weights, ids, out), library.threads()):
         raise MemoryError(f"no memory for {tokens} tokens on the cpu back end; use a smaller batch")
     return out

@@ -47,6 +47,11 @@ def cores() -> int:
     return joblib.cpu_count(only_physical_cores=True)
 
 
+def threads() -> int:
+    """Give the number of threads for a call: torch's, within the cores."""
+    return min(torch.get_num_threads(), cores())
+
+
 def instructions() -> str:
     """Name the best instructions that this CPU has. ATEN_CPU_CAPABILITY lowers them, as it does torch's."""
     capability = torch.backends.cpu.get_cpu_capability()
