@@ -1,47 +1,59 @@
-"""Qwen3-Next's gated delta rule, a token at a time. vLLM's kernels for it do not run in the interpreter."""
-
-from typing import Any
+"""This is Qwen3-Next's gated delta rule, a token at a time. The interpreter cannot run vLLM's kernels."""
 
 import torch
 import torch.nn.functional as F
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
 from .platform import lacks
 
 
 def gated_delta_rule(
-    layer: Any,
+    self: QwenGatedDeltaNetAttention,
     mixed_qkv: torch.Tensor,
     b: torch.Tensor,
     a: torch.Tensor,
     core_attn_out: torch.Tensor,
-    **_: Any,
+    **_: object,
 ) -> None:
-    if (metadata := get_forward_context().attn_metadata) is None:
+    """Fill `core_attn_out`, `[tokens, heads, size]`, and move each request's state past its new tokens.
+
+    The names are vLLM's. For each token and head, `a` sets how much of the state decays, and `b` how much of
+    the new value is learnt.
+    """
+    metadata = get_forward_context().attn_metadata
+    if metadata is None:
         return
-    step, taps = metadata[layer.prefix], layer.conv1d.weight[:, 0].float().T
-    if step.num_spec_decodes:
+    batch = metadata[self.prefix]
+    if batch.num_spec_decodes:
         raise lacks("speculation with linear attention")
-    heads, keys = core_attn_out.shape[1], layer.key_dim // layer.tp_size
-    decays, rates = (-layer.A_log.exp() * F.softplus(a.float() + layer.dt_bias)).exp(), b.float().sigmoid()
-    edges = step.non_spec_query_start_loc.tolist()
-    for request, slot in enumerate(step.non_spec_state_indices_tensor.tolist()):
-        recent = layer.kv_cache[0][slot].view(-1, taps.shape[1])[: len(taps) - 1]  # a draft adds rows
-        memory = layer.kv_cache[1][slot]
-        if step.has_initial_state is not None and not step.has_initial_state[request]:
-            recent.zero_(), memory.zero_()
-        for token in range(edges[request], edges[request + 1]):
+    taps = self.conv1d.weight[:, 0].float().T  # [tokens in the convolution, channels]
+    heads = core_attn_out.shape[1]
+    key_width = self.key_dim // self.tp_size
+    decays = (-self.A_log.exp() * F.softplus(a.float() + self.dt_bias)).exp()
+    rates = b.float().sigmoid()
+    starts = batch.non_spec_query_start_loc.tolist()
+    for request, slot in enumerate(batch.non_spec_state_indices_tensor.tolist()):
+        recent = self.kv_cache[0][slot].view(-1, taps.shape[1])[: len(taps) - 1]  # a draft adds rows
+        stored_state = self.kv_cache[1][slot]
+        if batch.has_initial_state is not None and not batch.has_initial_state[request]:
+            recent.zero_()
+            stored_state.zero_()
+        for token in range(starts[request], starts[request + 1]):
             window = torch.cat([recent, mixed_qkv[token, None]])
             recent.copy_(window[1:])
-            *both, value = F.silu((window * taps).sum(0)).tensor_split([keys, 2 * keys])
-            query, key = (
-                F.normalize(each.view(-1, layer.head_k_dim), dim=1).repeat_interleave(
-                    heads * layer.head_k_dim // keys, 0
-                )
-                for each in both
-            )
-            state = memory.view(heads, -1, layer.head_k_dim) * decays[token, :, None, None]
-            surprise = value.view(heads, -1, 1) - state @ key[:, :, None]
-            state += rates[token, :, None, None] * surprise * key[:, None]
-            memory.copy_(state.view_as(memory))
-            core_attn_out[token] = (state @ query[:, :, None])[:, :, 0] * layer.head_k_dim**-0.5
+            convolved = F.silu((window * taps).sum(0))
+            query, key, value = convolved.tensor_split([key_width, 2 * key_width])
+            query = _unit_heads(query, self.head_k_dim, heads)
+            key = _unit_heads(key, self.head_k_dim, heads)
+            state = stored_state.view(heads, -1, self.head_k_dim) * decays[token, :, None, None]
+            error = value.view(heads, -1, 1) - state @ key[:, :, None]
+            state += rates[token, :, None, None] * error * key[:, None]
+            stored_state.copy_(state.view_as(stored_state))
+            core_attn_out[token] = (state @ query[:, :, None])[:, :, 0] * self.head_k_dim**-0.5
+
+
+def _unit_heads(values: torch.Tensor, size: int, heads: int) -> torch.Tensor:
+    """Split values into heads of length 1, and repeat those until there are `heads`."""
+    own = F.normalize(values.view(-1, size), dim=1)
+    return own.repeat_interleave(heads // len(own), 0)

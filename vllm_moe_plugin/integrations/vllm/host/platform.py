@@ -1,9 +1,14 @@
-"""vLLM's CPU platform, less the compiled extension that the standard wheel lacks."""
+"""This is vLLM's CPU platform, less the compiled extension that the standard wheel lacks."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
+
+if TYPE_CHECKING:  # vLLM imports its platform before these
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 KV_CACHE_BYTES = 1 << 30
 
@@ -18,11 +23,22 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
+        cls,
+        selected_backend: "AttentionBackendEnum | None",
+        attn_selector_config: "AttentionSelectorConfig",
+        *args: object,
+        **kwargs: object,
     ) -> str:
         if attn_selector_config.use_mla or attn_selector_config.use_sparse:
             raise lacks("latent or sparse attention")
         return f"{__package__}.attention.HostAttention"
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Hide attention in a custom op only from a compiler, since the op costs as much as the attention."""
+        from vllm.config import CompilationMode, get_current_vllm_config
+
+        return get_current_vllm_config().compilation_config.mode != CompilationMode.NONE
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -33,13 +49,18 @@ class HostPlatform(CpuPlatform):
         return f"{__package__}.worker.HostPunica"
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
-        cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        cache = vllm_config.cache_config
+        parallel = vllm_config.parallel_config
         if cache.cache_dtype != "auto":
             raise lacks(f"--kv-cache-dtype {cache.cache_dtype}")
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.HostWorker"
+        executor = parallel.distributed_executor_backend
         super().check_and_update_config(vllm_config)
+        # vLLM gives a lone worker its own process, to bind its threads. CPU mode binds none, and the engine's
+        # process would spin on a core that the kernels need.
+        parallel.distributed_executor_backend = executor
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or KV_CACHE_BYTES
         vllm_config.compilation_config.custom_ops = ["none"]
         # It would run every kernel once more in the interpreter, which compiles nothing.
@@ -48,6 +69,7 @@ class HostPlatform(CpuPlatform):
 
 
 def lacks(feature: str) -> NotImplementedError:
+    """Give the error that refuses a feature in CPU mode."""
     return NotImplementedError(
         f"CPU mode has no {feature}; unset VLLM_MOE_PLUGIN_HOST and use an accelerator, "
         "or test the model's MoE layer alone with `vllm-moe check MODEL`"

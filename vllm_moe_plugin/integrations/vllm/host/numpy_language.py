@@ -1,0 +1,118 @@
+"""The part of `triton.language` that vLLM's model runner uses, on NumPy's scalars and arrays.
+
+`//` and `%` are NumPy's, which differ from Triton's for negative numbers. The listed kernels divide none.
+"""
+
+import builtins
+import ctypes
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+Value = np.ndarray  # or a scalar, which has the same operators
+
+int1 = np.bool_
+int32 = np.int32
+int64 = np.int64
+float32 = np.float32
+
+exp = np.exp
+full = np.full
+log = np.log
+max = np.max
+maximum = np.maximum
+range = builtins.range
+sum = np.sum
+
+UNKNOWN_BYTES = 1 << 40  # the extent of memory of which only the start is known
+
+
+class Pointer:
+    """An offset into a flat array, or an array of such offsets."""
+
+    __slots__ = ("memory", "offset")
+    __array_ufunc__ = None  # so that NumPy leaves `array + pointer` to `__radd__`
+
+    def __init__(self, memory: np.ndarray, offset: Value | int) -> None:
+        self.memory = memory
+        self.offset = offset
+
+    def __add__(self, step: Value) -> "Pointer":
+        return Pointer(self.memory, self.offset + step)
+
+    def __sub__(self, step: Value) -> "Pointer":
+        return Pointer(self.memory, self.offset - step)
+
+    __radd__ = __add__
+
+
+def pointer_to(tensor: torch.Tensor) -> Pointer:
+    """Point to a tensor's first element. As on a card, offsets may reach the rest of its storage."""
+    if tensor.dtype == torch.bfloat16:  # which NumPy lacks; only the logits have it, and they are only read
+        widened = _whole_storage(tensor).float().numpy()
+        widened.flags.writeable = False
+        return Pointer(widened, tensor.storage_offset())
+    if tensor.dim() == 1 and tensor.nbytes == tensor.untyped_storage().nbytes():
+        return Pointer(tensor.numpy(), 0)
+    return Pointer(_whole_storage(tensor).numpy(), tensor.storage_offset())
+
+
+def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+
+
+class pointer_type(NamedTuple):
+    element: type
+
+
+def cast(value: Value, dtype: type | pointer_type) -> Value | Pointer:
+    if not isinstance(dtype, pointer_type):
+        return dtype(value)
+    memory = (ctypes.c_byte * UNKNOWN_BYTES).from_address(int(value))
+    return Pointer(np.frombuffer(memory, dtype.element), 0)
+
+
+def _selected(values: Value, mask: Value) -> Value:
+    if np.shape(values) != mask.shape:
+        values = np.broadcast_to(values, mask.shape)
+    return values[mask]
+
+
+def load(pointer: Pointer, mask: Value | None = None, other: float = 0) -> Value:
+    if mask is None:
+        return pointer.memory[pointer.offset]
+    values = np.full(mask.shape, other, pointer.memory.dtype)
+    values[mask] = pointer.memory[_selected(pointer.offset, mask)]
+    return values
+
+
+def store(pointer: Pointer, value: Value, mask: Value | None = None) -> None:
+    if mask is None:
+        pointer.memory[pointer.offset] = value
+    elif isinstance(value, np.ndarray):
+        pointer.memory[_selected(pointer.offset, mask)] = _selected(value, mask)
+    else:
+        pointer.memory[_selected(pointer.offset, mask)] = value
+
+
+def where(condition: Value, if_true: Value, if_false: Value) -> Value:
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
+def arange(start: int, end: int) -> Value:
+    return np.arange(start, end)
+
+
+def cdiv(dividend: Value, divisor: Value) -> Value:
+    return (dividend + divisor - 1) // divisor
+
+
+def multiple_of(value: Value, factor: int) -> Value:
+    return value
+
+
+def debug_barrier() -> None:
+    """Do nothing, since one thread runs a program."""
