@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import settings
-from . import late
+from . import host, late
 from .record import Group, Hook, Patch
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ REPORT.append(
 
 @WORKER.around(
     "vllm.v1.worker.worker_base:WorkerBase.__init__",
-    reason="Applies sleep mode's patch, only in the workers that need it",
+    reason="Applies the patches of sleep mode and CPU mode, only in the workers that need them",
     remove_when="vLLM calls plugins after loading a model",
 )
 def _see_worker(
@@ -148,6 +148,8 @@ def _see_worker(
     pooled = late.loads_in_a_pool(vllm_config) and "vllm.v1.worker.gpu_worker" in sys.modules
     if pooled:
         apply_each(["timing in sleep mode"])
+    if settings.host():
+        apply_each(host.IN_WORKERS)
 
 
 @LOADER.around(

@@ -121,7 +121,7 @@ def test_a_build_without_tags_is_judged_by_its_seams(unpatched, monkeypatch):
 
 
 def test_cpu_mode_samples_by_the_probabilities_and_repeats_for_a_seed():
-    from vllm_moe_plugin.integrations.vllm.host.worker import gumbel_sample
+    from vllm_moe_plugin.integrations.vllm.host.sampling import gumbel_sample
 
     logits, requests = torch.tensor([0.6, 0.3, 0.1]).log().expand(4000, 3), torch.arange(4000) % 2
     given = logits, requests, torch.tensor([0.0, 1.0]), torch.tensor([5, -7]), torch.arange(4000)
