@@ -9,7 +9,7 @@ import torch
 
 from ..backends.base import Run
 from ..backends.plan import Plan
-from ..backends.prepared import BACKENDS, Prepared
+from ..backends.prepared import BACKENDS, PreparedExperts
 from ..backends.triton.launch import Launch
 from ..checks import DTYPES
 from ..front import route
@@ -63,9 +63,9 @@ def time_offload(
         Pool([host], slots, device) for slots in (max(1, round(share * shape.experts)), shape.experts)
     )
     runs: list[Run] = [
-        Prepared(resident, plan),
+        PreparedExperts(resident, plan),
         *(each.layers[0].prepare(plan) for each in (whole, part)),
-        Prepared(host, plan),
+        PreparedExperts(host, plan),
     ]
     for choice, run in itertools.product(choices, runs[1:]):
         if not torch.equal(run(x, *choice), runs[0](x, *choice)):
@@ -89,7 +89,7 @@ def time_offload(
     return OffloadTimes(hits / (hits + misses), on_card, all_hit, pooled, in_place, *speeds)
 
 
-def meta_launches(shape: Shape, share: float, amd: bool) -> tuple[list[Launch], torch.Tensor]:
+def meta_launches(shape: Shape, share: float) -> tuple[list[Launch], torch.Tensor]:
     """The pool's own launches, for a model of many layers, and a layer's map of entries."""
     from ..offload import handover
     from ..offload.kernels import TritonMover
@@ -105,5 +105,5 @@ def meta_launches(shape: Shape, share: float, amd: bool) -> tuple[list[Launch], 
         mover.admitting,
         mover.staging(layer.staging, False),
         handover.posting(*box, 0, entries, experts.expert_map, x, ids.float(), ids),
-        handover.collecting(*box, x, mailbox.WAIT_SECONDS, amd),
+        handover.collecting(*box, x, mailbox.WAIT_SECONDS),
     ], entries
