@@ -1,4 +1,4 @@
-"""A packed matrix outside any MoE layer, run as a table of one expert."""
+"""This runs a packed matrix outside any MoE layer, as a table of one expert."""
 
 import functools
 import weakref
@@ -15,7 +15,7 @@ _bound: "weakref.WeakValueDictionary[object, PackedMatrix]" = weakref.WeakValueD
 
 
 class PackedMatrix:
-    """Multiplies tokens `[n, K]` by the transpose of a matrix in a ggml type, which is uint8 `[N, bytes]`."""
+    """This multiplies tokens `[n, K]` by the transpose of a matrix in a ggml type, uint8 `[N, bytes]`."""
 
     def __init__(self, data: torch.Tensor, ggml_type: str, backend: Backend, dtype: torch.dtype) -> None:
         self.data = data
@@ -25,7 +25,8 @@ class PackedMatrix:
         self.row = data.new_zeros((1, 1), dtype=torch.int32)  # every token's expert
         # A view takes as long to make as a small product, so those for recent numbers of tokens are kept.
         self._rows_for = functools.lru_cache(maxsize=16)(self.row.expand)
-        self.others: dict[int, Product] = {}  # for the ranges that another kernel has won, by their edges
+        # For each range of token counts that another kernel has won, by the range's last count.
+        self.others: dict[int, Product] = {}
         _bound[fingerprint([data])] = self
 
     def ours(self, x: torch.Tensor) -> torch.Tensor:
@@ -49,8 +50,15 @@ class PackedMatrix:
 
 @torch.library.custom_op("vllm_moe::packed_linear", mutates_args=())
 def _op(x: torch.Tensor, data: torch.Tensor, ggml_type: str, rows: int, backend: str) -> torch.Tensor:
-    matrix = _bound.get(fingerprint([data])) or PackedMatrix(data, ggml_type, BACKENDS[backend], x.dtype)
+    """Multiply under a compiler, which passes only tensors. `data` finds its matrix again."""
+    matrix = _bound.get(fingerprint([data]))
+    if matrix is None:
+        matrix = PackedMatrix(data, ggml_type, BACKENDS[backend], x.dtype)
     return matrix(x)
 
 
-_op.register_fake(lambda x, data, ggml_type, rows, backend: x.new_empty((x.shape[0], rows)))
+@_op.register_fake
+def _empty_product(
+    x: torch.Tensor, data: torch.Tensor, ggml_type: str, rows: int, backend: str
+) -> torch.Tensor:
+    return x.new_empty((x.shape[0], rows))

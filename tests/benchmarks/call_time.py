@@ -52,12 +52,14 @@ def measure():
 
 
 def measure_in(checkout):
-    """The checkout's own entry points go first on the path, before those of the installed plugin."""
+    """Time a checkout in a new process, with its entry points on the path before the installed plugin's."""
     points = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["entry-points"]
     with tempfile.TemporaryDirectory() as folder:
-        (about := Path(folder, "vllm_moe_plugin-0.dist-info")).mkdir()
+        about = Path(folder, "vllm_moe_plugin-0.dist-info")
+        about.mkdir()
         (about / "METADATA").write_text("Name: vllm-moe-plugin\nVersion: 0\n")
-        (listing := configparser.ConfigParser()).read_dict(points)
+        listing = configparser.ConfigParser()
+        listing.read_dict(points)
         with (about / "entry_points.txt").open("w") as file:
             listing.write(file)
         environment = os.environ | {"PYTHONPATH": f"{checkout}:{folder}"}

@@ -102,7 +102,7 @@ def round_of_calls(shape, copies, tokens, sampler):
 
 
 class PlainRead:
-    """Reads the bytes of the experts that a call chooses, and computes nothing."""
+    """This reads the bytes of the experts that a call chooses, and computes nothing."""
 
     def __init__(self):
         self.library = built("plain_read", "-fopenmp")
@@ -115,7 +115,7 @@ class PlainRead:
 
 
 class Ggml:
-    """Runs a layer as llama.cpp does."""
+    """This runs a layer as llama.cpp does."""
 
     def __init__(self, libraries):
         self.library = built(
@@ -151,7 +151,7 @@ class Ggml:
                 self.library.free_table(table)
 
     def bound(self, tables, call):
-        """It takes its tokens in fp32, which is ggml's own type for them."""
+        """Give a function that runs the call. Its tokens are in fp32, which is ggml's own type for them."""
         layer = ctypes.c_void_p(self.library.new_layer(*tables, call.ids.shape[1], len(call.x)))
         x = call.x.float()
         out = torch.empty_like(x)

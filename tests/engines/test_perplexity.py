@@ -1,4 +1,4 @@
-"""Pretrained Granite with quantised experts, over 8,192 tokens of Python's reference manual."""
+"""These score pretrained Granite with quantised experts, over 8,192 tokens of Python's reference manual."""
 
 import math
 from dataclasses import replace
@@ -20,7 +20,8 @@ from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.backends.triton import cards
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
-PASSAGES, LENGTH = 8, 1024
+PASSAGES = 8
+LENGTH = 1024
 
 
 @pytest.fixture
@@ -30,21 +31,20 @@ def granite():
 
 @pytest.fixture
 def passages():
-    return torch.tensor(AutoTokenizer.from_pretrained(GRANITE).encode(manual())[: PASSAGES * LENGTH]).view(
-        PASSAGES, LENGTH
-    )
+    tokens = AutoTokenizer.from_pretrained(GRANITE).encode(manual())
+    return torch.tensor(tokens[: PASSAGES * LENGTH]).view(PASSAGES, LENGTH)
 
 
 def perplexity(model, passages):
-    return math.exp(
-        sum(float(model(each[None], labels=each[None]).loss) for each in passages) / len(passages)
-    )
+    losses = [float(model(each[None], labels=each[None]).loss) for each in passages]
+    return math.exp(sum(losses) / len(losses))
 
 
 @pytest.mark.parametrize("producer", ["CT W4A16", "CT MXFP4", "CT NVFP4 weight-only"])
 def test_vllm_equals_transformers_on_the_same_weights(granite, passages, producer, tmp_path):
     twin = save_packed(granite, tmp_path / "model", *PRODUCERS[producer][1:])
-    tokenizer, expected = AutoTokenizer.from_pretrained(GRANITE), perplexity(twin, passages)
+    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
+    expected = perplexity(twin, passages)
     job = dict(
         model=tmp_path / "model",
         max_model_len=LENGTH + 1,
@@ -55,15 +55,14 @@ def test_vllm_equals_transformers_on_the_same_weights(granite, passages, produce
     question = dict(job, prompts=[tokenizer.encode("The capital of France is")], new_tokens=1)
     scored, answer, log = generate(
         tmp_path,
-        dict(job, prompts=passages.tolist(), scored=True, worker_cls="tests.engines.watched.ScoringWorker"),
+        dict(job, prompts=passages.tolist(), scored=True),
         question,
         backend="cpu",
         time_limit=3000,
     )
     print(f"{producer}: vLLM {math.exp(scored['loss']):.4f}, transformers {expected:.4f}")
-    assert "moe plugin: 24/24 layers on cpu" in log and tokenizer.decode(answer["tokens"][0]).startswith(
-        " Par"
-    )
+    assert "moe plugin: 24/24 layers on cpu" in log
+    assert tokenizer.decode(answer["tokens"][0]).startswith(" Par")
     assert abs(math.exp(scored["loss"]) / expected - 1) < 0.005
 
 
@@ -146,12 +145,13 @@ def use_fp8(model, run):
 def test_fp8_weights(granite, passages):
     plain = perplexity(granite, passages)
     use_fp8(granite, run_experts)
-    print(f"unquantised {plain:.4f}, FP8 weights {(rounded := perplexity(granite, passages)):.4f}")
+    rounded = perplexity(granite, passages)
+    print(f"unquantised {plain:.4f}, FP8 weights {rounded:.4f}")
     assert 0 < abs(rounded / plain - 1) < 0.02
 
 
 def test_fp8_activations(granite, passages, monkeypatch):
-    """On fewer tokens, because only the interpreted kernels round them."""
+    """It scores fewer tokens, because only the interpreted kernels round them."""
     plain = perplexity(granite, passages[:1, :300])
     monkeypatch.setattr(cards, "profile_of", lambda _: replace(cards.INTERPRETER, fp8=torch.float8_e4m3fn))
     use_fp8(granite, lambda x, *rest: run_experts(x.bfloat16(), *rest, "triton").float())

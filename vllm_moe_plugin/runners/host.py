@@ -1,4 +1,4 @@
-"""A CPU, under the plugin's own vLLM platform."""
+"""This is the plugin's view of a CPU, under its own vLLM platform."""
 
 from .. import settings
 from ..ops.backends.base import ANY_COUNT, AnyProfile
@@ -26,7 +26,11 @@ class Host(Platform):
 
     def choose_backend(self, setting: str) -> str:
         chosen = super().choose_backend(setting)
-        return library.best_backend() if (setting, chosen) == ("auto", "cpu") else chosen
+        if setting == "auto" and chosen == "cpu":
+            return library.best_backend()  # torch, if the kernels cannot be built
+        return chosen
 
     def trial_sizes(self, first: int, last: int, most_tokens: int = ANY_COUNT) -> list[int]:
-        return [tokens for tokens in TRIAL_TOKENS if first <= tokens <= last] or [first]
+        """Give the token counts at which to check a range. They are few, since Triton is interpreted."""
+        inside = [tokens for tokens in TRIAL_TOKENS if first <= tokens <= last]
+        return inside or [first]

@@ -1,4 +1,4 @@
-"""The `cpu` back end: C kernels that read the tables in place.
+"""The `cpu` back end runs C kernels that read the tables in place.
 
 format.h explains the kernels.
 """
@@ -35,16 +35,20 @@ class CpuBackend(TorchBackend):
     ) -> Project:
         _check_usable(table)
         if isinstance(table, GgufPair):
-            halves = [
-                self.prepare_projection(*half, dtype, profile) for half in tables.halves_of(table, bias)
-            ]
-            axis = 2 if table.alternating else 1
-            return lambda x, rows: torch.stack([half(x, rows) for half in halves], axis).flatten(1)
+            return self._prepare_pair(table, bias, dtype, profile)
         try:
             layer = tables.projection_of(table, bias)
         except Unsupported:
             return super().prepare_projection(table, bias, dtype, profile)
         return lambda x, rows: _run(layer, x, rows, rows)
+
+    def _prepare_pair(
+        self, pair: GgufPair, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
+    ) -> Project:
+        """Project by gate and by up, which differ in type, and join the results in the order of the rows."""
+        gate, up = [self.prepare_projection(*half, dtype, profile) for half in tables.halves_of(pair, bias)]
+        axis = 2 if pair.alternating else 1
+        return lambda x, rows: torch.stack([gate(x, rows), up(x, rows)], axis).flatten(1)
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
         return functools.partial(fill_slots, functools.partial(_route, routing), shared)
@@ -67,11 +71,14 @@ def _check_usable(table: Weight) -> None:
 
 
 def _run(layer: tables.BoundLayer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Call the kernels. A projection gives a row for each slot, and reads no weights."""
     tokens, top_k = ids.shape
     if tokens * top_k > PIECE_SLOTS:
         pieces = [tensor.split(PIECE_SLOTS // top_k) for tensor in (x, weights, ids)]
         return torch.cat([_run(layer, *piece) for piece in zip(*pieces, strict=True)])
-    out = x.new_empty(tokens * top_k if layer.is_projection else tokens, layer.outputs)
-    if layer.run(structs.batch_of(x, weights, ids, out), library.threads()):
+    rows = tokens * top_k if layer.is_projection else tokens
+    out = x.new_empty(rows, layer.outputs)
+    failed = layer.run(structs.batch_of(x, weights, ids, out), library.threads())
+    if failed:
         raise MemoryError(f"no memory for {tokens} tokens on the cpu back end; use a smaller batch")
     return out

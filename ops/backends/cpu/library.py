@@ -92,9 +92,8 @@ def revision() -> str:
     """
     instruction_set = instructions()
     sources = [source.read_bytes() for source in SOURCES]
-    return hashlib.sha256(repr([instruction_set, _options(instruction_set), sources]).encode()).hexdigest()[
-        :16
-    ]
+    inputs = repr([instruction_set, _options(instruction_set), sources])
+    return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
 
 def compiler_command(instruction_set: str) -> list[str]:
@@ -142,6 +141,7 @@ def _load_kept(path: Path) -> ctypes.CDLL:
 
 
 def _keep(code: bytes, path: Path) -> None:
+    """Write a library and its seal to the cache, so that no other process sees a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
@@ -185,7 +185,9 @@ def _missing() -> str:
 
 @torch.compiler.assume_constant_result
 def best_backend() -> str:
+    """Name the fastest back end that can run on this CPU, and warn if it is not the kernels."""
     reason = missing()
     if reason:
         say_once(f"{reason}, so the slower torch back end serves")
-    return "torch" if reason else "cpu"
+        return "torch"
+    return "cpu"

@@ -1,4 +1,4 @@
-"""The structures of experts.h, field for field."""
+"""These repeat the structures of experts.h, field for field. That file explains them."""
 
 import ctypes
 import struct

@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 
 class BoundLayer:
-    """A layer as the kernels take it. It keeps alive the memory that it points to."""
+    """This is a layer as the kernels take it. It keeps alive the memory that it points to."""
 
     def __init__(self, layer: structs.Layer, tensors: list[torch.Tensor]) -> None:
         self.layer = layer
@@ -34,14 +34,23 @@ def _view(tensor: torch.Tensor | None, rows_each: int = 1, is_shuffled: bool = F
     """Describe a tensor as `[experts, rows, columns]`. It may lack the later dimensions."""
     if tensor is None:
         return structs.View()
-    tensor = tensor[(..., *[None] * (3 - tensor.dim()))]
+    while tensor.dim() < 3:
+        tensor = tensor.unsqueeze(-1)
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     start = tensor.data_ptr()
-    end = start + last + tensor.itemsize
-    columns = tensor.shape[2]
-    sizes = columns, columns * tensor.itemsize
-    return structs.View(start, end, *strides, structs.TYPES[tensor.dtype], *sizes, rows_each, is_shuffled)
+    return structs.View(
+        data=start,
+        end=start + last + tensor.itemsize,
+        expert_stride=strides[0],
+        row_stride=strides[1],
+        column_stride=strides[2],
+        type=structs.TYPES[tensor.dtype],
+        columns=tensor.shape[2],
+        row_bytes=tensor.shape[2] * tensor.itemsize,
+        rows_each=rows_each,
+        is_shuffled=is_shuffled,
+    )
 
 
 @functools.cache
@@ -49,15 +58,17 @@ def _codebook_tensors(ggml_type: str) -> tuple[torch.Tensor, ...]:
     """Give the fields of a `Codebook`."""
     values = codebook(ggml_type, CPU)
     width = GRIDS[ggml_type].width
-    bits = 16 // width
+    bits = 16 // width  # with which each of an entry's values names its level
     levels, places = values.view(-1, width).unique(return_inverse=True)
     entries = (places << torch.arange(0, 16, bits, device=CPU)).sum(1)
     padded_levels = torch.nn.functional.pad(levels, (0, 2**bits - len(levels)))
-    return values, entries.to(torch.uint8), (entries >> 8).to(torch.uint8), padded_levels.repeat(64 >> bits)
+    low_bytes = entries.to(torch.uint8)
+    high_bytes = (entries >> 8).to(torch.uint8)
+    return values, low_bytes, high_bytes, padded_levels.repeat(64 >> bits)
 
 
 class Layout(NamedTuple):
-    """What a table needs beside its codes."""
+    """This is what a table needs beside its codes."""
 
     format: str  # as the C library names it
     scale: structs.View = structs.View()
@@ -85,7 +96,12 @@ def _fp8(weight: Weight) -> Layout:
 
 def _integer(weight: Weight) -> Layout:
     weight = cast(IntWeight, weight)
-    suffix = {32: "", 16: "_BY_16"}.get(math.gcd(weight.group, 32), "_BY_1")
+    if weight.group % 32 == 0:
+        suffix = ""
+    elif weight.group % 16 == 0:
+        suffix = "_BY_16"
+    else:
+        suffix = "_BY_1"
     return Layout(
         f"INT{weight.bits}{suffix}",
         scale=_view(weight.scale),
@@ -102,15 +118,17 @@ def _mxfp4(weight: Weight) -> Layout:
 def _nvfp4(weight: Weight) -> Layout:
     weight = cast(Fp4Weight, weight)
     outer = weight.global_scale
-    parts = 2 if outer is not None and outer.dim() == 2 else 1
-    return Layout("NVFP4", scale=_view(weight.scale), row_scale=_view(outer, weight.shape[1] // parts))
+    parts = 2 if outer is not None and outer.dim() == 2 else 1  # gate and up may each have their own
+    row_scale = _view(outer, rows_each=weight.shape[1] // parts)
+    return Layout("NVFP4", scale=_view(weight.scale), row_scale=row_scale)
 
 
 def _ggml(weight: Weight) -> Layout:
     name = weight.format.name
     if name not in GRIDS:
         return Layout(name)
-    return Layout(name, codebook=structs.Codebook(*[each.data_ptr() for each in _codebook_tensors(name)]))
+    addresses = [each.data_ptr() for each in _codebook_tensors(name)]
+    return Layout(name, codebook=structs.Codebook(*addresses))
 
 
 # The formats that the kernels know, by name. A subclass with a layout of its own has a name of its own.
@@ -126,10 +144,12 @@ LAYOUTS: dict[str, Callable[[Weight], Layout]] = {
 
 
 def _table(weight: Weight, bias: torch.Tensor | None) -> structs.Table:
+    """Describe one matrix of every expert. Raises Unsupported for a format that is not listed."""
     if weight.format.name not in LAYOUTS:
         raise Unsupported(f"the CPU kernels do not read {weight.format.name}")
-    fields = LAYOUTS[weight.format.name](weight)._asdict()
-    fields["format"] = ctypes.addressof(ctypes.c_char.in_dll(library.load(), f"format_{fields['format']}"))
+    layout = LAYOUTS[weight.format.name](weight)
+    format_in_c = ctypes.c_char.in_dll(library.load(), f"format_{layout.format}")
+    fields = dict(layout._asdict(), format=ctypes.addressof(format_in_c))
     codes = _view(weight.data, is_shuffled=weight.format.shuffled)
     _, rows, columns = weight.shape
     return structs.Table(codes=codes, bias=_view(bias), rows=rows, columns=columns, **fields)
@@ -141,14 +161,18 @@ def halves_of(pair: GgufPair, bias: torch.Tensor | None) -> list[tuple[Weight, t
     for index, (name, start) in enumerate(pair._starts):
         kind = GGML_TYPES[name]
         data = pair.data.narrow(2, start, pair.columns // kind.block_values * kind.block_bytes)
-        own_bias = bias
-        if bias is not None:
-            own_bias = bias[:, index::2] if pair.alternating else bias.chunk(2, 1)[index]
+        if bias is None:
+            own_bias = None
+        elif pair.alternating:
+            own_bias = bias[:, index::2]
+        else:
+            own_bias = bias.chunk(2, 1)[index]
         halves.append((GgufWeight(data, name), own_bias))
     return halves
 
 
 def _up_tables(experts: Experts) -> list[structs.Table]:
+    """Describe gate and up: as one table, or as two if they differ in type."""
     up = experts.matrices[0]
     if isinstance(up, GgufPair) and experts.gated and up.alternating == experts.interleaved:
         return [_table(*half) for half in halves_of(up, experts.gate_up_bias)]
@@ -156,7 +180,7 @@ def _up_tables(experts: Experts) -> list[structs.Table]:
 
 
 def layer_of(experts: Experts) -> BoundLayer:
-    """Raises Unsupported."""
+    """Describe a layer's experts and their activation. Raises Unsupported."""
     given = experts.nonlinearity
     activation = structs.Activation(
         function=structs.FUNCTIONS.index(given.name),
@@ -183,6 +207,6 @@ def layer_of(experts: Experts) -> BoundLayer:
 
 
 def projection_of(weight: Weight, bias: torch.Tensor | None) -> BoundLayer:
-    """Raises Unsupported."""
+    """Describe one table as a layer that only multiplies by it. Raises Unsupported."""
     layer = structs.Layer(down=_table(weight, bias), experts=weight.shape[0], ids=weight.shape[0])
     return BoundLayer(layer, [each for each in (*weight.tensors.values(), bias) if each is not None])

@@ -1,4 +1,4 @@
-"""The `torch` back end: any device, with a form of its own for the CPU."""
+"""The `torch` back end runs on any device, and has a form of its own for a CPU."""
 
 import functools
 
@@ -17,23 +17,28 @@ class TorchBackend(Backend):
     name = "torch"
 
     def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
-        on_cpu = self.is_opaque(experts.matrices[0].data.device)
-        return functools.partial(cpu.run_on_cpu if on_cpu else run_static, experts)
+        is_on_cpu = self.is_opaque(experts.matrices[0].data.device)
+        form = cpu.run_on_cpu if is_on_cpu else run_static
+        return functools.partial(form, experts)
 
     def prepare_projection(
         self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
     ) -> Project:
         def project(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
             out = x.new_zeros((*rows.shape, table.shape[1]))
-            for row in rows[rows >= 0].unique().tolist() if x.is_cpu else range(table.shape[0]):
-                product = F.linear(x, table.decode(row, dtype), None if bias is None else bias[row].to(dtype))
+            # Only on a CPU can we read which experts are used.
+            used = rows[rows >= 0].unique().tolist() if x.is_cpu else range(table.shape[0])
+            for row in used:
+                own_bias = None if bias is None else bias[row].to(dtype)
+                product = F.linear(x, table.decode(row, dtype), own_bias)
                 out = torch.where((rows == row)[:, :, None], product[:, None], out)
             return out.flatten(0, 1)
 
         return project
 
     def prepare_router(self, routing: Routing, shared: SharedSlots | None) -> Router:
-        return functools.partial(fill_slots, functools.partial(route_torch, routing, stable=True), shared)
+        choose = functools.partial(route_torch, routing, stable=True)
+        return functools.partial(fill_slots, choose, shared)
 
     def is_opaque(self, device: torch.device) -> bool:
         return device.type == "cpu"

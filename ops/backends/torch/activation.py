@@ -1,4 +1,4 @@
-"""The plain form of the activations between an expert's two matrices."""
+"""This is the plain form of the activations between an expert's two matrices."""
 
 import torch
 import torch.nn.functional as F
@@ -7,11 +7,14 @@ from ...spec import Activation
 
 
 def activate(projected: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """Apply the activation along the last axis. A gated one halves that axis, which holds gate and up."""
     if not activation.gated:
         return _unary(projected, activation.name)
-    gate, up = (
-        (projected[..., 0::2], projected[..., 1::2]) if activation.interleaved else projected.chunk(2, -1)
-    )
+    if activation.interleaved:
+        gate = projected[..., 0::2]
+        up = projected[..., 1::2]
+    else:
+        gate, up = projected.chunk(2, -1)
     limit = activation.limit
     if limit is None:
         return _unary(gate, activation.name) * up

@@ -1,4 +1,4 @@
-"""Routing in static-shape torch operations, for any device."""
+"""These route tokens in torch operations of static shapes, on any device."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from ..base import Choice
 
 
 def score(logits: torch.Tensor, scoring: str) -> torch.Tensor:
+    """Turn logits into fp32 scores. The NaN of a padding row becomes 0."""
     logits = logits.float()
     if scoring == "softmax":
         scores = logits.softmax(-1)
@@ -23,6 +24,10 @@ def score(logits: torch.Tensor, scoring: str) -> torch.Tensor:
 def route_torch(
     routing: Routing, logits: torch.Tensor, bias: torch.Tensor | None, stable: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give each token's weights and ids, `[tokens, top_k]`. If `stable`, the lower id wins a tie.
+
+    The bias changes which experts are chosen, and not their weights.
+    """
     scores = score(logits, routing.scoring)
     keys = scores if bias is None else (scores + bias.float()).nan_to_num()
     if routing.top_groups < routing.num_groups:
@@ -40,14 +45,16 @@ def route_torch(
 
 
 def shared_choice(shared: SharedSlots, logits: torch.Tensor) -> Choice:
-    tokens, first = logits.shape[0], logits.shape[1] - shared.logits
+    """Give the weights and ids of the shared experts' slots. Tokens that are another rank's get id -1."""
+    tokens = logits.shape[0]
+    first = logits.shape[1] - shared.logits
     ids = torch.arange(first, first + shared.experts, dtype=torch.int32, device=logits.device)
-    mine = torch.arange(tokens, device=logits.device)[:, None] % shared.ranks == shared.rank
+    is_mine = torch.arange(tokens, device=logits.device)[:, None] % shared.ranks == shared.rank
     if shared.weight is None:
-        return logits[:, first:].float().sigmoid(), torch.where(mine, ids, -1)
-    return logits.new_full((tokens, shared.experts), shared.weight, dtype=torch.float32), torch.where(
-        mine, ids, -1
-    )
+        weights = logits[:, first:].float().sigmoid()
+    else:
+        weights = logits.new_full((tokens, shared.experts), shared.weight, dtype=torch.float32)
+    return weights, torch.where(is_mine, ids, -1)
 
 
 def fill_slots(
@@ -57,17 +64,21 @@ def fill_slots(
     bias: torch.Tensor | None,
     padding: torch.Tensor | None,
 ) -> Choice:
+    """Choose the routed experts, append the shared experts' slots, and give padding rows id -1."""
     if shared is None:
         weights, ids = choose(logits, bias)
     else:
-        routed = choose(logits[:, : logits.shape[1] - shared.logits], bias)
-        weights, ids = (
-            torch.cat(pair, 1) for pair in zip(routed, shared_choice(shared, logits), strict=True)
-        )
-    return weights, ids if padding is None else ids.masked_fill(padding[:, None], -1)
+        routed_weights, routed_ids = choose(logits[:, : logits.shape[1] - shared.logits], bias)
+        shared_weights, shared_ids = shared_choice(shared, logits)
+        weights = torch.cat([routed_weights, shared_weights], 1)
+        ids = torch.cat([routed_ids, shared_ids], 1)
+    if padding is not None:
+        ids = ids.masked_fill(padding[:, None], -1)
+    return weights, ids
 
 
 def _best(keys: torch.Tensor, count: int, stable: bool) -> torch.Tensor:
+    """Give the places of each row's `count` greatest keys."""
     if stable:
         return keys.argsort(dim=1, descending=True, stable=True)[:, :count]
     return keys.topk(count, dim=1).indices

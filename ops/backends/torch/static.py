@@ -1,4 +1,4 @@
-"""The `torch` backend on an accelerator: static shapes, and nothing read back to the host."""
+"""On an accelerator, the `torch` back end keeps its shapes static, and reads nothing back to the host."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ def project(rows: torch.Tensor, weight: Weight, index: Index) -> torch.Tensor:
 
 
 def run_static(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    # A gathered matrix is read, written and read again.
+    """Run the form that moves fewer bytes. A gathered matrix is read, written and read again."""
     form = run_gathered if 3 * ids.numel() <= experts.matrices[1].shape[0] else run_dense
     return form(experts, x, weights, ids)
 
@@ -34,12 +34,10 @@ def run_gathered(
     rows = x[:, None].expand(-1, ids.shape[1], -1).reshape(-1, 1, x.shape[1])
     shares = weights.reshape(-1, 1, 1).float()
     step = max(1, STEP_ELEMENTS // _matrix_elements(experts))
-    parts = [
-        _mlp(
-            rows[at : at + step], experts, local[at : at + step].clamp(min=0), shares[at : at + step], project
-        )
-        for at in range(0, len(local), step)
-    ]
+    parts = []
+    for first in range(0, len(local), step):
+        slots = slice(first, first + step)
+        parts.append(_mlp(rows[slots], experts, local[slots].clamp(min=0), shares[slots], project))
     products = torch.where(local[:, None, None] >= 0, torch.cat(parts), 0.0)
     return products.reshape(*ids.shape, -1).sum(1).to(x.dtype)
 
@@ -62,7 +60,8 @@ def run_dense(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: tor
     out = torch.zeros_like(x, dtype=torch.float32)
     for first in range(0, count, step):
         group = slice(first, first + step)
-        out = out + torch.where(used[group], _mlp(x[None], experts, group, shares[group]), 0.0).sum(0)
+        products = _mlp(x[None], experts, group, shares[group])
+        out = out + torch.where(used[group], products, 0.0).sum(0)
     return out.to(x.dtype)
 
 
@@ -74,12 +73,15 @@ def _matrix_elements(experts: Experts) -> int:
 def _mlp(
     x: torch.Tensor, experts: Experts, index: Index, shares: torch.Tensor, project: Project = project
 ) -> torch.Tensor:
-    """[experts or 1, rows, H] to weighted fp32 [experts, rows, H]."""
-    rows = project((x * shares).to(x.dtype) if experts.weight_on_input else x, experts.matrices[0], index)
+    """Run the experts of `index` on x, `[experts or 1, rows, H]`. Give weighted fp32 `[experts, rows, H]`."""
+    given = (x * shares).to(x.dtype) if experts.weight_on_input else x
+    rows = project(given, experts.matrices[0], index)
     if experts.gate_up_bias is not None:
         rows = rows + experts.gate_up_bias[index][:, None]
     # Weighed before the product is narrowed: in fp16 an output may overflow where its share does not.
     share = 1.0 if experts.weight_on_input else shares
     rows = (activate(rows.float(), experts.nonlinearity) * share).to(x.dtype)
     rows = project(rows, experts.matrices[1], index).float()
-    return rows if experts.down_bias is None else rows + experts.down_bias[index][:, None] * share
+    if experts.down_bias is not None:
+        rows = rows + experts.down_bias[index][:, None] * share
+    return rows

@@ -1,1 +1,1 @@
-"""A small vLLM platform that runs the standard wheel on a CPU, for trying and testing the plugin."""
+"""CPU mode is a small vLLM platform that runs the standard wheel on a CPU, to try and test the plugin."""

@@ -1,4 +1,4 @@
-"""What vLLM's own MoE path needs on the host, for the layers that are left to it."""
+"""These stand in for vLLM's compiled routers, in the layers that are left to it. The names are vLLM's."""
 
 import functools
 
@@ -17,7 +17,10 @@ def _choose(
     bias: torch.Tensor | None,
     is_padding: torch.Tensor | None,
 ) -> None:
-    weights[:], ids[:] = route(logits, routing, bias, "torch")
+    """Fill `weights` and `ids` with each token's choices. Padding chooses no expert."""
+    chosen_weights, chosen_ids = route(logits, routing, bias, "torch")
+    weights.copy_(chosen_weights)
+    ids.copy_(chosen_ids)
     if is_padding is not None:
         ids.masked_fill_(is_padding[:, None], -1)
 
@@ -55,6 +58,7 @@ def topk_hash_softplus_sqrt(
     bias_vl: torch.Tensor | None = None,
     image_sentinel_lo: int = 0,
 ) -> None:
+    """Route as DeepSeek V4 does. With a hash table, a token's id names its experts, and logits weigh them."""
     if bias_vl is not None:
         raise lacks("selection bias for image tokens")
     routing = Routing(topk_indices.shape[1], "sqrtsoftplus", renormalize, scale=routed_scaling_factor)
@@ -62,5 +66,7 @@ def topk_hash_softplus_sqrt(
     if hash_indices_table is not None:
         ids = hash_indices_table[input_tokens].long()
         shares = score(gating_output, "sqrtsoftplus").gather(1, ids)
-        topk_weights[:] = shares / (shares.sum(1, keepdim=True) if renormalize else 1) * routed_scaling_factor
+        if renormalize:
+            shares = shares / shares.sum(1, keepdim=True)
+        topk_weights[:] = shares * routed_scaling_factor
         topk_indices[:] = torch.where(topk_indices < 0, -1, ids)
