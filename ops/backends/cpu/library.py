@@ -47,6 +47,11 @@ def cores() -> int:
     return joblib.cpu_count(only_physical_cores=True)
 
 
+def threads() -> int:
+    """Give the number of threads for a call: torch's, within the cores."""
+    return min(torch.get_num_threads(), cores())
+
+
 def instructions() -> str:
     """Name the best instructions that this CPU has. ATEN_CPU_CAPABILITY lowers them, as it does torch's."""
     capability = torch.backends.cpu.get_cpu_capability()
@@ -87,9 +92,8 @@ def revision() -> str:
     """
     instruction_set = instructions()
     sources = [source.read_bytes() for source in SOURCES]
-    return hashlib.sha256(repr([instruction_set, _options(instruction_set), sources]).encode()).hexdigest()[
-        :16
-    ]
+    inputs = repr([instruction_set, _options(instruction_set), sources])
+    return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
 
 def compiler_command(instruction_set: str) -> list[str]:
@@ -137,6 +141,7 @@ def _load_kept(path: Path) -> ctypes.CDLL:
 
 
 def _keep(code: bytes, path: Path) -> None:
+    """Write a library and its seal to the cache, so that no other process sees a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
@@ -180,7 +185,9 @@ def _missing() -> str:
 
 @torch.compiler.assume_constant_result
 def best_backend() -> str:
+    """Name the fastest back end that can run on this CPU, and warn if it is not the kernels."""
     reason = missing()
     if reason:
         say_once(f"{reason}, so the slower torch back end serves")
-    return "torch" if reason else "cpu"
+        return "torch"
+    return "cpu"
