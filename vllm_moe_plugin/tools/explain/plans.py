@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ... import settings
-from ...ops.backends.base import KernelConfig
+from ...ops.backends.base import KernelConfig, VendorBackend
 from ...ops.backends.plan import Plan
 from ...ops.backends.prepared import BACKENDS
 from ...plan.plan import plan
@@ -65,7 +65,7 @@ def plan_of(layer: Layer, platform: Platform, path: str) -> LayerPlan:
     return LayerPlan(facts, record, decision)
 
 
-def _cost_text(record: Record, decision: Plan) -> str:
+def _cost_text(record: LayerRecord, decision: Plan) -> str:
     """Say what a vendor's op spends on the layer. Other back ends have no such account."""
     backend = BACKENDS[decision.backend]
     if not isinstance(backend, VendorBackend):
