@@ -58,7 +58,7 @@ def read_file(path: Path, kind: str, version: int) -> dict[str, Any] | None:
     return content
 
 
-def decoded(kind: Any, stored: object, path: Path) -> Any:
+def validated(kind: Any, stored: object, path: Path) -> Any:
     """What was read from `path`, as a record of that type."""
     import pydantic  # slow to import, and most processes find no file
 

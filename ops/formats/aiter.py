@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .base import FORMATS, Draw, Format, Index, Size, Weight
+from .base import FORMATS, Draw, ExpertIndex, Format, Size, Weight
 from .dense import DenseWeight
 from .device import Matrix, Target, tl
 from .fp8 import Fp8Weight
@@ -61,7 +61,7 @@ class ShuffledWeight(DenseWeight):
     def format(self) -> Format:
         return FORMATS[shuffled_name(super().format.name)]
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> Tensor:
         return _in_order(self.data[experts]).to(dtype)
 
     def matrix(self, target: Target) -> Matrix:
@@ -82,7 +82,7 @@ class ShuffledFp8Weight(Fp8Weight):
     def format(self) -> Format:
         return FORMATS[shuffled_name(super().format.name)]
 
-    def codes(self, experts: Index) -> Tensor:
+    def codes(self, experts: ExpertIndex) -> Tensor:
         return _in_order(self.data[experts])
 
     def matrix(self, target: Target) -> Matrix:

@@ -11,7 +11,7 @@ import torch
 from ..checks import check_choice
 from .device import Matrix, Target
 
-Index = int | slice | torch.Tensor
+ExpertIndex = int | slice | torch.Tensor
 Size = tuple[int, int, int]
 
 ROW_TILE = 16  # every format can cut its rows at a multiple of this
@@ -34,6 +34,7 @@ class Format:
     bits: int = 0  # of a code, where a row holds nothing but codes
     slow: bool = False  # a last resort for odd shapes, which `bench --format all` leaves out
     shuffled: bool = False  # its plain twin's values, in AITER's order
+    register_heavy: bool = False  # unpacking it holds more registers than other packed formats do
     codebook: bool = False  # its codes name entries of a table, which the `gguf` library supplies
     depth_major: bool = False  # neighbouring rows lie side by side in memory, and a row's words far apart
     # If its loader can give codes in fp16 pairs, for packed dot instructions: the columns between a pair.
@@ -124,7 +125,7 @@ class Weight:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape)
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         raise NotImplementedError
 
     def decode_rows(self, expert: int, rows: range) -> torch.Tensor:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from ..checks import DTYPE_NAMES, DTYPES
-from .base import FORMATS, Draw, Format, Index, Size, Weight
-from .device import Matrix, Target, apart, as_matrix, jit, stored_piece, stored_tile, tl, to_operand
+from .base import FORMATS, Draw, ExpertIndex, Format, Size, Weight
+from .device import Matrix, Target, as_matrix, jit, tl
+from .loads import split_columns, stored_piece, stored_tile, to_operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,7 @@ class DenseWeight(Weight):
     def format(self) -> Format:
         return FORMATS[DTYPE_NAMES[self.data.dtype]]
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         return self.data[experts].to(dtype)
 
     def trimmed(self, rows: int, columns: int) -> Weight | None:
@@ -42,7 +43,7 @@ class DenseWeight(Weight):
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return ((apart(stored_piece(matrix, expert, row, piece).to(tl.float32)),),)
+    return ((split_columns(stored_piece(matrix, expert, row, piece).to(tl.float32)),),)
 
 
 @jit

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..checks import check_choice
-from .base import FORMATS, Draw, Format, Index, Size, Weight
-from .device import Matrix, Target, as_offset, jit, row_of, tl
+from .base import FORMATS, Draw, ExpertIndex, Format, Size, Weight
+from .device import Matrix, Target, jit, tl
 from .integer import IntWeight, LoadedIntWeight, int_name, scale_and_offset
+from .loads import as_offset, row_pointer
 from .words import NIBBLE_BIAS, codes, fields, nibble_pairs, words
 
 COLUMN_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where each of a word's columns starts, in bits
@@ -74,7 +75,7 @@ class ExLlamaWeight(LoadedIntWeight):
     def format(self) -> Format:
         return FORMATS[_name(int_name(self.bits, self.group), depth_major=self.data.stride(2) != 1)]
 
-    def codes(self, experts: Index) -> torch.Tensor:
+    def codes(self, experts: ExpertIndex) -> torch.Tensor:
         stored = self.data[experts]
         return torch.stack([(stored >> shift) & 15 for shift in COLUMN_SHIFTS], -1).flatten(-2)
 
@@ -84,7 +85,7 @@ class ExLlamaWeight(LoadedIntWeight):
 
 @jit
 def _piece_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    first = row_of(matrix, expert, row) + as_offset(matrix, piece * 4) * matrix.strides[2]
+    first = row_pointer(matrix, expert, row) + as_offset(matrix, piece * 4) * matrix.strides[2]
     if matrix.DEPTH_MAJOR:
         packed = ()
         for index in tl.static_range(4):

@@ -15,15 +15,16 @@ from ..checks import (
     check_shape,
     check_tensors,
 )
-from .base import FORMATS, Draw, Format, Index, Size, Weight, check_table
-from .device import INTERPRETED, Matrix, Target, alignment, as_matrix, constant, jit, power_of_two, row_of, tl
+from .base import FORMATS, Draw, ExpertIndex, Format, Size, Weight, check_table
+from .device import INTERPRETED, Matrix, Target, alignment, as_matrix, constexpr, jit, tl
 from .fp8 import E8M0, FN, odd_bytes_as_halves
-from .words import byte, half, hidden, permute, words
+from .loads import e8m0_value, row_pointer
+from .words import byte, half, opaque_word, permute, words
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # A code, moved into an fp16's fields, is its value over this.
 SOFTWARE_GAIN = 2.0**14
-_SOFTWARE_GAIN, _LARGEST = constant(SOFTWARE_GAIN), constant(torch.finfo(torch.float32).max)
+_SOFTWARE_GAIN, _LARGEST = constexpr(SOFTWARE_GAIN), constexpr(torch.finfo(torch.float32).max)
 
 
 class _Options(NamedTuple):
@@ -113,7 +114,7 @@ class Fp4Weight(Weight):
         outer = self.global_scale
         return None if outer is None else (outer[:, None] if outer.dim() == 1 else outer)[:, :, None]
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         stored, scale, outer = self.data[experts], self.scale[experts], self._outer()
         levels = torch.tensor([*MAGNITUDES, *(-each for each in MAGNITUDES)], device=stored.device)
         pairs = torch.stack([levels.repeat(16), levels.repeat_interleave(16)], 1).float()
@@ -167,8 +168,8 @@ def _dot_scaled(
     MASKED: tl.constexpr,
 ) -> tl.tensor:
     pair, group = start // 2 + tl.arange(0, a.shape[1] // 2), start // 32 + tl.arange(0, a.shape[1] // 32)
-    codes = row_of(matrix, expert, rows)[None, :] + pair[:, None]
-    scales = row_of(matrix.sides[0], expert, rows)[:, None] + group[None, :] * matrix.sides[0].strides[2]
+    codes = row_pointer(matrix, expert, rows)[None, :] + pair[:, None]
+    scales = row_pointer(matrix.sides[0], expert, rows)[:, None] + group[None, :] * matrix.sides[0].strides[2]
     if MASKED:
         b = tl.load(codes, pair[:, None] < matrix.COLUMNS // 2, 0, cache_modifier=matrix.CACHE)
         scale = tl.load(scales, group[None, :] < matrix.COLUMNS // 32, 0)
@@ -182,9 +183,9 @@ def mx_scale(matrix: Matrix, exponent: tl.tensor, NATIVE: tl.constexpr) -> tl.te
     """For what `eight_values` gives. It stays finite, so that a block of zeros is zero under any scale."""
     EARLY: tl.constexpr = 1.0 if NATIVE or matrix.PAIR_GAP > 0 else _SOFTWARE_GAIN / matrix.GAIN
     if EARLY == 1.0:
-        return power_of_two(exponent)
+        return e8m0_value(exponent)
     else:
-        return tl.minimum(power_of_two(exponent) * EARLY, _LARGEST)
+        return tl.minimum(e8m0_value(exponent) * EARLY, _LARGEST)
 
 
 @jit
@@ -202,11 +203,11 @@ def _two_pairs(matrix: Matrix, magnitudes: tl.tensor, signs: tl.tensor) -> tl.tu
     A table, because moving the bits would make 0.5 a subnormal, which a dot instruction may flush.
     """
     high_bytes = permute(
-        matrix, hidden(matrix, 0x46444240), hidden(matrix, 0x3E3C3800), magnitudes & 0x07070707
+        matrix, opaque_word(matrix, 0x46444240), opaque_word(matrix, 0x3E3C3800), magnitudes & 0x07070707
     )
-    high_bytes |= signs & hidden(matrix, 0x80808080)
-    even_places = hidden(matrix, 0x02040004) + tl.zeros_like(high_bytes)
-    return permute(matrix, hidden(matrix, 0), high_bytes, even_places), high_bytes & 0xFF00FF00
+    high_bytes |= signs & opaque_word(matrix, 0x80808080)
+    even_places = opaque_word(matrix, 0x02040004) + tl.zeros_like(high_bytes)
+    return permute(matrix, opaque_word(matrix, 0), high_bytes, even_places), high_bytes & 0xFF00FF00
 
 
 @jit
@@ -227,7 +228,7 @@ def eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tu
         odd = (word & 0x80808080) | ((word >> 3) & 0x0E0E0E0E)
         c, d = even & 0xFF00FF00, odd & 0xFF00FF00
         if matrix.AMD:  # one instruction each
-            nothing, places = hidden(matrix, 0), hidden(matrix, 0x02040004) + tl.zeros_like(word)
+            nothing, places = opaque_word(matrix, 0), opaque_word(matrix, 0x02040004) + tl.zeros_like(word)
             a, b = permute(matrix, nothing, even, places), permute(matrix, nothing, odd, places)
         else:
             a, b = (even << 8) & 0xFF00FF00, (odd << 8) & 0xFF00FF00
@@ -238,9 +239,9 @@ def eight_values(matrix: Matrix, word: tl.tensor, NATIVE: tl.constexpr) -> tl.tu
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     NATIVE: tl.constexpr = matrix.NATIVE_FP4 and not INTERPRETED
     GAIN: tl.constexpr = 1.0 if NATIVE or matrix.PAIR_GAP > 0 else _SOFTWARE_GAIN
-    at = row_of(matrix, expert, row) + piece * (matrix.PIECE // 2)
+    at = row_pointer(matrix, expert, row) + piece * (matrix.PIECE // 2)
     packed = words(matrix, at, matrix.PIECE // 8, matrix.OPTIONS.aligned)
-    scales = row_of(matrix.sides[0], expert, row) + piece * (
+    scales = row_pointer(matrix.sides[0], expert, row) + piece * (
         matrix.PIECE // matrix.RUN * matrix.sides[0].strides[2]
     )
     first = eight_values(matrix, packed[0], NATIVE) + eight_values(matrix, packed[1], NATIVE)

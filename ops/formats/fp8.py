@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from ..checks import FLOAT_DTYPES, check_choice, check_device, check_optional_tensors, check_tensors
-from .base import FORMATS, Draw, Format, Fp8Scales, Index, Size, Weight, check_table
-from .device import Matrix, Target, apart, as_matrix, element, jit, stored_piece, stored_tile, tl, truncated
+from .base import FORMATS, Draw, ExpertIndex, Format, Fp8Scales, Size, Weight, check_table
+from .device import Matrix, Target, as_matrix, jit, tl
+from .loads import element_pointer, split_columns, stored_piece, stored_tile, truncate_to_bf16
 from .words import half, words
 
 FN, FNUZ, E8M0 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu
@@ -113,7 +114,7 @@ class Fp8Weight(Weight):
     def static_scale(self) -> torch.Tensor | None:
         return self.input_scale
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         scale = self.fp8_scales.grid[experts].float()
         if self.block is not None:
             _, rows, columns = self.data.shape
@@ -121,7 +122,7 @@ class Fp8Weight(Weight):
             scale = scale.repeat_interleave(self.block[1], -1)[..., :columns]
         return (self.codes(experts).float() * scale).to(dtype)
 
-    def codes(self, experts: Index) -> torch.Tensor:
+    def codes(self, experts: ExpertIndex) -> torch.Tensor:
         return self.data[experts]
 
     def matrix(self, target: Target) -> Matrix:
@@ -178,7 +179,7 @@ def _widened(matrix: Matrix, values: tl.tensor) -> tl.tensor:
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return ((apart(_widened(matrix, stored_piece(matrix, expert, row, piece)).to(tl.float32)),),)
+    return ((split_columns(_widened(matrix, stored_piece(matrix, expert, row, piece)).to(tl.float32)),),)
 
 
 @jit
@@ -190,7 +191,7 @@ def odd_bytes_as_halves(word: tl.tensor) -> tl.tensor:
 @jit
 def _unpack_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     """`_widened`, for two values at once."""
-    packed, values = words(matrix, element(matrix, expert, row, piece * 16), 4, 16), ()
+    packed, values = words(matrix, element_pointer(matrix, expert, row, piece * 16), 4, 16), ()
     for index in tl.static_range(4):
         even, odd = odd_bytes_as_halves(packed[index] << 8), odd_bytes_as_halves(packed[index])
         values += (half(even), half(odd), half(even >> 16), half(odd >> 16))
@@ -212,6 +213,6 @@ def _load(
 ) -> tl.tensor:
     values = _widened(matrix, stored_tile(matrix, expert, rows, start, BLOCK_K, MASKED))
     if tl.bfloat16 == DTYPE:
-        return truncated(values.to(tl.float32))  # exact: three mantissa bits
+        return truncate_to_bf16(values.to(tl.float32))  # exact: three mantissa bits
     else:
         return values.to(DTYPE)

@@ -17,9 +17,10 @@ from ..checks import (
     check_shape,
     check_tensors,
 )
-from .base import FORMATS, Draw, Format, Index, IntParts, Size, Weight, check_table
-from .device import Matrix, Target, alignment, as_matrix, as_offset, jit, row_of, tl
-from .words import NIBBLE_BIAS, alternating, byte, codes, fields, hidden, nibble_pairs, words
+from .base import FORMATS, Draw, ExpertIndex, Format, IntParts, Size, Weight, check_table
+from .device import Matrix, Target, alignment, as_matrix, jit, tl
+from .loads import as_offset, row_pointer
+from .words import NIBBLE_BIAS, alternating, byte, codes, fields, nibble_pairs, opaque_word, words
 
 # By the group that each is sampled with. A table takes the first whose group divides its own.
 GROUPS = {"": 128, "_group32": 32, "_fine": 1}
@@ -116,7 +117,7 @@ class IntWeight(Weight):
         """How many rows share an element of `zero`."""
         return 1 if self.zero is None else self.shape[1] // self.zero.shape[1]
 
-    def zeros(self, experts: Index) -> torch.Tensor | int:
+    def zeros(self, experts: ExpertIndex) -> torch.Tensor | int:
         if self.zero is None:
             return 0 if self.data.dtype == torch.int8 else 2 ** (self.bits - 1)
         rows = [(self.zero[experts] >> self.bits * place) for place in range(self.zeros_packed)]
@@ -125,14 +126,14 @@ class IntWeight(Weight):
     def int_parts(self) -> IntParts:
         return IntParts(self.scale, self.zeros(slice(None)))
 
-    def codes(self, experts: Index) -> torch.Tensor:
+    def codes(self, experts: ExpertIndex) -> torch.Tensor:
         """Return one integer for each value, in the order of the columns."""
         stored = self.data[experts]
         if self.bits == 8:
             return stored
         return torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         zero = self.zeros(experts)
         groups = self.codes(experts).unflatten(-1, (-1, self.group)).float()
         groups = groups - (zero[..., None] if isinstance(zero, torch.Tensor) else zero)
@@ -181,11 +182,15 @@ class LoadedIntWeight(IntWeight):
 def scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tuple:
     BITS: tl.constexpr = matrix.OPTIONS.bits
     PACKED: tl.constexpr = matrix.OPTIONS.zeros_packed
-    scale = tl.load(row_of(matrix.sides[0], expert, row) + group * matrix.sides[0].strides[2]).to(tl.float32)
+    scale = tl.load(row_pointer(matrix.sides[0], expert, row) + group * matrix.sides[0].strides[2]).to(
+        tl.float32
+    )
     if len(matrix.sides) == 1:
         return scale, scale * -(2 ** (BITS - 1))
     else:
-        zero = tl.load(row_of(matrix.sides[1], expert, row // PACKED) + group * matrix.sides[1].strides[2])
+        zero = tl.load(
+            row_pointer(matrix.sides[1], expert, row // PACKED) + group * matrix.sides[1].strides[2]
+        )
         if PACKED > 1:
             zero = (zero.to(tl.int32) >> (row % PACKED * BITS)) & (2**BITS - 1)
         return scale, -scale * zero.to(tl.float32)
@@ -193,7 +198,7 @@ def scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: t
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    packed = words(matrix, row_of(matrix, expert, row) + piece * 16, 4, matrix.OPTIONS.aligned)
+    packed = words(matrix, row_pointer(matrix, expert, row) + piece * 16, 4, matrix.OPTIONS.aligned)
     scale, offset = scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS.group // matrix.PIECE))
     if matrix.PAIR_GAP > 0:
         values = nibble_pairs(matrix, packed, 0, 4)
@@ -201,7 +206,7 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
     elif matrix.OPTIONS.bits == 4:
         values = alternating(codes(fields(matrix, packed, 0, 15)), codes(fields(matrix, packed, 4, 15)))
     else:
-        flip = hidden(matrix, 0x80808080 * matrix.OPTIONS.signed)  # a signed byte, plus 128
+        flip = opaque_word(matrix, 0x80808080 * matrix.OPTIONS.signed)  # a signed byte, plus 128
         values = codes((packed[0] ^ flip, packed[1] ^ flip, packed[2] ^ flip, packed[3] ^ flip))
     return ((values, scale, offset),)
 
@@ -213,7 +218,9 @@ def _unpack_each(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.te
     runs = ()
     for index in tl.static_range(matrix.PIECE):
         column = tl.minimum(piece * matrix.PIECE + index, matrix.COLUMNS - 1)
-        stored = byte(row_of(matrix, expert, row) + as_offset(matrix, column * BITS // 8) * matrix.strides[2])
+        stored = byte(
+            row_pointer(matrix, expert, row) + as_offset(matrix, column * BITS // 8) * matrix.strides[2]
+        )
         code = ((stored >> (column * BITS % 8).to(tl.uint32)) & (2**BITS - 1)) ^ (128 * matrix.OPTIONS.signed)
         scale, offset = scale_and_offset(matrix, expert, row, column // matrix.OPTIONS.group)
         runs += (((code.to(tl.float32),), scale, offset),)

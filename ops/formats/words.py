@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from .device import INTERPRETED, Matrix, apart, constant, jit, tl
+from .device import INTERPRETED, Matrix, constexpr, jit, tl
+from .loads import split_columns
 
-EACH_BYTE = constant(0x01010101)
+EACH_BYTE = constexpr(0x01010101)
 # What `nibble_pair` adds to a code. It is the least that makes every code a normal fp16 of one exponent.
-NIBBLE_BIAS = constant(16.0)
+NIBBLE_BIAS = constexpr(16.0)
 
 
 @jit
@@ -17,7 +18,7 @@ def words(matrix: Matrix, at: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.conste
         if matrix.AMD:
             each = tl.multiple_of(each, (16, 16))  # untrue, but only then does Triton load them at once
         # Shorter loads are of headers and codebooks, which other lanes read again.
-        return apart(tl.load(each, cache_modifier=matrix.CACHE if COUNT == 4 else ""))
+        return split_columns(tl.load(each, cache_modifier=matrix.CACHE if COUNT == 4 else ""))
     else:
         found = ()
         for index in tl.static_range(COUNT):
@@ -53,7 +54,7 @@ def low_byte(word: tl.tensor) -> tl.tensor:
 
 
 @jit
-def hidden(matrix: Matrix, WORD: tl.constexpr) -> tl.tensor:
+def opaque_word(matrix: Matrix, WORD: tl.constexpr) -> tl.tensor:
     return tl.cast(matrix.zero, tl.uint32) | tl.full((), WORD, tl.uint32)
 
 
@@ -62,7 +63,7 @@ def fields(matrix: Matrix, packed: tl.tuple, shift: tl.tensor, MASK: tl.constexp
     """Each byte of each word, shifted down and masked."""
     found = ()
     for index in tl.static_range(len(packed)):
-        found += ((packed[index] >> shift) & hidden(matrix, MASK * EACH_BYTE),)
+        found += ((packed[index] >> shift) & opaque_word(matrix, MASK * EACH_BYTE),)
     return found
 
 
@@ -90,7 +91,7 @@ def nibble_pair(matrix: Matrix, word: tl.tensor, SHIFT: tl.constexpr) -> tl.tens
     if INTERPRETED:
         return (in_mantissa & 0x03C003C0) | 0x4C004C00
     else:  # the compiler would spend two instructions, because only one constant fits in each
-        operands = [in_mantissa, hidden(matrix, 0x03C003C0), hidden(matrix, 0x4C004C00)]
+        operands = [in_mantissa, opaque_word(matrix, 0x03C003C0), opaque_word(matrix, 0x4C004C00)]
         return tl.inline_asm_elementwise(
             "v_and_or_b32 $0, $1, $2, $3", "=v,v,v,v", operands, tl.uint32, is_pure=True, pack=1
         )
@@ -135,11 +136,11 @@ def looked_up(matrix: Matrix, packed: tl.tuple, SHIFT: tl.constexpr, TABLE: tl.c
     for index in tl.static_range(len(packed)):
         nibbles = packed[index] >> SHIFT
         choices = nibbles & 0x07070707
-        low = permute(matrix, hidden(matrix, TABLE[1]), hidden(matrix, TABLE[0]), choices)
-        high = permute(matrix, hidden(matrix, TABLE[3]), hidden(matrix, TABLE[2]), choices)
+        low = permute(matrix, opaque_word(matrix, TABLE[1]), opaque_word(matrix, TABLE[0]), choices)
+        high = permute(matrix, opaque_word(matrix, TABLE[3]), opaque_word(matrix, TABLE[2]), choices)
         found += (permute(matrix, high, low, ((nibbles >> 1) & 0x04040404) | 0x03020100),)
     return found
 
 
 def table_of(entries: bytes) -> tl.constexpr:
-    return constant(tuple(int.from_bytes(entries[at : at + 4], "little") for at in range(0, 16, 4)))
+    return constexpr(tuple(int.from_bytes(entries[at : at + 4], "little") for at in range(0, 16, 4)))

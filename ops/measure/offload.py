@@ -15,7 +15,7 @@ from ..checks import DTYPES
 from ..front import route
 from ..offload import Pool, mailbox, protocol
 from ..offload.policy import Admit
-from ..offload.tables import as_rows, carved, held_in, layout_of, tables_of
+from ..offload.tables import as_rows, carved, expert_tables, held_in, layout_of
 from ..spec import Experts, Routing, Shape, Work
 from .samples import Sampler
 from .timing import time_side_by_side
@@ -45,7 +45,7 @@ class OffloadTimes(NamedTuple):
 def on_host(experts: Experts, pinned: bool) -> Experts:
     layout, count = layout_of(experts), experts.matrices[1].shape[0]
     rows = carved(torch.empty(count * sum(layout), dtype=torch.uint8, pin_memory=pinned), layout, count)
-    for target, source in zip(rows, map(as_rows, tables_of(experts)), strict=True):
+    for target, source in zip(rows, map(as_rows, expert_tables(experts)), strict=True):
         target[:, : source.shape[1]] = source
     return held_in(experts, rows, lambda each: each.cpu().pin_memory() if pinned else each)
 
@@ -80,7 +80,7 @@ def time_offload(
         functools.partial(layer.mover(backend == "triton").stage, target, everything=True),
         lambda: [
             to.copy_(rows, non_blocking=True)
-            for to, rows in zip(map(as_rows, tables_of(resident)), layer.host, strict=True)
+            for to, rows in zip(map(as_rows, expert_tables(resident)), layer.host, strict=True)
         ],
     ]
     size, (hits, misses, _) = sum(rows.numel() for rows in layer.host), part.counts()

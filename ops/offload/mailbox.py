@@ -15,7 +15,7 @@ from ..backends.cpu import library, structs, tables
 from ..checks import Unsupported
 from ..spec import Experts
 from .protocol import ANSWERED, MOST_TOKENS, OK, POSTED, PRECISION, STOP, Contents, contents_for
-from .tables import tables_of
+from .tables import expert_tables
 
 WAIT_SECONDS = 1.0
 WATCH_SECONDS = 0.35  # two looks fit in one wait
@@ -128,7 +128,7 @@ class Mailbox:
                 bound.append(None)
                 reason = str(error)
                 continue
-            for table in tables_of(experts):
+            for table in expert_tables(experts):
                 _check_readable(table)
         self.positions = [position for position, layer in enumerate(bound) if layer]
         if not self.positions:

@@ -21,7 +21,7 @@ from ..spec import Experts
 from .compute import Call
 from .mailbox import Mailbox
 from .policy import State
-from .tables import as_rows, carved, held_in, layout_of, tables_of
+from .tables import as_rows, carved, expert_tables, held_in, layout_of
 from .transfer import Mover
 
 STAGED_LAYERS = 2  # one is computed while the next is copied
@@ -173,7 +173,7 @@ class CachedLayer:
         if (layout_of(experts), experts.matrices[1].shape[0]) != (self.partition.layout, self.count):
             raise ValueError("offloaded experts have changed their size or format; load the model afresh")
         self.experts, device = experts, self.pool.device
-        self.host = [as_rows(table) for table in tables_of(experts)]
+        self.host = [as_rows(table) for table in expert_tables(experts)]
         if device.type == "cuda":  # a kernel can read only pinned memory
             self.host = [
                 rows.contiguous().pin_memory() if rows.is_cpu and not rows.is_pinned() else rows

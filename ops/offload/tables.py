@@ -12,7 +12,7 @@ BIASES = ("gate_up_bias", "down_bias")
 ALIGNMENT = 64
 
 
-def tables_of(experts: Experts) -> list[torch.Tensor]:
+def expert_tables(experts: Experts) -> list[torch.Tensor]:
     """Every tensor that has an expert dimension."""
     stored = [
         each
@@ -56,7 +56,7 @@ def _aligned(size: int) -> int:
 
 def layout_of(experts: Experts) -> tuple[int, ...]:
     """The bytes that one expert takes of each table, in a pool."""
-    return tuple(_aligned(_row_bytes(table)) for table in tables_of(experts))
+    return tuple(_aligned(_row_bytes(table)) for table in expert_tables(experts))
 
 
 def carved(memory: torch.Tensor, layout: Sequence[int], count: int) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from vllm_moe_plugin.ops.backends.triton.cards import PROFILES
 from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles
 from vllm_moe_plugin.ops.measure.samples import MODELS
 from vllm_moe_plugin.tools.audit import assembly
-from vllm_moe_plugin.tools.audit.findings import breaches
+from vllm_moe_plugin.tools.audit.findings import violations
 from vllm_moe_plugin.tools.audit.traffic import read_ratio, read_ratios
 
 # A scan of the ids, then the weights' loop, whose second block has been moved after its exit.
@@ -60,9 +60,9 @@ def test_reads_counted_by_hand():
     [("shared_bytes", 65536, "shared memory"), ("spills", 0, "spilled"), ("fences", 0, "device-wide fences")],
 )
 def test_facts_are_gates_and_models_are_not(figure, limit, breach):
-    slow = assembly.Statistics(0, occupancy=1, issue_share=9.0, read_ratio_even=4.0)
-    (found,) = breaches(replace(slow, **{figure: limit + 1}), PROFILES["gfx942"])
-    assert breach in found and breaches(replace(slow, **{figure: limit}), PROFILES["gfx942"]) == []
+    slow = assembly.KernelStatistics(0, occupancy=1, issue_share=9.0, read_ratio_even=4.0)
+    (found,) = violations(replace(slow, **{figure: limit + 1}), PROFILES["gfx942"])
+    assert breach in found and violations(replace(slow, **{figure: limit}), PROFILES["gfx942"]) == []
 
 
 @pytest.mark.parametrize("model", MODELS)

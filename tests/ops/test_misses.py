@@ -22,7 +22,7 @@ from vllm_moe_plugin.ops.formats import GgufPair
 from vllm_moe_plugin.ops.measure import misses
 from vllm_moe_plugin.ops.offload import Pool, mailbox, policy, protocol
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.tools.audit.assembly import wait_breaches
+from vllm_moe_plugin.tools.audit.assembly import wait_violations
 
 SHARDED = dict(expert_map=torch.tensor([3, -1, 0, 5, -1, 1, 2, 4]))
 small = functools.partial(sample, 12, 6, 64, 32, 3, dtype="fp32")
@@ -263,4 +263,4 @@ def test_the_cpu_is_kept_only_where_it_is_right_and_faster(fault, cpu_seconds, k
 )
 def test_the_audit_sees_what_the_compiler_has_lifted(before, inside, lifted):
     assembly = f"\t{before}\n.LBB0_1: ; =>This Inner Loop Header\n\t{inside}\n\ts_cbranch_vccnz .LBB0_1\n"
-    assert wait_breaches(assembly) == [f"the wait's {lifted} is outside its loop"]
+    assert wait_violations(assembly) == [f"the wait's {lifted} is outside its loop"]

@@ -6,7 +6,7 @@ import pytest
 from tests.samples import grouped
 from vllm_moe_plugin.ops.backends.base import Tiles
 from vllm_moe_plugin.ops.backends.triton.cards import PROFILES, profile_from
-from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles, fitted, offered_tiles, why_unsound
+from vllm_moe_plugin.ops.backends.triton.tiles import default_tiles, fitted_tiles, offered_tiles, why_unsound
 from vllm_moe_plugin.ops.formats.base import FORMATS
 from vllm_moe_plugin.ops.measure.samples import MODELS, in_format
 from vllm_moe_plugin.ops.spec import Shape
@@ -45,7 +45,7 @@ def test_a_tile_that_overflows_is_refused_and_shrunk():
     """It fails if a tile overflows shared memory."""
     shape, profile, large = MODELS["mixtral-8x7b"][0], PROFILES["gfx942"], grouped(128, 256, 128, 8, 4)
     assert "of 65536 shared bytes" in why_unsound(Tiles(large, large), shape, 4096, profile)
-    assert why_unsound(fitted(Tiles(large, large), shape, 4096, profile), shape, 4096, profile) is None
+    assert why_unsound(fitted_tiles(Tiles(large, large), shape, 4096, profile), shape, 4096, profile) is None
 
 
 def test_cards_are_known_by_their_properties():

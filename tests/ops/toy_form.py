@@ -7,7 +7,7 @@ from vllm_moe_plugin.ops.backends.base import Tile
 from vllm_moe_plugin.ops.backends.triton.forms import Form
 from vllm_moe_plugin.ops.backends.triton.kernels.gemm import finish_first, store_rows, weight_rows
 from vllm_moe_plugin.ops.backends.triton.kernels.operands import table_row
-from vllm_moe_plugin.ops.formats.device import stored_tile
+from vllm_moe_plugin.ops.formats.loads import stored_tile
 
 
 class Toy(Form):
@@ -21,7 +21,7 @@ class Toy(Form):
         fits = problem.first and problem.gemm.format.is_dense and problem.tokens <= 4 and tile.BLOCK_M == 1
         return None if fits else "is only for the first GEMM of a few tokens"
 
-    def breaches(self, statistics, problem):
+    def violations(self, statistics, problem):
         return ["a toy"]
 
     def launches(self, call, source, target):

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from vllm_moe_plugin.ops.formats import FORMATS, Format, Weight
-from vllm_moe_plugin.ops.formats.device import apart, as_matrix, stored_piece
+from vllm_moe_plugin.ops.formats.device import as_matrix
+from vllm_moe_plugin.ops.formats.loads import split_columns, stored_piece
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,4 +37,4 @@ class ToyWeight(Weight):
 
 @triton.jit
 def unpack(matrix, expert, row, piece):
-    return ((apart((~stored_piece(matrix, expert, row, piece)).to(tl.float32)),),)
+    return ((split_columns((~stored_piece(matrix, expert, row, piece)).to(tl.float32)),),)

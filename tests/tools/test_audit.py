@@ -63,7 +63,7 @@ def case(arch, format, tokens, model="qwen3-30b-a3b", tiles=None):
 def test_the_chosen_tiles_compile_within_the_cards_limits(in_child, arch, format, model, instruction, tokens):
     """It fails if a tile overflows shared memory."""
     findings = in_child(audit_case, case(arch, format, tokens, model))
-    assert [finding.breaches for finding in findings if finding.breaches] == []
+    assert [finding.violations for finding in findings if finding.violations] == []
     found = [instruction in each.statistics.matrix_instruction for each in findings if each.tile]
     assert found == [tokens > 1] * 2
     if arch != "sm_90":
@@ -76,7 +76,7 @@ def test_the_chosen_tiles_compile_within_the_cards_limits(in_child, arch, format
 )
 def test_a_bad_tile_is_a_breach(in_child, tile, breach):
     findings = in_child(audit_case, case("gfx942", "bf16", 1, tiles=Tiles(tile, tile)))
-    assert breach in " ".join(findings[1].breaches)
+    assert breach in " ".join(findings[1].violations)
 
 
 def assembly(arch, tokens, options):
@@ -183,7 +183,7 @@ def test_fp8_hardware_never_makes_decode_longer_than_widening_by_hand(in_child, 
 
 def test_what_ptx_does_not_tell_is_not_reported_as_zero(in_child):
     gemm = in_child(audit_case, case("sm_90", "bf16", 16))[1]
-    assert gemm.statistics.shared_bytes > 0 and not gemm.breaches
+    assert gemm.statistics.shared_bytes > 0 and not gemm.violations
     assert (gemm.statistics.registers, gemm.statistics.spills) == (None, None)
 
 
@@ -220,4 +220,4 @@ def test_the_wait_for_the_cpu_and_a_dense_matrix(in_child, arch):
     dense = Case(PROFILES[arch], "dense", in_format(DENSE_SHAPE, "Q4_K"), pooled.routing, 64)
     findings = [each for given in (pooled, dense) for each in in_child(audit_case, given)]
     assert {"post", "collect", "grouped_up"} <= {each.kernel for each in findings}
-    assert not any(each.breaches for each in findings)
+    assert not any(each.violations for each in findings)

@@ -11,7 +11,7 @@ from filelock import FileLock
 from ..ops.backends.base import ANY_COUNT, DECODE_TOKENS, KernelConfig
 from ..ops.backends.plan import Plan, Span
 from ..ops.backends.triton.tuning import tiles_from_version_2
-from ..ops.files import NewerFile, UnusableFile, cache_folder, decoded, read_file, write_file
+from ..ops.files import NewerFile, UnusableFile, cache_folder, read_file, validated, write_file
 from ..settings import logger
 from ..versions import versions
 
@@ -81,7 +81,7 @@ def _stored(verdict: Plan) -> dict[str, Any]:
 
 def recall(key: str) -> Plan | None:
     try:
-        return decoded(Plan | None, _read().get(key), verdict_path())
+        return validated(Plan | None, _read().get(key), verdict_path())
     except UnusableFile:
         return None
 

@@ -13,7 +13,7 @@ import torch
 from ..ops.backends.hpu.op import fused_kind
 from ..ops.checks import Unservable
 from ..ops.formats import Fp8Weight
-from ..ops.formats.base import Index
+from ..ops.formats.base import ExpertIndex
 from ..ops.formats.fp8 import Fp8WeightByExpert
 from ..ops.spec import Activation, Experts, make_activation
 from .gaudi_tables import PREFIXES, keep_fp8, kept_fp8, with_int_parts
@@ -47,7 +47,7 @@ class ListedWeight(Fp8WeightByExpert):
 
     matrices: Any = ()
 
-    def codes(self, experts: Index) -> torch.Tensor:
+    def codes(self, experts: ExpertIndex) -> torch.Tensor:
         return self.matrices[experts].weight.T
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ...formats import Weight
-from ...formats.base import Index
+from ...formats.base import ExpertIndex
 from ..torch.static import project
 from .chip import Chip
 
@@ -12,7 +12,7 @@ from .chip import Chip
 REMAINDER_GAIN = 16.0
 
 
-def project_gathered(chip: Chip, rows: torch.Tensor, weight: Weight, index: Index) -> torch.Tensor:
+def project_gathered(chip: Chip, rows: torch.Tensor, weight: Weight, index: ExpertIndex) -> torch.Tensor:
     """[slots, 1, K] times each slot's expert."""
     scales = weight.fp8_scales
     if scales is None or weight.format.shuffled:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ...formats import Weight
-from ...formats.base import Index
+from ...formats.base import ExpertIndex
 from ...spec import Experts
 from .activation import activate
 
@@ -13,10 +13,10 @@ from .activation import activate
 STEP_ELEMENTS = 1 << 28
 
 
-Project = Callable[[torch.Tensor, Weight, Index], torch.Tensor]
+Project = Callable[[torch.Tensor, Weight, ExpertIndex], torch.Tensor]
 
 
-def project(rows: torch.Tensor, weight: Weight, index: Index) -> torch.Tensor:
+def project(rows: torch.Tensor, weight: Weight, index: ExpertIndex) -> torch.Tensor:
     return rows @ weight.decode(index, rows.dtype).mT
 
 
@@ -72,7 +72,7 @@ def _matrix_elements(experts: Experts) -> int:
 
 
 def _mlp(
-    x: torch.Tensor, experts: Experts, index: Index, shares: torch.Tensor, project: Project = project
+    x: torch.Tensor, experts: Experts, index: ExpertIndex, shares: torch.Tensor, project: Project = project
 ) -> torch.Tensor:
     """[experts or 1, rows, H] to weighted fp32 [experts, rows, H]."""
     rows = project((x * shares).to(x.dtype) if experts.weight_on_input else x, experts.matrices[0], index)

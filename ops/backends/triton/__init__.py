@@ -23,7 +23,7 @@ from ..base import (
 )
 from . import cards, tuning
 from .cards import Profile
-from .tiles import can_fuse, fitted, offered_tiles, why_unsound
+from .tiles import can_fuse, fitted_tiles, offered_tiles, why_unsound
 
 EDGES = (1, 2, 4, 8, 16, 32, DECODE_TOKENS, 128, 256, 512, 1024, 2048, 4096, ANY_COUNT)
 
@@ -63,7 +63,7 @@ class TritonBackend(Backend):
 
     def suggested(self, work: Work, profile: Profile, tokens: int, tiles: Tiles) -> KernelConfig | None:
         problem = work.shape, typical_tokens(tokens, profile), profile
-        tiles = fitted(tiles, *problem)
+        tiles = fitted_tiles(tiles, *problem)
         return None if why_unsound(tiles, *problem) else config_with(tiles, work, "vLLM's tuned file")
 
     def prepare(self, experts: Experts, work: Work, profile: Profile, kernel: KernelConfig) -> Run:

@@ -45,7 +45,7 @@ def _pairs(shape: Shape, tokens: int, profile: Profile, fp8_activations: bool) -
     return pairs
 
 
-def fitted(tiles: Tiles, shape: Shape, tokens: int, profile: Profile) -> Tiles:
+def fitted_tiles(tiles: Tiles, shape: Shape, tokens: int, profile: Profile) -> Tiles:
     in_fp8 = tiles.fp8_activations and can_multiply_in_fp8(shape, profile)
     up, down = problems(shape, tokens, profile, in_fp8)
     return Tiles(

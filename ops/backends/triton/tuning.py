@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ...files import UnusableFile, cache_folder, decoded, read_file, write_file
+from ...files import UnusableFile, cache_folder, read_file, validated, write_file
 from ...spec import Shape
 from ..base import DECODE_TOKENS, Tile, Tiles
 from .cards import Profile
@@ -69,7 +69,7 @@ def read_entries(profile: Profile) -> list[Entry]:
             entries = [_from_version_2(stored, profile) for stored in content["entries"]]
         except (KeyError, TypeError, ValueError) as error:
             raise UnusableFile(f"{path} has a damaged entry ({error!r})") from error
-    return decoded(list[Entry], entries, path)
+    return validated(list[Entry], entries, path)
 
 
 def tiles_from_version_2(pair: list[list[int]], fp8_activations: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ...checks import check_choice, check_tensors
-from ..base import FORMATS, Draw, Format, Index, Size, Weight, check_table
+from ..base import FORMATS, Draw, ExpertIndex, Format, Size, Weight, check_table
 from ..dense import DenseWeight
 from ..device import Matrix, Target, as_matrix
 from ..fp4 import late_gain
@@ -116,6 +116,7 @@ class GgufWeight(Weight):
                     block_values=kind.block_values,
                     block_bytes=0 if is_plain else kind.block_bytes,
                     piece=16 // kind.block_bytes if is_plain else 32,
+                    register_heavy=name == "Q3_K",
                     codebook=name in GRIDS,
                 )
             )
@@ -149,7 +150,7 @@ class GgufWeight(Weight):
         kind = GGML_TYPES[self.ggml_type]
         return (*self.data.shape[:2], self.data.shape[2] // kind.block_bytes * kind.block_values)
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         kind = GGML_TYPES[self.ggml_type]
         rows = self.data[experts]
         values = kind.decode(rows.reshape(-1, kind.block_bytes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..device import Matrix, jit, tl
-from ..words import EACH_BYTE, byte, codes, half, hidden, low_byte, permute, short, words
+from ..words import EACH_BYTE, byte, codes, half, low_byte, opaque_word, permute, short, words
 
 
 @jit
@@ -18,7 +18,11 @@ def _signed(matrix: Matrix, entries: tl.tuple, signs: tl.tensor) -> tl.tuple:
     for index in tl.static_range(8):
         ones = (((signs >> (4 * index)) & 15) * 0x204081) & EACH_BYTE
         # On AMD a 32-bit product takes four times as long.
-        mask = permute(matrix, hidden(matrix, 0), hidden(matrix, 0xFF00), ones) if matrix.AMD else ones * 255
+        mask = (
+            permute(matrix, opaque_word(matrix, 0), opaque_word(matrix, 0xFF00), ones)
+            if matrix.AMD
+            else ones * 255
+        )
         found += ((entries[index] ^ mask) + ones,)
     return found
 

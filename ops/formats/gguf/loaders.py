@@ -8,9 +8,22 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..device import INTERPRETED, Matrix, jit, row_of, tl
+from ..device import INTERPRETED, Matrix, jit, tl
 from ..fp4 import eight_values, mx_scale
-from ..words import byte, codes, fields, half, hidden, looked_up, low_byte, merged, short, table_of, words
+from ..loads import row_pointer
+from ..words import (
+    byte,
+    codes,
+    fields,
+    half,
+    looked_up,
+    low_byte,
+    merged,
+    opaque_word,
+    short,
+    table_of,
+    words,
+)
 from .decoders import IQ4_LEVELS
 
 IQ4 = table_of(bytes(level + 128 for level in IQ4_LEVELS))
@@ -39,7 +52,7 @@ def piece_at(matrix: Matrix, row: tl.tensor, piece: tl.tensor, BLOCKS: Blocks) -
 
 @jit
 def unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return piece_at(matrix, row_of(matrix, expert, row), piece, matrix.OPTIONS)
+    return piece_at(matrix, row_pointer(matrix, expert, row), piece, matrix.OPTIONS)
 
 
 @jit
@@ -86,7 +99,7 @@ def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor) -> tl.tuple:
     signed = words(matrix, block + 2, 4, 2) + words(matrix, block + 18, 4, 2)
     unsigned = ()
     for index in tl.static_range(8):
-        unsigned += (signed[index] ^ hidden(matrix, 0x80808080),)
+        unsigned += (signed[index] ^ opaque_word(matrix, 0x80808080),)
     return ((codes(unsigned), scale, scale * -128),)
 
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..base import Draw, Format, Index, Size, Weight, format_named
-from ..device import Matrix, Target, apart, as_matrix, jit, row_of, tl
+from ..base import Draw, ExpertIndex, Format, Size, Weight, format_named
+from ..device import Matrix, Target, as_matrix, jit, tl
+from ..loads import row_pointer, split_columns
 from . import GGML_TYPES, PLAIN_TYPES, GgufWeight
 from .codebooks import GRIDS, codebook
 from .loaders import Blocks, piece_at
@@ -77,7 +78,7 @@ class GgufPair(Weight):
     def _starts(self) -> tuple[tuple[str, int], ...]:
         return (self.gate_type, 0), (self.up_type, _whole_words(_row_bytes(self.gate_type, self.columns)))
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         halves = [
             GgufWeight(self.data.narrow(2, start, _row_bytes(name, self.columns)), name).decode(
                 experts, dtype
@@ -110,7 +111,7 @@ class GgufPair(Weight):
 @jit
 def _floats(block: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     at = block.to(tl.pointer_type(DTYPE))[:, None] + tl.arange(0, 32)[None, :]
-    return ((apart(tl.load(at).to(tl.float32)), 1.0),)
+    return ((split_columns(tl.load(at).to(tl.float32)), 1.0),)
 
 
 @jit
@@ -168,9 +169,9 @@ def _in_order(matrix: Matrix, row: tl.tensor, piece: tl.tensor, BLOCKS: Blocks) 
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
     HALF: tl.constexpr = matrix.OPTIONS.first_up_row
     if HALF == 0:
-        is_up, at = row % 2 == 1, row_of(matrix, expert, row // 2)
+        is_up, at = row % 2 == 1, row_pointer(matrix, expert, row // 2)
     else:
-        is_up, at = row >= HALF, row_of(matrix, expert, row % HALF)
+        is_up, at = row >= HALF, row_pointer(matrix, expert, row % HALF)
     gate = _in_order(matrix, at, piece, matrix.OPTIONS.gate)
     up = _in_order(matrix, at, piece, matrix.OPTIONS.up)
     return ((_either(is_up, gate, up),),)

@@ -32,7 +32,7 @@ IsWeightLoad = Callable[[Path, int], bool]  # by the file and line that a load c
 
 
 @dataclass(frozen=True)
-class Statistics:
+class KernelStatistics:
     """None where the code does not tell, as NVIDIA's PTX does not, or where the kernel reads no weights."""
 
     shared_bytes: int
@@ -97,7 +97,7 @@ def read_instructions(assembly: str, is_weight_load: IsWeightLoad) -> list[Instr
     return found
 
 
-def wait_breaches(assembly: str) -> list[str]:
+def wait_violations(assembly: str) -> list[str]:
     """A wait must read the clock and the host's memory in one loop, or it would hang or see no answer."""
     instructions = read_instructions(assembly, lambda *_: False)
     for read, following in itertools.pairwise(instructions):
@@ -119,7 +119,7 @@ def weight_loop(instructions: list[Instruction]) -> list[Instruction]:
     return max(streaming, key=lambda body: sum(each.weight_bits for each in body), default=instructions)
 
 
-class Step(NamedTuple):
+class LoopStep(NamedTuple):
     """A GEMM's loop, for one program."""
 
     weight_bytes: float  # of one step
@@ -136,11 +136,11 @@ def step_costs(instructions: list[Instruction], steps: int) -> tuple[float, ...]
 
 
 def statistics(
-    kernel: Any, step: Step | None = None, is_weight_load: IsWeightLoad = in_a_format
-) -> Statistics:
+    kernel: Any, step: LoopStep | None = None, is_weight_load: IsWeightLoad = in_a_format
+) -> KernelStatistics:
     if "amdgcn" not in kernel.asm:
         matrix = re.search(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])
-        return Statistics(kernel.metadata.shared, matrix_instruction=matrix[0] if matrix else "")
+        return KernelStatistics(kernel.metadata.shared, matrix_instruction=matrix[0] if matrix else "")
     assembly, target = kernel.asm["amdgcn"], kernel.metadata.target
     instructions = read_instructions(assembly, is_weight_load)
 
@@ -154,7 +154,7 @@ def statistics(
     if step and target.arch in AMD_TARGETS:
         lanes = kernel.metadata.num_warps * target.warp_size
         share = round(issue_share(vector * lanes, step.weight_bytes, target.arch), 3)
-    return Statistics(
+    return KernelStatistics(
         shared_bytes=kernel.metadata.shared,
         registers=number(r"\.vgpr_count"),
         spills=max(number(r"\.vgpr_spill_count"), -(-number("; ScratchSize") // 4)),

@@ -26,7 +26,7 @@ from ...ops.backends.triton.problem import can_multiply_in_fp8
 from ...ops.backends.triton.tiles import default_tiles
 from ...ops.checks import DTYPES
 from ...ops.measure.samples import Sampler
-from .assembly import IsWeightLoad, Statistics, Step, statistics
+from .assembly import IsWeightLoad, KernelStatistics, LoopStep, statistics
 from .findings import Case, gemm_statistics
 from .offline import compile_for, meta_launches
 from .traffic import read_ratios
@@ -38,9 +38,9 @@ COMPUTE_TYPES = {"bf16": tl.bfloat16, "fp16": tl.float16, "fp32": tl.float32}
 class SideBySide(NamedTuple):
     kernel: str
     tile: Tile
-    theirs: Statistics
+    theirs: KernelStatistics
     our_tile: Tile  # the same, but beside the GGUF plugin, whose tiles ours cannot take
-    ours: Statistics
+    ours: KernelStatistics
 
 
 def tuned_configs(arch: str, format: str) -> Counter[str]:
@@ -72,7 +72,7 @@ def compile_side_by_side(case: Case, config: Config | None = None) -> list[SideB
     profile, shape, tokens = case.profile, case.shape, case.tokens
     compile_for(profile)
 
-    def ours(tiles: Tiles) -> list[tuple[str, Statistics]]:
+    def ours(tiles: Tiles) -> list[tuple[str, KernelStatistics]]:
         launches = meta_launches(shape, tokens, tiles, profile)
         return [(each.name, gemm_statistics(each, tokens)) for each in launches if each.gemm]
 
@@ -92,7 +92,7 @@ def compile_side_by_side(case: Case, config: Config | None = None) -> list[SideB
     return [SideBySide(name, tile, _for_one_step(vllms, found), tile, found) for vllms, (name, found) in both]
 
 
-def _for_one_step(theirs: Any, ours: Statistics) -> Statistics:
+def _for_one_step(theirs: Any, ours: KernelStatistics) -> KernelStatistics:
     """The compiler may put several of vLLM's steps in one turn of its loop, which would flatter us."""
     if theirs.matrix_instruction != ours.matrix_instruction or not ours.loop_matrix_instructions:
         return theirs
@@ -131,10 +131,10 @@ def _compiling_only() -> Iterator[list[Any]]:
 
 def _figures(
     case: Case, first: bool, kernel: Any, grid: Any, tile: Tile, is_weight_load: IsWeightLoad
-) -> Statistics:
+) -> KernelStatistics:
     gemm = case.shape.up if first else case.shape.down
     step_bytes = tile.BLOCK_N * tile.BLOCK_K * gemm.format.value_bytes
-    found = statistics(kernel, Step(step_bytes, gemm.depth // tile.BLOCK_K), is_weight_load)
+    found = statistics(kernel, LoopStep(step_bytes, gemm.depth // tile.BLOCK_K), is_weight_load)
     even, skewed = read_ratios(case.shape, case.tokens, tile.BLOCK_M)
     return replace(found, programs=math.prod(grid), read_ratio_even=even, read_ratio_skewed=skewed)
 
@@ -146,7 +146,7 @@ def _blocks(case: Case, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Te
     return order, order.new_empty(math.ceil(len(order) / rows)), order.new_empty(1)
 
 
-def _vllms(vllm: Any, case: Case, config: Config, tile: Tile, first: bool) -> Statistics:
+def _vllms(vllm: Any, case: Case, config: Config, tile: Tile, first: bool) -> KernelStatistics:
     shape, draw = case.shape, Sampler("meta")
     weight = draw.experts(shape).matrices[0 if first else 1]
     (_, outputs, depth), scales = weight.shape, weight.fp8_scales
@@ -182,7 +182,7 @@ def _vllms(vllm: Any, case: Case, config: Config, tile: Tile, first: bool) -> St
     return _figures(case, first, found[0], found[1], tile, is_weight_load)
 
 
-def _gguf_plugins(case: Case) -> tuple[Tile, Statistics]:
+def _gguf_plugins(case: Case) -> tuple[Tile, KernelStatistics]:
     from gguf import GGMLQuantizationType
     from vllm_gguf_plugin import ops
 

@@ -53,19 +53,19 @@ def run(options: argparse.Namespace) -> int:
         findings = [
             each for found in bar.track(audit(cases), len(cases), description="Compiling") for each in found
         ]
-    breached = [finding for finding in findings if finding.breaches]
+    breached = [finding for finding in findings if finding.violations]
     if options.json:
         print_json(
             {
                 "passed": not breached,
                 "versions": versions(),
-                "kernels": list(map(dataclasses.asdict, findings)),
+                "kernels": [_as_json(finding) for finding in findings],
             }
         )
     else:
         # The small kernels are listed only when they breach a limit.
         print_table(
-            TITLE, (*CASE, *FIGURES, ""), (_row(each) for each in findings if each.tile or each.breaches)
+            TITLE, (*CASE, *FIGURES, ""), (_row(each) for each in findings if each.tile or each.violations)
         )
         print(f"{len(findings)} kernels compiled, {len(breached)} in breach")
     return int(bool(breached))
@@ -120,4 +120,10 @@ def _row(finding: Finding) -> list[object]:
         finding.kernel,
         finding.tile,
     )
-    return [*names, *dataclasses.astuple(finding.statistics), "; ".join(finding.breaches)]
+    return [*names, *dataclasses.astuple(finding.statistics), "; ".join(finding.violations)]
+
+
+def _as_json(finding: Finding) -> dict[str, object]:
+    fields = dataclasses.asdict(finding)
+    fields["breaches"] = fields.pop("violations")  # the key that users' scripts read
+    return fields

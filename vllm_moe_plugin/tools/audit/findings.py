@@ -17,7 +17,7 @@ from ...ops.block import BlockShape
 from ...ops.formats import KINDS
 from ...ops.measure import offload
 from ...ops.spec import Routing, Shape
-from .assembly import Statistics, Step, statistics, wait_breaches
+from .assembly import KernelStatistics, LoopStep, statistics, wait_violations
 from .offline import block_launches, compile_for, dense_launches, meta_launches
 from .traffic import read_ratios
 
@@ -47,8 +47,8 @@ class Finding:
     tokens: int
     kernel: str
     tile: Tile | None
-    statistics: Statistics
-    breaches: list[str] = field(default_factory=list)
+    statistics: KernelStatistics
+    violations: list[str] = field(default_factory=list)
 
 
 def audit(cases: Iterable[Case], workers: int | None = None) -> Iterator[list[Finding]]:
@@ -107,34 +107,34 @@ def _launches(case: Case, candidates: list[Tiles]) -> list[Launch]:
     return launches
 
 
-def _inspect(launch: Launch, case: Case, is_default: bool) -> tuple[Statistics, list[str]]:
+def _inspect(launch: Launch, case: Case, is_default: bool) -> tuple[KernelStatistics, list[str]]:
     """Return a launch's statistics and its breaches."""
     if launch.gemm:
         found = gemm_statistics(launch, case.tokens)
         # The race judges a candidate that spills. Others have measured some of those to be the fastest.
         gated = found if is_default else replace(found, spills=0)
-        return found, breaches(gated, case.profile) + _gemm_breaches(found, launch)
+        return found, violations(gated, case.profile) + _gemm_violations(found, launch)
     compiled = launch.compile()
     found = replace(statistics(compiled), programs=math.prod(launch.grid))
-    faults = breaches(replace(found, fences=0) if launch.name in FENCED else found, case.profile)
+    faults = violations(replace(found, fences=0) if launch.name in FENCED else found, case.profile)
     if launch.name == "collect" and case.profile.is_amd:
-        faults += wait_breaches(compiled.asm["amdgcn"])
+        faults += wait_violations(compiled.asm["amdgcn"])
     return found, faults
 
 
-def gemm_statistics(launch: Launch, tokens: int) -> Statistics:
+def gemm_statistics(launch: Launch, tokens: int) -> KernelStatistics:
     assert launch.gemm is not None
     tile, problem = launch.gemm.tile, launch.gemm.problem
     depth, steps = FORMS[tile.form].depth_and_steps(tile, problem)
     # Lanes past a row's end issue instructions too, but bring no bytes.
-    step = Step(tile.BLOCK_N * depth * problem.gemm.format.value_bytes / steps, steps)
+    step = LoopStep(tile.BLOCK_N * depth * problem.gemm.format.value_bytes / steps, steps)
     # With a shared expert there are two loops over weights, and the assembly does not tell whose each is.
     found = statistics(launch.compile(), None if launch.shared else step)
     even, skewed = read_ratios(problem.shape, tokens, tile.BLOCK_M)
     return replace(found, programs=math.prod(launch.grid), read_ratio_even=even, read_ratio_skewed=skewed)
 
 
-def breaches(found: Statistics, profile: Profile) -> list[str]:
+def violations(found: KernelStatistics, profile: Profile) -> list[str]:
     """Only facts of the machine code. What rests on a model of the card is reported, and is no breach."""
     faults = {
         f"{found.shared_bytes} bytes of shared memory, of {profile.shared_bytes}": (
@@ -146,11 +146,11 @@ def breaches(found: Statistics, profile: Profile) -> list[str]:
     return [fault for fault, present in faults.items() if present]
 
 
-def _gemm_breaches(found: Statistics, launch: Launch) -> list[str]:
+def _gemm_violations(found: KernelStatistics, launch: Launch) -> list[str]:
     gemms = [gemm for gemm in (launch.gemm, launch.shared) if gemm is not None]
     form = FORMS[gemms[0].tile.form]
     problem = gemms[0].problem
-    faults = form.breaches(found, problem) if problem.profile.is_amd else []
+    faults = form.violations(found, problem) if problem.profile.is_amd else []
     bound = max(form.shared_bytes(gemm.tile, gemm.problem) for gemm in gemms)
     if found.shared_bytes > bound:
         faults.append(f"{found.shared_bytes} bytes of shared memory, where the planner allows for {bound}")

@@ -18,6 +18,7 @@ class Form:
 
     name: str
     scheduled = False  # whether it reads `Call.order` and `Call.row_tiles`
+    uses_matrix_instructions = False  # if so, a tile is padded to their least size
 
     def __init_subclass__(cls) -> None:
         FORMS[cls.name] = cls()
@@ -61,6 +62,6 @@ class Form:
         """How far one program reads along each of its weight rows, and in how many steps."""
         return problem.gemm.depth, -(-problem.gemm.depth // tile.BLOCK_K)
 
-    def breaches(self, statistics: Any, problem: Problem) -> list[str]:
+    def violations(self, statistics: Any, problem: Problem) -> list[str]:
         """What `audit` must find in this form's machine code for an AMD card, and does not."""
         return []

@@ -29,6 +29,7 @@ def most_splits(shape: Shape) -> int:
 class Grouped(Form):
     name = "grouped"
     scheduled = True
+    uses_matrix_instructions = True
 
     def rank(self, problem: Problem) -> int:
         return 1
@@ -118,7 +119,7 @@ class Grouped(Form):
         depth = problem.gemm.depth // (1 if problem.first else tile.split_k)
         return depth, math.ceil(depth / tile.BLOCK_K)
 
-    def breaches(self, statistics: Any, problem: Problem) -> list[str]:
+    def violations(self, statistics: Any, problem: Problem) -> list[str]:
         found = statistics.matrix_instruction
         if not found and (problem.shape.dtype != "fp32" or problem.profile.family == "cdna"):
             return ["no matrix instruction"]  # RDNA has none for fp32

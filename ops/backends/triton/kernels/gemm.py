@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from ....formats.device import Matrix, first_column, power_of_two, to_operand, together, truncated
+from ....formats.device import Matrix
+from ....formats.loads import e8m0_value, first_column, join_columns, to_operand, truncate_to_bf16
 from .numerics import activate, dot, narrow
 from .operands import Rows, Slots, Stage, share_of, to_fp8
 
@@ -32,7 +33,7 @@ def matrix_scale(matrix: Matrix, expert: tl.tensor, row: tl.tensor, column: tl.t
     if matrix.SCALE_COLUMNS > 0:
         at += column // matrix.SCALE_COLUMNS * matrix.scale_strides[2]
     if at.dtype.element_ty == tl.uint8:
-        return power_of_two(tl.load(at))
+        return e8m0_value(tl.load(at))
     else:
         return tl.load(at).to(tl.float32)
 
@@ -73,12 +74,12 @@ def _unpacked_tile(
                 values += (run[0][at] * (run[1] * FACTOR),)
             else:
                 values += (run[0][at],)
-    tile = together(values)
+    tile = join_columns(values)
     if matrix.DEPTH_MAJOR:
         tile = tl.permute(tl.reshape(tile, (ACROSS, stage.BLOCK_N, matrix.PIECE)), (1, 0, 2))
     tile = tl.reshape(tile, (stage.BLOCK_N, stage.BLOCK_K))
     if TRUNCATES:
-        return truncated(tile)
+        return truncate_to_bf16(tile)
     else:
         return to_operand(tile, DTYPE)
 

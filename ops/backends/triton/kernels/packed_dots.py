@@ -8,8 +8,9 @@ exact every value within 2 ** 28 of the piece's largest. Products are summed in 
 import triton
 import triton.language as tl
 
-from ....formats.device import INTERPRETED, Matrix, power_of_two
-from ....formats.words import half, hidden
+from ....formats.device import INTERPRETED, Matrix
+from ....formats.loads import e8m0_value
+from ....formats.words import half, opaque_word
 
 PAIRS = tl.constexpr(8)  # that one block of assembly multiplies
 # The compiler inserts no wait for an instruction in assembly. On Instinct cards, other instructions may read
@@ -47,14 +48,14 @@ def as_pairs(matrix: Matrix, values: tl.tuple) -> tl.tuple:
         largest = tl.maximum(largest, tl.abs(values[index]))
     # The largest comes to lie just under 2 ** 15. The floor keeps both factors normal numbers.
     exponent = tl.maximum(largest.to(tl.uint32, bitcast=True) >> 23, 15)
-    factor = power_of_two(268 - exponent)
+    factor = e8m0_value(268 - exponent)
 
     GAP: tl.constexpr = matrix.PAIR_GAP
     pairs = ()
     for start in tl.static_range(0, len(values), 2 * GAP):
         for column in tl.static_range(start, start + GAP):
             pairs += (_pair(values[column] * factor, values[column + GAP] * factor),)
-    return pairs, power_of_two(exponent - 14)
+    return pairs, e8m0_value(exponent - 14)
 
 
 @triton.jit
@@ -80,7 +81,7 @@ def dot_of_pairs(codes: tl.tuple, inputs: tl.tuple) -> tl.tensor:
 @triton.jit
 def sum_of_pairs(matrix: Matrix, inputs: tl.tuple) -> tl.tensor:
     """Sum a run's activations."""
-    one_and_one = hidden(matrix, 0x3C003C00) + tl.zeros_like(inputs[0])
+    one_and_one = opaque_word(matrix, 0x3C003C00) + tl.zeros_like(inputs[0])
     ones = ()
     for _ in tl.static_range(len(inputs)):
         ones += (one_and_one,)

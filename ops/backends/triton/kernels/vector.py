@@ -9,7 +9,8 @@ Both kernels also take the block's shared expert, as a stage and slots of its ow
 import triton
 import triton.language as tl
 
-from ....formats.device import Matrix, apart, first_column, together
+from ....formats.device import Matrix
+from ....formats.loads import first_column, join_columns, split_columns
 from .gemm import finish_first, matrix_scale, store_rows, weight_rows
 from .operands import Rows, Slots, Stage, share_of, table_row
 from .packed_dots import as_pairs, dot_of_pairs, sum_of_pairs
@@ -27,9 +28,11 @@ def _inputs(source: Rows, matrix: Matrix, row: tl.tensor, piece: tl.tensor) -> t
             at = source.data + row * source.strides[0] + start.to(tl.int64) * source.strides[1]
             at = at[:, None] + within.to(tl.int64) * source.strides[1]
             if matrix.COLUMNS % matrix.PIECE == 0:
-                values += apart(tl.load(at).to(tl.float32))
+                values += split_columns(tl.load(at).to(tl.float32))
             else:
-                values += apart(tl.load(at, start[:, None] + within < matrix.COLUMNS, 0.0).to(tl.float32))
+                values += split_columns(
+                    tl.load(at, start[:, None] + within < matrix.COLUMNS, 0.0).to(tl.float32)
+                )
     return values
 
 
@@ -138,7 +141,7 @@ def _summed(stage: Stage, totals: tl.tuple) -> tl.tensor:
             sums += (tl.sum(tl.reshape(totals[index], (stage.LANES // GROUPS, GROUPS)), 0),)
         else:
             sums += (tl.sum(tl.reshape(totals[index], (GROUPS, stage.LANES // GROUPS)), 1),)
-    return tl.reshape(together(sums), (1, stage.BLOCK_N)) * stage.matrix.GAIN
+    return tl.reshape(join_columns(sums), (1, stage.BLOCK_N)) * stage.matrix.GAIN
 
 
 @triton.jit
