@@ -12,15 +12,17 @@ MAX_BYTES = 64 << 20
 
 
 class UnusableFile(ValueError):
-    pass
+    """A stored file is damaged, or is not of the kind that was expected."""
 
 
 class NewerFile(UnusableFile):
-    pass
+    """A stored file was written by a later release, in a version that this one cannot read."""
 
 
 def cache_folder() -> Path:
-    if named := os.environ.get("VLLM_MOE_PLUGIN_CACHE"):
+    """Return the folder in which the plugin keeps its files. It may not exist yet."""
+    named = os.environ.get("VLLM_MOE_PLUGIN_CACHE")
+    if named:
         return Path(named).expanduser()
     from platformdirs import user_cache_path
 
@@ -30,7 +32,7 @@ def cache_folder() -> Path:
 
 
 def read_json(path: Path) -> Any:
-    """Raises ValueError for what is not JSON, or too long or too deep to be a file of settings."""
+    """Read a JSON file. Raises ValueError if it is not JSON, or is too long or too deeply nested."""
     with path.open("rb") as file:
         text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
@@ -42,7 +44,10 @@ def read_json(path: Path) -> Any:
 
 
 def read_file(path: Path, kind: str, version: int) -> dict[str, Any] | None:
-    """The file's content, in this version or an earlier one, or None if there is no file."""
+    """Read a versioned file, of this version or an earlier one. Return None if there is no file.
+
+    Raises UnusableFile.
+    """
     try:
         content = read_json(path)
     except FileNotFoundError:
@@ -53,13 +58,14 @@ def read_file(path: Path, kind: str, version: int) -> dict[str, Any] | None:
         raise UnusableFile(f"{path} is not a {kind} file")
     found = content.get("version")
     if found not in range(1, version + 1):
-        problem = NewerFile if isinstance(found, int) and found > version else UnusableFile
+        is_newer = isinstance(found, int) and found > version
+        problem = NewerFile if is_newer else UnusableFile
         raise problem(f"{path} has format version {found}, and this release reads up to {version}")
     return content
 
 
 def validated(kind: Any, stored: object, path: Path) -> Any:
-    """What was read from `path`, as a record of that type."""
+    """Convert what was read from `path` to the type `kind`. Raises UnusableFile."""
     import pydantic  # slow to import, and most processes find no file
 
     try:

@@ -1,34 +1,51 @@
 """The kernels have no backward pass. A result that lacks its gradient says so when one is asked for."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Protocol, TypeVar
 
 import torch
 
+_Result = TypeVar("_Result", torch.Tensor, tuple[torch.Tensor, torch.Tensor])
 
-def refusing_gradients(run: Callable[[], Any], inputs: Mapping[str, torch.Tensor | None]) -> Any:
-    """The result of `run`: a tensor, or a tuple that starts with the one that has a gradient."""
+
+class _Context(Protocol):
+    """This is what `_Refusal` keeps from its forward pass for its backward pass."""
+
+    names: str
+    inputs: list[tuple[torch.Size, torch.dtype]]
+
+
+def refusing_gradients(run: Callable[[], _Result], inputs: Mapping[str, torch.Tensor | None]) -> _Result:
+    """Call `run`, and make a backward pass through its result an error that names the inputs.
+
+    The result is a tensor, or a pair of which only the first could have a gradient.
+    """
     wanting = {name: each for name, each in inputs.items() if each is not None and each.requires_grad}
     if not (wanting and torch.is_grad_enabled()):
         return run()
     with torch.no_grad():
-        result = run()
-    first = _Refusal.apply(
-        ", ".join(wanting), result[0] if isinstance(result, tuple) else result, *wanting.values()
-    )
-    return (first, *result[1:]) if isinstance(result, tuple) else first
+        result: _Result = run()
+    names = ", ".join(wanting)
+    if isinstance(result, tuple):
+        return (_Refusal.apply(names, result[0], *wanting.values()), *result[1:])
+    return _Refusal.apply(names, result, *wanting.values())
 
 
 class _Refusal(torch.autograd.Function):
+    """This passes a result through, and fails when a gradient flows back through it."""
+
     @staticmethod
-    def forward(ctx: Any, names: str, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.names, ctx.inputs = names, [(each.shape, each.dtype) for each in inputs]
+    def forward(ctx: _Context, names: str, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.names = names
+        ctx.inputs = [(each.shape, each.dtype) for each in inputs]
         return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        never = _refuse(gradient, ctx.names)
-        return None, None, *[never.to(dtype).expand(shape) for shape, dtype in ctx.inputs]
+    def backward(ctx: _Context, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # This raises when it is run. While it is only traced, each gradient must depend on it.
+        refused = _refuse(gradient, ctx.names)
+        gradients = [refused.to(dtype).expand(shape) for shape, dtype in ctx.inputs]
+        return None, None, *gradients
 
 
 # An op, because a compiler traces the backward pass whether or not it is ever run.

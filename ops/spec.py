@@ -25,7 +25,7 @@ RENORMALIZING_FLOOR = 1e-20  # the models add this to the sum that they divide b
 
 @dataclass(frozen=True)
 class Routing:
-    """How logits become `top_k` experts and their weights.
+    """A routing says how logits become `top_k` experts and their weights.
 
     With groups, experts are chosen from the best `top_groups` of `num_groups` equal, contiguous
     groups. `scale` multiplies the weights after any renormalising.
@@ -48,15 +48,20 @@ class Routing:
 
 
 class SharedSlots(NamedTuple):
-    """Shared experts that follow the routed ones in the table. Each takes a slot after a token's choices."""
+    """This describes shared experts that follow the routed ones in the same table.
+
+    Each takes a slot after a token's choices.
+    """
 
     experts: int
-    weight: float | None = 1.0  # None is the sigmoid of a logit each, which follow the routed experts'
+    # Their routing weight. With None, each has a logit after the routed experts', and weighs its sigmoid.
+    weight: float | None = 1.0
     rank: int = 0
     ranks: int = 1  # each holds the shared experts whole, so they take the tokens in turn
 
     @property
     def logits(self) -> int:
+        """Return how many of a token's logits belong to the shared experts."""
         return self.experts if self.weight is None else 0
 
 
@@ -66,6 +71,7 @@ def _check_count(name: str, value: int, most: int) -> None:
 
 
 def check_expert_count(routing: Routing, experts: int) -> None:
+    """Raise ValueError unless this routing can choose from that many experts."""
     _check_count("the number of experts", experts, MAX_EXPERTS)
     if experts % routing.num_groups:
         raise ValueError(
@@ -80,7 +86,7 @@ def check_expert_count(routing: Routing, experts: int) -> None:
 
 
 # The options that each activation takes, with their defaults.
-OPTIONS: dict[str, dict[str, float | None]] = {
+ACTIVATION_OPTIONS: dict[str, dict[str, float | None]] = {
     "silu": {"limit": None},
     "gelu": {},
     "gelu_tanh": {},
@@ -89,10 +95,12 @@ OPTIONS: dict[str, dict[str, float | None]] = {
     "swiglustep": {"limit": 7.0},
     "situ": {"limit": 1.0, "up_limit": None},
 }
-UNGATED = ("silu", "gelu", "gelu_tanh", "relu2")
+UNGATED_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 
 
 class Activation(NamedTuple):
+    """This is an activation function with all its options, as `make_activation` fills them in."""
+
     name: str
     gated: bool
     interleaved: bool
@@ -102,27 +110,27 @@ class Activation(NamedTuple):
     up_limit: float | None = None
 
     def keywords(self) -> dict[str, Any]:
-        """As `Experts` takes them."""
-        return dict(zip(("activation", *self._fields[1:]), self, strict=True))
+        """Return the fields as the keywords that `Experts` takes."""
+        keywords = self._asdict()
+        return {"activation": keywords.pop("name"), **keywords}
 
 
 def make_activation(name: str, gated: bool, interleaved: bool, **given: float | None) -> Activation:
     """Check the options and fill in the defaults."""
-    check_choice("activation", name, OPTIONS)
+    check_choice("activation", name, ACTIVATION_OPTIONS)
     if not gated:
-        check_choice("the activation of ungated experts", name, UNGATED)
+        check_choice("the activation of ungated experts", name, UNGATED_ACTIVATIONS)
         if interleaved:
             raise ValueError("interleaved is True, but ungated experts have no halves; leave it False")
-    options = dict(OPTIONS[name]) if gated else {}
+    options = dict(ACTIVATION_OPTIONS[name]) if gated else {}
     for option, value in given.items():
         if value is None:
             continue
         value = constant(value)
         if option not in options:
-            raise ValueError(
-                f"{option} is {value}, but {'' if gated else 'ungated '}{name} takes "
-                f"{', '.join(options) or 'no options'}; leave it out"
-            )
+            described = name if gated else f"ungated {name}"
+            taken = ", ".join(options) or "no options"
+            raise ValueError(f"{option} is {value}, but {described} takes {taken}; leave it out")
         if not math.isfinite(value) or (value <= 0 and option != "up_offset"):
             raise ValueError(f"{option} is {value}; use a finite number above zero")
         options[option] = float(value)
@@ -131,7 +139,7 @@ def make_activation(name: str, gated: bool, interleaved: bool, **given: float | 
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """A table of expert MLPs. It refers to the tensors and copies none.
+    """This is a table of expert MLPs. It refers to the tensors and copies none.
 
     `gate_up` is `[E, 2I, H]`, gate half first (alternating rows if `interleaved`; `[E, I, H]` unless
     `gated`), and `down` is `[E, H, I]`. `expert_map[id]` is the id's row in these tables, or -1 for an
@@ -159,7 +167,8 @@ class Experts:
         nonlinearity: ClassVar[Activation]
 
     def __post_init__(self) -> None:
-        up, down = as_weight(self.gate_up, "gate_up"), as_weight(self.down, "down")
+        up = as_weight(self.gate_up, "gate_up")
+        down = as_weight(self.down, "down")
         check_optional_tensors(
             gate_up_bias=self.gate_up_bias, down_bias=self.down_bias, expert_map=self.expert_map
         )
@@ -167,6 +176,16 @@ class Experts:
         nonlinearity = make_activation(self.activation, self.gated, self.interleaved, **options)
         object.__setattr__(self, "matrices", (up, down))
         object.__setattr__(self, "nonlinearity", nonlinearity)
+        self._check_shapes(up, down)
+        check_device(
+            up.data.device,
+            down=down.data,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            expert_map=self.expert_map,
+        )
+
+    def _check_shapes(self, up: Weight, down: Weight) -> None:
         count, hidden, width = down.shape
         rows = width * 2 if self.gated else width
         if up.shape != (count, rows, hidden):
@@ -185,33 +204,31 @@ class Experts:
             check_choice("the dtype of expert_map", self.expert_map.dtype, (torch.int32, torch.int64))
             if self.expert_map.dim() != 1 or len(self.expert_map) == 0:
                 raise ValueError(f"expert_map has shape {list(self.expert_map.shape)}; expected [experts]")
-        check_device(
-            up.data.device,
-            down=down.data,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            expert_map=self.expert_map,
-        )
 
     @property
     def id_count(self) -> int:
+        """Return how many experts a router chooses from, including those on other ranks."""
         return self.matrices[1].shape[0] if self.expert_map is None else len(self.expert_map)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
+        """List every tensor that the layer reads."""
         others = self.gate_up_bias, self.down_bias, self.expert_map
         stored = [tensor for weight in self.matrices for tensor in weight.tensors.values()]
         return stored + [tensor for tensor in others if tensor is not None]
 
     def check_ids(self, ids: torch.Tensor) -> None:
-        """Only on a CPU: elsewhere, reading them would stall the device."""
+        """Raise ValueError for an id out of range. Ids on an accelerator are not checked.
+
+        Reading them would stall the device.
+        """
         if ids.is_cpu and ids.numel():
             _check_range("ids", ids, self.id_count)
             if self.expert_map is not None:
                 _check_range("expert_map", self.expert_map, self.matrices[1].shape[0])
 
     def local(self, ids: torch.Tensor) -> torch.Tensor:
-        """Rows of the weight tables, as int64; -1 where a slot contributes nothing."""
+        """Map ids to rows of the weight tables, as int64, or to -1 for a slot that adds nothing."""
         return local_rows(ids, self.expert_map, self.matrices[1].shape[0])
 
 
@@ -222,6 +239,7 @@ def _check_range(name: str, ids: torch.Tensor, count: int) -> None:
 
 
 def local_rows(ids: torch.Tensor, expert_map: torch.Tensor | None, count: int) -> torch.Tensor:
+    """Do what `Experts.local` does, for tables of `count` experts."""
     ids = ids.long()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
@@ -230,39 +248,54 @@ def local_rows(ids: torch.Tensor, expert_map: torch.Tensor | None, count: int) -
 
 
 class Gemm(NamedTuple):
+    """This is the format and size of one of an expert's two matrices."""
+
     format: Format
     outputs: int  # weight rows
-    depth: int
+    depth: int  # weight columns, over which the product sums
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Tuning files store these fields."""
+    """A shape holds a layer's sizes and formats, without its tensors. Tuning files store its fields."""
 
     experts: int  # on this rank
     hidden: int
-    width: int
+    width: int  # an expert's intermediate size
     top_k: int
-    dtype: str = "bf16"
+    dtype: str = "bf16"  # of the activations
     up_format: str = "bf16"
     down_format: str = "bf16"
     gated: bool = True
     ranks: int = 1  # over which the experts are spread
-    fp8_encoding: str = ""
+    fp8_encoding: str = ""  # the dtype's name, if both matrices are in the same FP8
     total: int = 0  # experts on all ranks, where the ranks' shares are uneven
 
     @classmethod
     def of(cls, experts: Experts, top_k: int, dtype: torch.dtype) -> "Shape":
+        """Read the shape of `experts`, for activations in `dtype`."""
         up, down = experts.matrices
         count, hidden, width = down.shape
         ranks = max(1, round(experts.id_count / count))
-        encoding = str(up.data.dtype) if up.format.is_fp8 and up.data.dtype == down.data.dtype else ""
-        formats = DTYPE_NAMES[dtype], up.format.name, down.format.name
-        total = 0 if experts.id_count == count * ranks else experts.id_count
-        return cls(count, hidden, width, top_k, *formats, experts.gated, ranks, encoding, total)
+        both_in_fp8 = up.format.is_fp8 and up.data.dtype == down.data.dtype
+        shares_are_even = experts.id_count == count * ranks
+        return cls(
+            experts=count,
+            hidden=hidden,
+            width=width,
+            top_k=top_k,
+            dtype=DTYPE_NAMES[dtype],
+            up_format=up.format.name,
+            down_format=down.format.name,
+            gated=experts.gated,
+            ranks=ranks,
+            fp8_encoding=str(up.data.dtype) if both_in_fp8 else "",
+            total=0 if shares_are_even else experts.id_count,
+        )
 
     @property
     def id_count(self) -> int:
+        """Return the number of experts on all ranks."""
         return self.total or self.experts * self.ranks
 
     @property
@@ -275,9 +308,10 @@ class Shape:
 
     @property
     def formats(self) -> str:
-        return (
-            self.up_format if self.up_format == self.down_format else f"{self.up_format}/{self.down_format}"
-        )
+        """Name the matrices' format for a user, or both formats if they differ."""
+        if self.up_format == self.down_format:
+            return self.up_format
+        return f"{self.up_format}/{self.down_format}"
 
     @property
     def expert_values(self) -> int:
@@ -288,17 +322,18 @@ class Shape:
         return sum(gemm.outputs * gemm.depth * gemm.format.value_bytes for gemm in (self.up, self.down))
 
     def experts_hit(self, tokens: int) -> float:
-        """The expected number on this rank, under even routing."""
+        """Return how many of this rank's experts a batch should need, under even routing."""
         chance = min(1.0, self.top_k / self.id_count)
         return max(1.0, self.experts * (1 - (1 - chance) ** tokens))
 
     def slots_per_expert(self, tokens: int) -> float:
+        """Return how many tokens each expert gets, under even routing."""
         return tokens * self.top_k / self.id_count
 
 
 @dataclass(frozen=True)
 class Work:
-    """All that a back end may know of the experts when it chooses a kernel."""
+    """This is all that a back end may know of the experts when it chooses a kernel."""
 
     shape: Shape
     activation: Activation
@@ -310,11 +345,12 @@ class Work:
 
     @classmethod
     def of(cls, experts: Experts, top_k: int, dtype: torch.dtype, distinct: bool = False) -> "Work":
+        """Describe `experts`, for activations in `dtype`."""
         return cls(
-            Shape.of(experts, top_k, dtype),
-            experts.nonlinearity,
-            experts.gate_up_bias is not None or experts.down_bias is not None,
-            experts.weight_on_input,
-            all(weight.static_scale is not None for weight in experts.matrices),
-            distinct,
+            shape=Shape.of(experts, top_k, dtype),
+            activation=experts.nonlinearity,
+            expert_bias=experts.gate_up_bias is not None or experts.down_bias is not None,
+            weight_on_input=experts.weight_on_input,
+            static_scales=all(weight.static_scale is not None for weight in experts.matrices),
+            distinct=distinct,
         )

@@ -14,6 +14,8 @@ from .torch.router import fill_slots, score
 
 
 class ReferenceBackend(Backend):
+    """This back end is the plainest and slowest. Every other is checked against it."""
+
     name = "reference"
 
     def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
@@ -41,8 +43,10 @@ def run_reference(
     out = torch.zeros_like(x, dtype=torch.float32)
     ids = experts.local(ids.to(experts.matrices[0].data.device)).to(x.device)
     weights = weights.to(x.device)
+    biases = (experts.gate_up_bias, experts.down_bias)
 
     def project(gemm: int, rows: torch.Tensor, expert: int, factor: torch.Tensor | float) -> torch.Tensor:
+        """Multiply `rows * factor` by an expert's first (0) or second (1) matrix, and add its bias."""
         weight = experts.matrices[gemm]
         matrix = weight.decode(expert, torch.float32).to(x.device)
         if update is not None:
@@ -51,7 +55,7 @@ def run_reference(
         if round_rows is not None:
             rows = round_rows(rows, weight, expert)
         result = (rows * factor) @ matrix.T
-        bias = (experts.gate_up_bias, experts.down_bias)[gemm]
+        bias = biases[gemm]
         return result if bias is None else result + bias[expert].to(x.device)
 
     for expert in ids[ids >= 0].unique().tolist():
@@ -78,9 +82,11 @@ def finish_block(x: torch.Tensor, routed: torch.Tensor, block: Block) -> torch.T
 def route_reference(
     routing: Routing, logits: torch.Tensor, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each token's routing weights and expert ids. `bias` steers the choice only."""
     scores = score(logits, routing.scoring)
     keys = scores if bias is None else (scores + bias.float()).nan_to_num()
-    chosen = [_choose(row, routing, ranked_by=1 if bias is None else 2) for row in keys.tolist()]
+    ranked_by = 1 if bias is None else 2
+    chosen = [_choose(row, routing, ranked_by) for row in keys.tolist()]
     ids = torch.tensor(chosen, dtype=torch.int64, device=logits.device).reshape(-1, routing.top_k)
     weights = scores.gather(1, ids)
     if routing.renormalize:
@@ -89,14 +95,15 @@ def route_reference(
 
 
 def _choose(keys: list[float], routing: Routing, ranked_by: int) -> list[int]:
+    """Choose one token's experts. Groups are ranked by the sum of their best `ranked_by` keys."""
     size = len(keys) // routing.num_groups
     groups = [range(start, start + size) for start in range(0, len(keys), size)]
 
-    def rank(group: range) -> float:
+    def group_score(group: range) -> float:
         best = sorted((keys[expert] for expert in group), reverse=True)[:ranked_by]
-        return (
-            -torch.tensor(best, dtype=torch.float32, device="cpu").sum().item()
-        )  # summed in fp32, as the other forms do
+        # The other back ends sum in fp32, so this must round as they do.
+        return torch.tensor(best, dtype=torch.float32, device="cpu").sum().item()
 
-    eligible = [expert for group in sorted(groups, key=rank)[: routing.top_groups] for expert in group]
+    best_groups = sorted(groups, key=lambda group: -group_score(group))[: routing.top_groups]
+    eligible = [expert for group in best_groups for expert in group]
     return sorted(eligible, key=lambda expert: (-keys[expert], expert))[: routing.top_k]

@@ -33,6 +33,7 @@ __all__ = [
 
 
 def as_weight(value: object, name: str) -> Weight:
+    """Return a matrix that a user gave as a `Weight`. `name` is its argument's, for errors."""
     if isinstance(value, torch.Tensor):
         check_table(name, value)
         check_choice(f"the dtype of {name}", value.dtype, FLOAT_DTYPES)

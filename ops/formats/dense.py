@@ -14,6 +14,8 @@ from .loads import split_columns, stored_piece, stored_tile, to_operand
 
 @dataclass(frozen=True, eq=False)
 class DenseWeight(Weight):
+    """This wraps a plain `[E, N, K]` tensor, so that it has the same interface as other formats."""
+
     data: torch.Tensor
 
     @classmethod
@@ -35,7 +37,9 @@ class DenseWeight(Weight):
         return self.data[experts].to(dtype)
 
     def trimmed(self, rows: int, columns: int) -> Weight | None:
-        return DenseWeight(self.data[:, :rows, :columns]) if self.format.is_dense else None
+        if not self.format.is_dense:  # a shuffled table has no such view
+            return None
+        return DenseWeight(self.data[:, :rows, :columns])
 
     def matrix(self, target: Target) -> Matrix:
         return as_matrix(self, target, _unpack, load=_load)
@@ -43,7 +47,10 @@ class DenseWeight(Weight):
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return ((split_columns(stored_piece(matrix, expert, row, piece).to(tl.float32)),),)
+    """Return a piece as one run with no scale. device.py has the contract."""
+    values = stored_piece(matrix, expert, row, piece).to(tl.float32)
+    run = (split_columns(values),)
+    return (run,)
 
 
 @jit
@@ -56,4 +63,5 @@ def _load(
     DTYPE: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
+    """Load [BLOCK_K, rows] values as operands of a matrix instruction."""
     return to_operand(stored_tile(matrix, expert, rows, start, BLOCK_K, MASKED), DTYPE)

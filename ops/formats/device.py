@@ -1,4 +1,4 @@
-"""A table as the Triton kernels see it, and what the formats' loaders share.
+"""A table as the Triton kernels see it, and the contract of a format's loaders.
 
 A row is read in pieces of PIECE values, one piece to a lane. `UNPACK(matrix, expert, row, piece)` takes a
 row and a piece for each lane, and returns the piece's runs. A run is `(codes,)`, `(codes, scale)` or
@@ -17,7 +17,8 @@ step's product to `total`. MASKED marks a step that passes the row's end.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -25,29 +26,44 @@ try:
     import triton.language as tl
     from triton import jit, knobs
 
-    constexpr: Any = tl.constexpr
+    constexpr = tl.constexpr
     INTERPRETED = constexpr(knobs.runtime.interpret)
 except ImportError:  # Gaudi has no Triton, and never calls a loader
-    tl, jit, constexpr = None, lambda function: function, lambda value: value
+    _Value = TypeVar("_Value")
+
+    def _unchanged(value: _Value) -> _Value:
+        return value
+
+    tl = None
+    jit = _unchanged
+    constexpr = _unchanged
     INTERPRETED = False
+
+if TYPE_CHECKING:
+    from .base import Weight
+
+# A field that holds a torch tensor on the host, and that a kernel sees as a pointer.
+Pointer: TypeAlias = "tl.tensor"
+# A function under `@jit`, which kernels call.
+DeviceFunction: TypeAlias = "Callable[..., tl.tensor]"
 
 
 class Target(NamedTuple):
-    """What a loader may count on."""
+    """A target says what a loader may count on, in the kernel and on the card that will call it."""
 
-    operands: torch.dtype
-    native_fp8: torch.dtype | None
+    operands: torch.dtype  # of the layer's activations
+    native_fp8: torch.dtype | None  # the encoding that the kernel may load without widening it by hand
     amd: bool  # its loads need no alignment, and it has v_perm_b32
-    native_fp4: bool
+    native_fp4: bool  # whether the card converts FP4 in hardware
     non_temporal: bool = False  # whether the weights' loads ask not to be kept in cache
-    pipelined: bool = False
+    pipelined: bool = False  # whether the kernel loads its next step while it multiplies this one
     packed_dots: bool = False  # whether the kernel takes codes in fp16 pairs, if the format offers them
 
 
 class SideTable(NamedTuple):
-    """A tensor that goes with the table: scales, zero points, a codebook."""
+    """A side table is a tensor that goes with the weights: scales, zero points or a codebook."""
 
-    data: Any
+    data: Pointer
     strides: tuple[tl.constexpr, ...]
     # Whether an offset within one expert needs 64 bits. It is no dtype, because Triton cannot describe
     # such a constant to a compile hook, and vLLM installs one.
@@ -55,45 +71,49 @@ class SideTable(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    data: Any
+    """A matrix is the kernel argument that describes a table. Fields in capitals are known when compiling."""
+
+    # These three are as in `SideTable`, so the functions that address one take a matrix too.
+    data: Pointer
     strides: tuple[tl.constexpr, ...]
     IS_LARGE: tl.constexpr
     sides: tuple[SideTable, ...]
-    COLUMNS: tl.constexpr
-    UNPACK: Any
-    LOAD: Any
-    DOT: Any
+    COLUMNS: tl.constexpr  # decoded values in a row
+    UNPACK: DeviceFunction
+    LOAD: DeviceFunction | None
+    DOT: DeviceFunction | None
     OPTIONS: Any  # the format's own named tuple of constants
-    PIECE: tl.constexpr
-    RUN: tl.constexpr
+    PIECE: tl.constexpr  # values that a lane unpacks at once
+    RUN: tl.constexpr  # neighbouring values that share a scale and an offset
     WEAVE: tl.constexpr  # this many neighbouring pieces alternate their runs
     PAIRED: tl.constexpr  # values half a run apart are made together; using them together saves registers
     PAIR_GAP: tl.constexpr
-    DEPTH_MAJOR: tl.constexpr
+    DEPTH_MAJOR: tl.constexpr  # as in `Format`
     SHUFFLE: tl.constexpr  # elements that stay together in AITER's order, or 0
-    AMD: tl.constexpr
+    AMD: tl.constexpr  # this and the next are as in `Target`
     NATIVE_FP4: tl.constexpr
     CACHE: tl.constexpr  # the cache modifier of the weights' loads
-    # 0, which the compiler cannot see. It would fold a known mask into each byte's shift, at twice the cost.
+    # This is always 0, but the compiler cannot see that. `words.opaque_word` says what it is for.
     zero: int
-    # Applied to the products, not to the values. A SCALE_COLUMNS of 0 is one scale for the whole row.
-    scale: Any
+    # The kernel applies these scales to its products, not to the values. Each covers a block of SCALE_ROWS
+    # by SCALE_COLUMNS, where 0 columns stand for the whole row.
+    scale: Pointer | None
     scale_strides: tuple[tl.constexpr, ...]
     SCALE_ROWS: tl.constexpr
     SCALE_COLUMNS: tl.constexpr
-    GAIN: tl.constexpr
+    GAIN: tl.constexpr  # multiplies each finished sum, where the loader's values are a power of two too small
 
 
 def as_matrix(
-    weight: Any,
+    weight: Weight,
     target: Target,
-    unpack: Any,
-    options: Any = (),
+    unpack: DeviceFunction,
+    options: tuple[object, ...] = (),
     *,
     data: torch.Tensor | None = None,
     sides: tuple[torch.Tensor, ...] = (),
-    load: Any = None,
-    dot: Any = None,
+    load: DeviceFunction | None = None,
+    dot: DeviceFunction | None = None,
     run: int = 0,
     weave: int = 1,
     paired: bool = False,
@@ -101,11 +121,16 @@ def as_matrix(
     scale_block: tuple[int, int] = (1, 0),
     gain: float = 1.0,
 ) -> Matrix:
-    """`data` is `weight.data` by default, and a run is a whole piece."""
-    data, piece = weight.data if data is None else data, weight.format.piece
+    """Build a table's `Matrix`. Each keyword fills the field of the same name.
+
+    By default `data` is `weight.data`, and a run is a whole piece.
+    """
+    if data is None:
+        data = weight.data
+    piece = weight.format.piece
     return Matrix(
-        **_side(data)._asdict(),
-        sides=tuple(map(_side, sides)),
+        **_side_table(data)._asdict(),
+        sides=tuple(map(_side_table, sides)),
         COLUMNS=constexpr(weight.shape[2]),
         UNPACK=unpack,
         LOAD=load,
@@ -123,7 +148,7 @@ def as_matrix(
         CACHE=constexpr(".cg" if target.non_temporal else ""),
         zero=0,
         scale=scale,
-        scale_strides=() if scale is None else _side(scale).strides,
+        scale_strides=() if scale is None else _side_table(scale).strides,
         SCALE_ROWS=constexpr(scale_block[0]),
         SCALE_COLUMNS=constexpr(scale_block[1]),
         GAIN=constexpr(gain),
@@ -131,19 +156,28 @@ def as_matrix(
 
 
 def as_constants(value: Any) -> Any:
-    """Of a named tuple. Functions go unwrapped: only then does Triton's cache key follow their source."""
-    if hasattr(value, "_make"):
+    """Wrap each field of a named tuple in `tl.constexpr`, and those of any named tuple inside it.
+
+    Functions go unwrapped: only then does Triton's cache key follow their source.
+    """
+    is_named_tuple = hasattr(value, "_make")
+    if is_named_tuple:
         return value._make(map(as_constants, value))
-    return value if value is None or value == () or callable(value) else constexpr(value)
+    if value is None or value == () or callable(value):
+        return value
+    return constexpr(value)
 
 
 def alignment(data: torch.Tensor) -> int:
-    """The bytes, up to 16, that every row's address is a multiple of."""
+    """Return the largest number of bytes, up to 16, that divides every row's address."""
     return math.gcd(16, data.data_ptr(), *data.stride()[:2])
 
 
-def _side(tensor: torch.Tensor) -> SideTable:
-    """As constants, strides show the compiler any alignment, not only multiples of 16."""
+def _side_table(tensor: torch.Tensor) -> SideTable:
+    """Describe a tensor to the kernels.
+
+    As constants, its strides show the compiler any alignment, not only multiples of 16.
+    """
     span = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
     is_large = span * tensor.element_size() >= 1 << 31
     return SideTable(tensor, tuple(map(constexpr, tensor.stride())), constexpr(is_large))

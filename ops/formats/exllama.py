@@ -19,35 +19,36 @@ from .loads import as_offset, row_pointer
 from .words import NIBBLE_BIAS, codes, fields, nibble_pairs, words
 
 COLUMN_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where each of a word's columns starts, in bits
-LEAST_GROUP = 32  # a lane unpacks this many values under one scale
+PIECE_VALUES = 32  # a lane unpacks this many values under one scale
 PLAIN_FORMATS = ("int4", "int4_group32")
 
 
-def _name(plain: str, depth_major: bool) -> str:
+def _format_name(plain: str, depth_major: bool) -> str:
     return f"{plain}_{'rdna3' if depth_major else 'exllama'}"
 
 
 @dataclass(frozen=True, eq=False)
 class ExLlamaWeight(LoadedIntWeight):
-    """Integer experts whose `data` is int32 `[E, N, K / 8]`, with either of the last two axes contiguous."""
+    """This holds integer experts as int32 `[E, N, K / 8]`, with rows or columns contiguous."""
 
     def _check_storage(self) -> None:
         check_choice("the dtype of weights in ExLlama's order", self.data.dtype, (torch.int32,))
         check_choice("the bits of weights in ExLlama's order", self.bits, (4,))
-        if self.group % LEAST_GROUP or 1 not in self.data.stride()[1:]:
+        if self.group % PIECE_VALUES or 1 not in self.data.stride()[1:]:
             raise ValueError(
                 f"weights in ExLlama's order have groups of {self.group} and strides "
-                f"{list(self.data.stride())}; the plugin reads groups in {LEAST_GROUP}s, with contiguous "
+                f"{list(self.data.stride())}; the plugin reads groups in {PIECE_VALUES}s, with contiguous "
                 "rows or columns"
             )
         self._check_zero_points()
 
     @classmethod
     def formats(cls) -> list[Format]:
+        """List each plain 4-bit format in both of the Radeon kernels' layouts."""
         return [
             replace(
                 FORMATS[plain],
-                name=_name(plain, depth_major),
+                name=_format_name(plain, depth_major),
                 kind=cls,
                 family="exllama",
                 depth_major=depth_major,
@@ -60,7 +61,9 @@ class ExLlamaWeight(LoadedIntWeight):
 
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
-        plain = IntWeight.sample(FORMATS[format.name.rpartition("_")[0]], size, draw, fp8)
+        """Draw a plain integer table. Its codes are random, so they serve in any order."""
+        plain_name, _, _ = format.name.rpartition("_")
+        plain = IntWeight.sample(FORMATS[plain_name], size, draw, fp8)
         data = plain.data.view(torch.int32)
         scale = plain.tensors["scale"]
         if format.depth_major:
@@ -73,7 +76,8 @@ class ExLlamaWeight(LoadedIntWeight):
 
     @property
     def format(self) -> Format:
-        return FORMATS[_name(int_name(self.bits, self.group), depth_major=self.data.stride(2) != 1)]
+        depth_major = self.data.stride(2) != 1
+        return FORMATS[_format_name(int_name(self.bits, self.group), depth_major)]
 
     def codes(self, experts: ExpertIndex) -> torch.Tensor:
         stored = self.data[experts]
@@ -85,6 +89,7 @@ class ExLlamaWeight(LoadedIntWeight):
 
 @jit
 def _piece_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    """Load the four words that hold each lane's piece."""
     first = row_pointer(matrix, expert, row) + as_offset(matrix, piece * 4) * matrix.strides[2]
     if matrix.DEPTH_MAJOR:
         packed = ()
@@ -98,6 +103,7 @@ def _piece_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.te
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    """Return a piece as one run, with its scale and offset. device.py has the contract."""
     packed = _piece_words(matrix, expert, row, piece)
     scale, offset = scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS.group // matrix.PIECE))
     if matrix.PAIR_GAP > 0:

@@ -14,7 +14,11 @@ from .device import Matrix, Target, as_matrix, jit, tl
 from .loads import element_pointer, split_columns, stored_piece, stored_tile, truncate_to_bf16
 from .words import half, words
 
-FN, FNUZ, E8M0 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu
+FN = torch.float8_e4m3fn
+FNUZ = torch.float8_e4m3fnuz
+E8M0 = torch.float8_e8m0fnu
+# With no FP8 hardware, a byte's bits are moved into an fp16's fields, which is this many times too small.
+WIDENING_GAINS = {FN: 256.0, FNUZ: 128.0}
 BLOCK_SIZES = (32, 64, 128)
 
 
@@ -24,12 +28,13 @@ class _Options(NamedTuple):
 
 
 def fp8_name(block_columns: int) -> str:
+    """Return the format's name for scale blocks of that width, or with 0, for scales by row."""
     return f"fp8_block{block_columns}" if block_columns else "fp8"
 
 
 @dataclass(frozen=True, eq=False)
 class Fp8Weight(Weight):
-    """FP8 experts: the real value is `data * scale`.
+    """This holds FP8 experts: the real value is `data * scale`.
 
     `data` is `[E, N, K]`, e4m3fn or e4m3fnuz. `scale` is `[E]`, `[E, N]` or, with
     `block=(rows, columns)`, `[E, ceil(N / rows), ceil(K / columns)]`. `input_scale` is one static
@@ -49,6 +54,9 @@ class Fp8Weight(Weight):
         check_table("Fp8Weight data", self.data)
         check_choice("the dtype of Fp8Weight scale", self.scale.dtype, (*FLOAT_DTYPES, E8M0))
         check_device(self.data.device, scale=self.scale, input_scale=self.input_scale)
+        self._check_scale_shapes()
+
+    def _check_scale_shapes(self) -> None:
         experts, rows, columns = self.data.shape
         if self.block is None:
             expected = [[experts], [experts, rows]]
@@ -70,7 +78,7 @@ class Fp8Weight(Weight):
             )
 
     def to(self, dtype: torch.dtype) -> Fp8Weight:
-        """The same values in the other FP8 encoding, exactly; `self` if it is in `dtype` already.
+        """Return exactly the same values in the other FP8 encoding, or `self` if it is in `dtype` already.
 
         A byte means half as much in e4m3fnuz, so the bytes stay and the scales change.
         """
@@ -79,7 +87,8 @@ class Fp8Weight(Weight):
             return self
         raw = self.data.view(torch.uint8)
         if dtype == FNUZ:
-            raw, factor = raw.masked_fill(raw == 0x80, 0), 2.0  # negative zero would be NaN
+            raw = raw.masked_fill(raw == 0x80, 0)  # negative zero would be NaN
+            factor = 2.0
         elif bool(((raw & 0x7F) == 0x7F).any()):
             raise ValueError("Fp8Weight data holds ±240, whose byte is NaN in e4m3fn; keep it in e4m3fnuz")
         else:
@@ -94,10 +103,17 @@ class Fp8Weight(Weight):
 
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
+        """Draw random values, with a scale for each row or for each square block."""
+        experts, rows, columns = size
         side = format.scale_block
-        grid = (size[0], -(-size[1] // side), -(-size[2] // side)) if side else size[:2]
-        scale = draw.normal(*grid).mul(0.3).exp() * size[2] ** -0.5 / 16
-        return cls(draw.table(size, fp8, 16), scale, (side, side) if side else None)
+        if side:
+            block = (side, side)
+            variation = draw.normal(experts, -(-rows // side), -(-columns // side))
+        else:
+            block = None
+            variation = draw.normal(experts, rows)
+        scale = variation.mul(0.3).exp() * columns**-0.5 / 16
+        return cls(draw.table(size, fp8, 16), scale, block)
 
     @property
     def format(self) -> Format:
@@ -105,10 +121,13 @@ class Fp8Weight(Weight):
 
     @property
     def fp8_scales(self) -> Fp8Scales:
+        """Return the scales as given, and as a grid in which a row is a block if there are no others."""
         grid = self.scale
         if grid.dim() == 1:
             grid = grid[:, None].expand(-1, self.shape[1])
-        return Fp8Scales(self.scale, grid[:, :, None] if self.block is None else grid, self.block)
+        if self.block is None:
+            grid = grid[:, :, None]
+        return Fp8Scales(self.scale, grid, self.block)
 
     @property
     def static_scale(self) -> torch.Tensor | None:
@@ -123,33 +142,41 @@ class Fp8Weight(Weight):
         return (self.codes(experts).float() * scale).to(dtype)
 
     def codes(self, experts: ExpertIndex) -> torch.Tensor:
+        """Return some experts' FP8 values, unscaled, in the order of their rows and columns."""
         return self.data[experts]
 
     def matrix(self, target: Target) -> Matrix:
+        """Describe the table to the kernels, which widen its bytes by hand unless the card takes them."""
         native = self.data.dtype == target.native_fp8
-        lost = 1.0 if native else 128.0 if self.data.dtype == FNUZ else 256.0
-        # The sum can make up the power of two, except in fp16, whose subnormals an MI200 would flush.
-        early = lost if target.operands == torch.float16 else 1.0
-        strides, grid = self.data.stride(), self.fp8_scales.grid
-        aligned = not any(each % 16 for each in (*strides[:2], self.shape[2], self.data.storage_offset()))
-        by_words = self.data.dtype == FN and not native and aligned and strides[2] == 1
+        gain = 1.0 if native else WIDENING_GAINS[self.data.dtype]
+        # The sum can make up the gain, except in fp16, whose subnormals an MI200 would flush.
+        early_gain = gain if target.operands == torch.float16 else 1.0
+        by_words = self.data.dtype == FN and not native and self._has_aligned_rows()
+        # Unpacking by words takes a third of the instructions, but a pipeline would hold those in registers.
+        always_unpacks = by_words and not target.pipelined
+        grid = self.fp8_scales.grid
         return as_matrix(
             self,
             target,
             _unpack_words if by_words else _unpack,
-            _Options(early_gain=early, fnuz=self.data.dtype == FNUZ),
+            _Options(early_gain=early_gain, fnuz=self.data.dtype == FNUZ),
             data=self.data if native else self.data.view(torch.int8),
-            # By words takes a third of the instructions, but a pipeline would hold those in registers.
-            load=None if by_words and not target.pipelined else _load,
+            load=None if always_unpacks else _load,
             scale=grid.view(torch.uint8) if grid.dtype == E8M0 else grid,
             scale_block=self.block or (1, 0),
-            gain=lost / early,
+            gain=gain / early_gain,
         )
+
+    def _has_aligned_rows(self) -> bool:
+        """Tell whether every row is contiguous, and starts and ends at a multiple of 16 bytes."""
+        expert_stride, row_stride, column_stride = self.data.stride()
+        offsets = (expert_stride, row_stride, self.shape[2], self.data.storage_offset())
+        return all(offset % 16 == 0 for offset in offsets) and column_stride == 1
 
 
 @dataclass(frozen=True, eq=False)
 class Fp8WeightByExpert(Fp8Weight):
-    """With a static input scale for each expert, which Intel's op takes."""
+    """This is an FP8 table with a static input scale for each expert, as Intel's op takes."""
 
     input_scales: torch.Tensor | None = None
 
@@ -164,7 +191,10 @@ class Fp8WeightByExpert(Fp8Weight):
 
 @jit
 def _widened(matrix: Matrix, values: tl.tensor) -> tl.tensor:
-    """With no FP8 hardware: an e4m3 byte, moved into an fp16's fields, is its value over a power of two."""
+    """Widen e4m3 bytes that were loaded as int8 to fp16. Values loaded as FP8 pass through.
+
+    The results are too small by WIDENING_GAINS, unless the early gain makes that up.
+    """
     if values.dtype == tl.int8:
         bits = (values.to(tl.int16) << 7) & ~0x4000
         if matrix.OPTIONS.fnuz:
@@ -179,21 +209,27 @@ def _widened(matrix: Matrix, values: tl.tensor) -> tl.tensor:
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return ((split_columns(_widened(matrix, stored_piece(matrix, expert, row, piece)).to(tl.float32)),),)
+    """Return a piece as one run with no scale. device.py has the contract."""
+    values = _widened(matrix, stored_piece(matrix, expert, row, piece)).to(tl.float32)
+    run = (split_columns(values),)
+    return (run,)
 
 
 @jit
 def odd_bytes_as_halves(word: tl.tensor) -> tl.tensor:
+    """Widen the e4m3fn values in bytes 1 and 3 of a word to two fp16s, each 256 times too small."""
     bits = (word & 0x80008000) | ((word >> 1) & 0x3F803F80)
-    return bits | ((bits + 0x00800080) & 0x40004000)
+    return bits | ((bits + 0x00800080) & 0x40004000)  # only NaN's seven ones carry into the exponent
 
 
 @jit
 def _unpack_words(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    """`_widened`, for two values at once."""
-    packed, values = words(matrix, element_pointer(matrix, expert, row, piece * 16), 4, 16), ()
+    """Do what `_unpack` does, but load whole words and widen two values at once."""
+    packed = words(matrix, element_pointer(matrix, expert, row, piece * 16), 4, 16)
+    values = ()
     for index in tl.static_range(4):
-        even, odd = odd_bytes_as_halves(packed[index] << 8), odd_bytes_as_halves(packed[index])
+        even = odd_bytes_as_halves(packed[index] << 8)
+        odd = odd_bytes_as_halves(packed[index])
         values += (half(even), half(odd), half(even >> 16), half(odd >> 16))
     if matrix.OPTIONS.early_gain != 1.0:
         return ((values, matrix.OPTIONS.early_gain),)
@@ -211,6 +247,7 @@ def _load(
     DTYPE: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
+    """Load [BLOCK_K, rows] values as operands of a matrix instruction."""
     values = _widened(matrix, stored_tile(matrix, expert, rows, start, BLOCK_K, MASKED))
     if tl.bfloat16 == DTYPE:
         return truncate_to_bf16(values.to(tl.float32))  # exact: three mantissa bits

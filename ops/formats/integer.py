@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,29 +17,30 @@ from ..checks import (
     check_tensors,
 )
 from .base import FORMATS, Draw, ExpertIndex, Format, IntParts, Size, Weight, check_table
-from .device import Matrix, Target, alignment, as_matrix, jit, tl
+from .device import DeviceFunction, Matrix, Target, alignment, as_matrix, jit, tl
 from .loads import as_offset, row_pointer
 from .words import NIBBLE_BIAS, alternating, byte, codes, fields, nibble_pairs, opaque_word, words
 
-# By the group that each is sampled with. A table takes the first whose group divides its own.
-GROUPS = {"": 128, "_group32": 32, "_fine": 1}
+# The endings of the formats' names, each with a group size. A table takes the first that divides its own.
+SUFFIX_GROUPS = {"": 128, "_group32": 32, "_fine": 1}
 
 
 class _Options(NamedTuple):
     bits: int
-    group: int
-    zeros_packed: int
-    aligned: int
+    group: int  # values under one scale
+    zeros_packed: int  # rows that share an element of the zero points
+    aligned: int  # bytes that divide every row's address
     signed: bool
 
 
 def int_name(bits: int, group: int) -> str:
-    return next(f"int{bits}{suffix}" for suffix, size in GROUPS.items() if group % size == 0)
+    """Return the name of the format for codes of that many bits, in groups of that size."""
+    return next(f"int{bits}{suffix}" for suffix, size in SUFFIX_GROUPS.items() if group % size == 0)
 
 
 @dataclass(frozen=True, eq=False)
 class IntWeight(Weight):
-    """Integer experts: the real value is `(q - zero) * scale`.
+    """This holds integer experts: the real value is `(q - zero) * scale`.
 
     `data` is uint8 `[E, N, K * bits / 8]`, unsigned, with even columns in the low nibbles. `scale` is
     `[E, N, K / group]`. `zero` is uint8 in the shape of `scale`, and defaults to `2 ** (bits - 1)`.
@@ -68,6 +68,7 @@ class IntWeight(Weight):
         self._check_storage()
 
     def _check_storage(self) -> None:
+        """Check the codes and the zero points, which subclasses store in other ways."""
         check_choice("the dtype of IntWeight data", self.data.dtype, (torch.uint8,))
         if self.zero is not None:
             check_choice("the dtype of IntWeight zero", self.zero.dtype, (torch.uint8,))
@@ -75,27 +76,35 @@ class IntWeight(Weight):
 
     @classmethod
     def formats(cls) -> list[Format]:
-        return [
-            Format(
-                f"int{bits}{suffix}",
-                cls,
-                "int",
-                bits / 8 + 2 / max(group, 8),
-                block_values=min(group, 32),
-                block_bytes=16 if group > 1 else 1,
-                piece=128 // bits if group > 1 else 8,
-                bits=bits,
-                slow=group == 1,
-                pair_gap=4 if bits == 4 and group > 1 else 0,
-            )
-            for bits in (4, 8)
-            for suffix, group in GROUPS.items()
-        ]
+        """List a format for each number of bits and each kind of group."""
+        found = []
+        for bits in (4, 8):
+            for suffix, group in SUFFIX_GROUPS.items():
+                is_fine = group == 1  # each value is unpacked on its own
+                found.append(
+                    Format(
+                        f"int{bits}{suffix}",
+                        cls,
+                        "int",
+                        value_bytes=bits / 8 + 2 / max(group, 8),
+                        block_values=min(group, 32),
+                        block_bytes=1 if is_fine else 16,
+                        piece=8 if is_fine else 128 // bits,
+                        bits=bits,
+                        slow=is_fine,
+                        pair_gap=4 if bits == 4 and not is_fine else 0,
+                    )
+                )
+        return found
 
     @classmethod
     def sample(cls, format: Format, size: Size, draw: Draw, fp8: torch.dtype) -> Weight:
-        bits, (experts, rows, columns) = format.bits, size
-        grid = experts, rows, columns // math.gcd(columns, max(8, GROUPS[format.name[4:]]))
+        """Draw random codes and scales, with zero points near the middle of the codes' range."""
+        experts, rows, columns = size
+        bits = format.bits
+        suffix = format.name.removeprefix(f"int{bits}")
+        group = math.gcd(columns, max(8, SUFFIX_GROUPS[suffix]))
+        grid = (experts, rows, columns // group)
         scale = draw.normal(*grid).mul(0.3).exp() * columns**-0.5 * 3.5 / 2**bits
         zero = draw.bytes(*grid) % 4 + (2 ** (bits - 1) - 2)
         return cls(draw.bytes(experts, rows, columns * bits // 8), scale.bfloat16(), zero, bits)
@@ -106,22 +115,29 @@ class IntWeight(Weight):
 
     @property
     def group(self) -> int:
+        """Return how many values share a scale."""
         return self.shape[2] // self.scale.shape[2]
 
     @property
     def format(self) -> Format:
-        return FORMATS[int_name(self.bits, self.group if self.data.stride(2) == 1 else 1)]
+        if self.data.stride(2) != 1:  # only the slow loader takes rows with gaps
+            return FORMATS[int_name(self.bits, group=1)]
+        return FORMATS[int_name(self.bits, self.group)]
 
     @property
     def zeros_packed(self) -> int:
-        """How many rows share an element of `zero`."""
+        """Return how many rows share an element of `zero`."""
         return 1 if self.zero is None else self.shape[1] // self.zero.shape[1]
 
     def zeros(self, experts: ExpertIndex) -> torch.Tensor | int:
+        """Return some experts' zero points, in the shape of their scales, or the one that they all share."""
         if self.zero is None:
             return 0 if self.data.dtype == torch.int8 else 2 ** (self.bits - 1)
-        rows = [(self.zero[experts] >> self.bits * place) for place in range(self.zeros_packed)]
-        return rows[0] if len(rows) == 1 else torch.stack(rows, -2).flatten(-3, -2) & (2**self.bits - 1)
+        stored = self.zero[experts]
+        rows = [stored >> (self.bits * place) for place in range(self.zeros_packed)]
+        if len(rows) == 1:
+            return rows[0]
+        return torch.stack(rows, -2).flatten(-3, -2) & (2**self.bits - 1)
 
     def int_parts(self) -> IntParts:
         return IntParts(self.scale, self.zeros(slice(None)))
@@ -135,8 +151,9 @@ class IntWeight(Weight):
 
     def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         zero = self.zeros(experts)
-        groups = self.codes(experts).unflatten(-1, (-1, self.group)).float()
-        groups = groups - (zero[..., None] if isinstance(zero, torch.Tensor) else zero)
+        if isinstance(zero, torch.Tensor):
+            zero = zero[..., None]
+        groups = self.codes(experts).unflatten(-1, (-1, self.group)).float() - zero
         return (groups * self.scale[experts][..., None]).flatten(-2).to(dtype)
 
     def matrix(self, target: Target) -> Matrix:
@@ -144,7 +161,7 @@ class IntWeight(Weight):
             return self._matrix(target, _unpack_each, run=1)
         return self._matrix(target, _unpack)
 
-    def _matrix(self, target: Target, unpack: Callable[..., object], run: int = 0) -> Matrix:
+    def _matrix(self, target: Target, unpack: DeviceFunction, run: int = 0) -> Matrix:
         sides = (self.scale,) if self.zero is None else (self.scale, self.zero)
         options = _Options(
             bits=self.bits,
@@ -158,7 +175,10 @@ class IntWeight(Weight):
 
 @dataclass(frozen=True, eq=False)
 class LoadedIntWeight(IntWeight):
-    """As vLLM holds them: 8-bit data may be signed, and zero points are packed along the rows."""
+    """This holds integer experts as vLLM loads them.
+
+    8-bit data may be signed, and zero points are packed along the rows.
+    """
 
     @classmethod
     def formats(cls) -> list[Format]:
@@ -170,27 +190,27 @@ class LoadedIntWeight(IntWeight):
         self._check_zero_points()
 
     def _check_zero_points(self) -> None:
-        if self.zero is not None:
-            check_choice("the dtype of the zero points", self.zero.dtype, (torch.uint8, torch.int32))
-            (experts, rows, groups), each = self.scale.shape, self.zero.element_size() * 8 // self.bits
-            check_shape(
-                "the zero points", self.zero, (experts, rows // each, groups), "packed along the rows"
-            )
+        if self.zero is None:
+            return
+        check_choice("the dtype of the zero points", self.zero.dtype, (torch.uint8, torch.int32))
+        experts, rows, groups = self.scale.shape
+        rows_per_element = self.zero.element_size() * 8 // self.bits
+        expected = (experts, rows // rows_per_element, groups)
+        check_shape("the zero points", self.zero, expected, "packed along the rows")
 
 
 @jit
 def scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tuple:
+    """Load a group's scale, and the offset with which a value is `code * scale + offset`."""
     BITS: tl.constexpr = matrix.OPTIONS.bits
     PACKED: tl.constexpr = matrix.OPTIONS.zeros_packed
-    scale = tl.load(row_pointer(matrix.sides[0], expert, row) + group * matrix.sides[0].strides[2]).to(
-        tl.float32
-    )
-    if len(matrix.sides) == 1:
+    scales = row_pointer(matrix.sides[0], expert, row)
+    scale = tl.load(scales + group * matrix.sides[0].strides[2]).to(tl.float32)
+    if len(matrix.sides) == 1:  # there are no zero points
         return scale, scale * -(2 ** (BITS - 1))
     else:
-        zero = tl.load(
-            row_pointer(matrix.sides[1], expert, row // PACKED) + group * matrix.sides[1].strides[2]
-        )
+        zeros = row_pointer(matrix.sides[1], expert, row // PACKED)
+        zero = tl.load(zeros + group * matrix.sides[1].strides[2])
         if PACKED > 1:
             zero = (zero.to(tl.int32) >> (row % PACKED * BITS)) & (2**BITS - 1)
         return scale, -scale * zero.to(tl.float32)
@@ -198,30 +218,36 @@ def scale_and_offset(matrix: Matrix, expert: tl.tensor, row: tl.tensor, group: t
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
+    """Return a piece as one run, with its scale and offset. device.py has the contract."""
     packed = words(matrix, row_pointer(matrix, expert, row) + piece * 16, 4, matrix.OPTIONS.aligned)
     scale, offset = scale_and_offset(matrix, expert, row, piece // (matrix.OPTIONS.group // matrix.PIECE))
     if matrix.PAIR_GAP > 0:
         values = nibble_pairs(matrix, packed, 0, 4)
         offset -= scale * NIBBLE_BIAS
     elif matrix.OPTIONS.bits == 4:
-        values = alternating(codes(fields(matrix, packed, 0, 15)), codes(fields(matrix, packed, 4, 15)))
+        low_nibbles = codes(fields(matrix, packed, 0, 15))
+        high_nibbles = codes(fields(matrix, packed, 4, 15))
+        values = alternating(low_nibbles, high_nibbles)
     else:
-        flip = opaque_word(matrix, 0x80808080 * matrix.OPTIONS.signed)  # a signed byte, plus 128
+        # Flipping a signed byte's top bit adds 128, which the offset takes off again.
+        flip = opaque_word(matrix, 0x80808080 if matrix.OPTIONS.signed else 0)
         values = codes((packed[0] ^ flip, packed[1] ^ flip, packed[2] ^ flip, packed[3] ^ flip))
     return ((values, scale, offset),)
 
 
 @jit
 def _unpack_each(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    """For any group and any strides: every value is a run of its own."""
+    """Return each value of a piece as a run of its own, which works for any group and any strides."""
     BITS: tl.constexpr = matrix.OPTIONS.bits
+    FLIP: tl.constexpr = 128 if matrix.OPTIONS.signed else 0  # as in `_unpack`
     runs = ()
     for index in tl.static_range(matrix.PIECE):
         column = tl.minimum(piece * matrix.PIECE + index, matrix.COLUMNS - 1)
-        stored = byte(
-            row_pointer(matrix, expert, row) + as_offset(matrix, column * BITS // 8) * matrix.strides[2]
-        )
-        code = ((stored >> (column * BITS % 8).to(tl.uint32)) & (2**BITS - 1)) ^ (128 * matrix.OPTIONS.signed)
+        at = row_pointer(matrix, expert, row) + as_offset(matrix, column * BITS // 8) * matrix.strides[2]
+        stored = byte(at)
+        shift = (column * BITS % 8).to(tl.uint32)
+        code = ((stored >> shift) & (2**BITS - 1)) ^ FLIP
         scale, offset = scale_and_offset(matrix, expert, row, column // matrix.OPTIONS.group)
-        runs += (((code.to(tl.float32),), scale, offset),)
+        run = ((code.to(tl.float32),), scale, offset)
+        runs += (run,)
     return runs

@@ -7,12 +7,14 @@ from .device import Matrix, SideTable, jit, tl
 
 @jit
 def truncate_to_bf16(values: tl.tensor) -> tl.tensor:
-    """fp32 to bf16, towards zero."""
-    return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    """Convert fp32 to bf16 by dropping the low bits, which rounds towards zero."""
+    high_bits = values.to(tl.uint32, bitcast=True) >> 16
+    return high_bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @jit
 def to_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round values to the dtype that a matrix instruction takes."""
     if tl.bfloat16 == DTYPE and values.dtype != tl.bfloat16:
         # Most AMD cards round to bf16 in software; half-away rounding is one add.
         return truncate_to_bf16(values.to(tl.float32).to(tl.uint32, bitcast=True) + 0x8000)
@@ -22,7 +24,7 @@ def to_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @jit
 def e8m0_value(exponent: tl.tensor) -> tl.tensor:
-    """An e8m0 byte's value. The smallest counts as zero."""
+    """Return 2 ** (exponent - 127) in fp32. An exponent of 0 gives zero."""
     return (exponent.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
 
 
@@ -34,16 +36,20 @@ def as_offset(table: SideTable, index: tl.tensor) -> tl.tensor:
 
 @jit
 def row_pointer(table: SideTable, expert: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Return the address of a row's first element. `table` may also be a `Matrix`."""
     return table.data + expert * table.strides[0] + as_offset(table, row) * table.strides[1]
 
 
 @jit
 def element_pointer(matrix: Matrix, expert: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Return the address of one element, in a plain table or in one that AITER has shuffled."""
     if matrix.SHUFFLE == 0:
         return row_pointer(matrix, expert, row) + as_offset(matrix, column) * matrix.strides[2]
     else:
-        tile = (column // matrix.SHUFFLE * 16 + row % 16) * matrix.SHUFFLE
-        return row_pointer(matrix, expert, row // 16 * 16) + tile + column % matrix.SHUFFLE
+        # Each band of 16 rows is a series of contiguous tiles, of 16 rows by SHUFFLE columns.
+        within_band = (column // matrix.SHUFFLE * 16 + row % 16) * matrix.SHUFFLE
+        band = row_pointer(matrix, expert, row // 16 * 16)
+        return band + within_band + column % matrix.SHUFFLE
 
 
 @jit
@@ -55,6 +61,10 @@ def stored_tile(
     BLOCK_K: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
+    """Load [BLOCK_K, rows] elements as they are stored, from column `start` on.
+
+    With MASKED, columns past the row's end are zero.
+    """
     column = (start + tl.arange(0, BLOCK_K))[:, None]
     at = element_pointer(matrix, expert, rows[None, :], column)
     if MASKED:
@@ -65,7 +75,7 @@ def stored_tile(
 
 @jit
 def stored_piece(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tensor:
-    """[lanes, PIECE], of a table with one element for each value."""
+    """Load each lane's piece as [lanes, PIECE], from a table with one element for each value."""
     within = tl.arange(0, matrix.PIECE)[None, :]
     at = element_pointer(matrix, expert, row, piece * matrix.PIECE)[:, None]
     at += as_offset(matrix, within) * matrix.strides[2]
@@ -78,13 +88,18 @@ def stored_piece(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.te
 
 @jit
 def first_column(matrix: Matrix, piece: tl.tensor, run: tl.tensor) -> tl.tensor:
-    woven = piece // matrix.WEAVE * (matrix.WEAVE * matrix.PIECE)
-    return woven + (run * matrix.WEAVE + piece % matrix.WEAVE) * matrix.RUN
+    """Return the column at which a run of a piece starts. Each WEAVE pieces take turns with their runs."""
+    group_start = piece // matrix.WEAVE * (matrix.WEAVE * matrix.PIECE)
+    runs_before = run * matrix.WEAVE + piece % matrix.WEAVE
+    return group_start + runs_before * matrix.RUN
 
 
 @jit
 def split_columns(tile: tl.tensor) -> tl.tuple:
-    """The columns of [lanes, n]. They are in each lane's own registers, so this costs nothing."""
+    """Split [lanes, n] into a tuple of its n columns.
+
+    They are in each lane's own registers, so this costs nothing.
+    """
     if tile.shape[1] == 1:
         return (tl.reshape(tile, (tile.shape[0],)),)
     elif tile.shape[1] == 2:
@@ -92,7 +107,8 @@ def split_columns(tile: tl.tensor) -> tl.tuple:
         return first, second
     else:
         evens, odds = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
-        even, odd = split_columns(evens), split_columns(odds)
+        even = split_columns(evens)
+        odd = split_columns(odds)
         columns = ()
         for index in tl.static_range(len(even)):
             columns += (even[index], odd[index])
@@ -101,7 +117,7 @@ def split_columns(tile: tl.tensor) -> tl.tuple:
 
 @jit
 def join_columns(columns: tl.tuple) -> tl.tensor:
-    """The reverse of `split_columns`, with the columns spread over dimensions of 2."""
+    """Undo `split_columns`. The result is [lanes, 2, 2, ...], for the caller to reshape."""
     if len(columns) == 1:
         return columns[0]
     else:

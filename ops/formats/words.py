@@ -12,7 +12,7 @@ NIBBLE_BIAS = constexpr(16.0)
 
 @jit
 def words(matrix: Matrix, at: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
-    """COUNT words, at most 4, from each lane's address, which is a multiple of ALIGNED bytes."""
+    """Load COUNT 32-bit words, at most 4, from each lane's address, a multiple of ALIGNED bytes."""
     if COUNT > 1 and (matrix.AMD or ALIGNED >= 4 * COUNT):
         each = at.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, COUNT)[None, :]
         if matrix.AMD:
@@ -34,33 +34,40 @@ def words(matrix: Matrix, at: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.conste
 
 @jit
 def short(at: tl.tensor) -> tl.tensor:
+    """Load 16 bits into the low half of a word."""
     return tl.load(at.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
 
 
 @jit
 def byte(at: tl.tensor) -> tl.tensor:
+    """Load 8 bits into the low byte of a word."""
     return tl.load(at.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
 
 
 @jit
 def half(word: tl.tensor) -> tl.tensor:
-    """The fp16 in a word's low half."""
+    """Return the fp16 in a word's low half, as fp32."""
     return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @jit
 def low_byte(word: tl.tensor) -> tl.tensor:
+    """Return the unsigned number in a word's low byte, as fp32."""
     return (word & 255).to(tl.float32)
 
 
 @jit
 def opaque_word(matrix: Matrix, WORD: tl.constexpr) -> tl.tensor:
+    """Return WORD in a register, in a way that the compiler cannot see through.
+
+    It would fold a known mask into each byte's shift, at twice the cost.
+    """
     return tl.cast(matrix.zero, tl.uint32) | tl.full((), WORD, tl.uint32)
 
 
 @jit
 def fields(matrix: Matrix, packed: tl.tuple, shift: tl.tensor, MASK: tl.constexpr) -> tl.tuple:
-    """Each byte of each word, shifted down and masked."""
+    """Shift each word down, and keep the bits of MASK in each of its bytes."""
     found = ()
     for index in tl.static_range(len(packed)):
         found += ((packed[index] >> shift) & opaque_word(matrix, MASK * EACH_BYTE),)
@@ -69,6 +76,7 @@ def fields(matrix: Matrix, packed: tl.tuple, shift: tl.tensor, MASK: tl.constexp
 
 @jit
 def merged(low: tl.tuple, high: tl.tuple, SHIFT: tl.constexpr) -> tl.tuple:
+    """Join each word of `low` with its word of `high`, which is shifted up by SHIFT bits."""
     found = ()
     for index in tl.static_range(len(low)):
         found += (low[index] | (high[index] << SHIFT),)
@@ -77,7 +85,7 @@ def merged(low: tl.tuple, high: tl.tuple, SHIFT: tl.constexpr) -> tl.tuple:
 
 @jit
 def codes(packed: tl.tuple) -> tl.tuple:
-    """Every byte as a number, in order. AMD converts any byte of a word in one instruction."""
+    """Return every byte of some words as fp32, in order. AMD converts any byte in one instruction."""
     found = ()
     for index in tl.static_range(4 * len(packed)):
         found += (low_byte(packed[index // 4] >> (index % 4 * 8)),)
@@ -109,6 +117,7 @@ def nibble_pairs(matrix: Matrix, packed: tl.tuple, FIRST: tl.constexpr, STEP: tl
 
 @jit
 def alternating(evens: tl.tuple, odds: tl.tuple) -> tl.tuple:
+    """Interleave two tuples, starting with the first of `evens`."""
     found = ()
     for index in tl.static_range(len(evens)):
         found += (evens[index], odds[index])
@@ -117,30 +126,42 @@ def alternating(evens: tl.tuple, odds: tl.tuple) -> tl.tuple:
 
 @jit
 def permute(matrix: Matrix, high: tl.tensor, low: tl.tensor, choices: tl.tensor) -> tl.tensor:
-    """For each byte of `choices`, which is under 8, that byte of the two words."""
+    """Pick four bytes from two words, as AMD's v_perm_b32 does.
+
+    Each byte of `choices` is 0 to 3 for a byte of `low`, or 4 to 7 for a byte of `high`.
+    """
     if matrix.AMD and not INTERPRETED:
         return tl.inline_asm_elementwise(
             "v_perm_b32 $0, $1, $2, $3", "=v,v,v,v", [high, low, choices], tl.uint32, is_pure=True, pack=1
         )
     else:
-        both, found = (high.to(tl.uint64) << 32) | low.to(tl.uint64), tl.zeros_like(choices)
+        both = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
+        found = tl.zeros_like(choices)
         for place in tl.static_range(0, 32, 8):
-            found |= ((both >> (((choices >> place) & 7) * 8).to(tl.uint64)).to(tl.uint32) & 255) << place
+            choice = (choices >> place) & 7
+            chosen = (both >> (choice * 8).to(tl.uint64)).to(tl.uint32) & 255
+            found |= chosen << place
         return found
 
 
 @jit
 def looked_up(matrix: Matrix, packed: tl.tuple, SHIFT: tl.constexpr, TABLE: tl.constexpr) -> tl.tuple:
-    """For the nibble at SHIFT in each byte, its entry in TABLE: 16 bytes, held in four registers."""
+    """Replace each byte by the entry of TABLE that its nibble at bit SHIFT names.
+
+    TABLE is from `table_of`: 16 bytes, held in four registers.
+    """
     found = ()
     for index in tl.static_range(len(packed)):
         nibbles = packed[index] >> SHIFT
         choices = nibbles & 0x07070707
         low = permute(matrix, opaque_word(matrix, TABLE[1]), opaque_word(matrix, TABLE[0]), choices)
         high = permute(matrix, opaque_word(matrix, TABLE[3]), opaque_word(matrix, TABLE[2]), choices)
-        found += (permute(matrix, high, low, ((nibbles >> 1) & 0x04040404) | 0x03020100),)
+        # A nibble's top bit chooses between the table's two halves.
+        which_half = ((nibbles >> 1) & 0x04040404) | 0x03020100
+        found += (permute(matrix, high, low, which_half),)
     return found
 
 
 def table_of(entries: bytes) -> tl.constexpr:
+    """Pack 16 bytes into the four words that `looked_up` takes."""
     return constexpr(tuple(int.from_bytes(entries[at : at + 4], "little") for at in range(0, 16, 4)))

@@ -13,11 +13,15 @@ from ..formats.fp8 import FN, FNUZ
 from ..front import route
 from ..spec import Experts, Gemm, Routing, Shape, Work, make_activation
 
+# Each shape is the experts, the hidden size, an expert's width and top_k.
 MODELS = {
     "mixtral-8x7b": (Shape(8, 4096, 14336, 2), Routing(2)),
     "olmoe": (Shape(64, 2048, 1024, 8), Routing(8, renormalize=False)),
     "qwen3-30b-a3b": (Shape(128, 2048, 768, 8), Routing(8)),
-    "deepseek-v3-tp8": (Shape(256, 7168, 256, 8), Routing(8, "sigmoid", True, 8, 4, 2.5)),
+    "deepseek-v3-tp8": (
+        Shape(256, 7168, 256, 8),
+        Routing(8, "sigmoid", num_groups=8, top_groups=4, scale=2.5),
+    ),
     "qwen3.5-35b-a3b": (Shape(256, 2048, 512, 8), Routing(8)),
 }
 # For the models that have a shared expert: its width, and whether it has a gate of its own.
@@ -25,13 +29,14 @@ SHARED_EXPERTS = {"deepseek-v3-tp8": (256, False), "qwen3.5-35b-a3b": (512, True
 
 
 def in_format(shape: Shape, name: str, fp8: torch.dtype | None = None) -> Shape:
-    """The shape with both matrices in a format; FP8 takes the card's encoding, if it has one."""
+    """Return the shape with both matrices in a format. FP8 takes the card's encoding, if any."""
+    format = format_named(name)
     return dataclasses.replace(
         shape,
-        dtype=plain if (plain := format_named(name).plain_name) in DTYPES else shape.dtype,
+        dtype=format.plain_name if format.plain_name in DTYPES else shape.dtype,
         up_format=name,
         down_format=name,
-        fp8_encoding=str(fp8 or FN) if format_named(name).is_fp8 else "",
+        fp8_encoding=str(fp8 or FN) if format.is_fp8 else "",
     )
 
 
@@ -62,31 +67,36 @@ def shared_in_format(block: BlockShape, routed: Shape) -> BlockShape:
 
 
 class Sampler:
+    """A sampler draws random tensors and layers from a seed. On the meta device it only sizes them."""
+
     def __init__(self, device: torch.device | str, seed: int = 0) -> None:
         self.device = torch.device(device)
+        # For any other device, values are drawn on the CPU and then moved.
         self._source = self.device if self.device.type in ("cuda", "meta") else torch.device("cpu")
-        self._generator = (
-            None if self.device.type == "meta" else torch.Generator(self._source).manual_seed(seed)
-        )
+        self._generator: torch.Generator | None = None
+        if self.device.type != "meta":
+            self._generator = torch.Generator(self._source).manual_seed(seed)
 
     def normal(self, *size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.randn(size, dtype=dtype, device=self._source, generator=self._generator).to(self.device)
 
     def logits(self, tokens: int, experts: int, skewed: bool = False) -> torch.Tensor:
-        """Skewed logits favour experts by Zipf's law, as trained routers roughly do."""
+        """Draw a router's logits. Skewed ones follow Zipf's law, as trained routers roughly do."""
         popularity = -torch.arange(1, experts + 1, device=self.device).log() if skewed else 0.0
         return self.normal(tokens, experts) + popularity
 
     def reaching(
         self, experts: Experts, routing: Routing, bias: torch.Tensor | None, count: int
     ) -> torch.Tensor:
-        """One token's logits over `count` ids, which choose an expert on this rank if any can be chosen."""
-        here = experts.local(torch.arange(count, device=self.device)) >= 0
-        tries = self.normal(64, count) + 3 * here
-        reached = (experts.local(route(tries, routing, bias, "torch")[1]) >= 0).any(1)
-        return tries[int(reached.int().argmax())]
+        """Draw one token's logits over `count` ids, which choose an expert on this rank if any can."""
+        is_here = experts.local(torch.arange(count, device=self.device)) >= 0
+        tries = self.normal(64, count) + torch.where(is_here, 3, 0)
+        _, ids = route(tries, routing, bias, "torch")
+        reaches = (experts.local(ids) >= 0).any(1)
+        return tries[int(reaches.int().argmax())]
 
     def experts(self, shape: Shape, **options: Any) -> Experts:
+        """Draw experts of that shape, as the first rank holds them. `options` go to `Experts`."""
         if shape.id_count > shape.experts:
             ids = torch.arange(shape.id_count, dtype=torch.int32, device=self.device)
             options.setdefault("expert_map", torch.where(ids < shape.experts, ids, -1))
@@ -113,6 +123,7 @@ class Sampler:
         return Block(gate, shared, shared_gate, block.routed_scale, block.shared_scale)
 
     def weight(self, gemm: Gemm, shape: Shape) -> torch.Tensor | Weight:
+        """Draw the table of one of a layer's two GEMMs."""
         gemm.format.check_row(gemm.depth)
         encoding = FNUZ if shape.fp8_encoding == str(FNUZ) else FN
         return gemm.format.kind.sample(gemm.format, (shape.experts, gemm.outputs, gemm.depth), self, encoding)
@@ -122,6 +133,7 @@ class Sampler:
         return drawn.to(self.device)
 
     def table(self, size: Size, dtype: torch.dtype, spread: float) -> torch.Tensor:
+        """Draw normal values one expert at a time, so that no fp32 copy of the table is held."""
         table = torch.empty(size, dtype=dtype, device=self.device)
         if self._generator is not None:
             for expert in table:
@@ -130,8 +142,11 @@ class Sampler:
 
 
 def with_static_scales(experts: Experts, scale: float = 1 / 16) -> Experts:
-    up, down = (
-        dataclasses.replace(each, input_scale=torch.tensor(scale, device=each.data.device))  # type: ignore[type-var]
-        for each in experts.matrices
-    )
+    """Return FP8 experts with a static input scale for both matrices."""
+
+    def with_scale(weight: Weight) -> Weight:
+        input_scale = torch.tensor(scale, device=weight.data.device)
+        return dataclasses.replace(weight, input_scale=input_scale)  # type: ignore[type-var]
+
+    up, down = map(with_scale, experts.matrices)
     return dataclasses.replace(experts, gate_up=up, down=down)

@@ -1,35 +1,45 @@
 """One call of an offloaded layer: from the pool, with the CPU's help, or from staging memory."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..backends.base import DECODE_TOKENS, filled
+from ..backends.base import DECODE_TOKENS, Run, filled
 from ..backends.plan import Plan
 from ..backends.prepared import Prepared, backend_of
+from .mailbox import Mailbox
 from .policy import Admit
 from .tables import held_in
+
+if TYPE_CHECKING:
+    from .pool import CachedLayer
 
 # The next layer's routes are not known yet, so it is copied ahead only if it needs nearly every expert.
 PREFETCH_SHARE = 0.9
 
 
-class Call:
-    """Runs one of a pool's layers, a `CachedLayer`, by a plan."""
+class OffloadedRun:
+    """This runs one of a pool's layers by a plan."""
 
-    def __init__(self, layer: Any, plan: Plan) -> None:
-        self.layer, self.plan, self.pool, backend = layer, plan, layer.pool, backend_of(plan)
+    def __init__(self, layer: "CachedLayer", plan: Plan) -> None:
+        backend = backend_of(plan)
+        self.layer = layer
+        self.plan = plan
+        self.pool = layer.pool
         self.in_triton = self.pool.device.type == "cuda" or backend.name == "triton"
-        self.mover, self.entries = layer.mover(self.in_triton), layer.partition.state.entry_of[layer.index]
+        self.mover = layer.mover(self.in_triton)
+        self.entries = layer.partition.state.entry_of[layer.index]
+        # For each range of token counts, a run that reads the pool's entries, if the back end can do that.
         self.in_place = {
             span.last: backend.prepare_scattered(
                 layer.pooled, self.entries, plan.work, plan.profile, span.kernels[0]
             )
             for span in plan.spans
         }
-        self.staged = layer.staging and self._reading(layer.staging)
+        self.staged = self._reading(layer.staging) if layer.staging else None
 
     def _reading(self, rows: list[torch.Tensor]) -> Prepared:
+        """Prepare the layer to read its tables from staging memory."""
         return Prepared(held_in(self.layer.experts, rows, self.layer.placed), self.plan)
 
     def __call__(
@@ -39,27 +49,49 @@ class Call:
             return filled(out, self._run(x, weights, ids))
 
     def _run(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        layer, pool, tokens = self.layer, self.pool, x.shape[0]
-        prefetched = pool.take_prefetched() is layer
+        layer = self.layer
+        tokens = x.shape[0]
+        prefetched = self.pool.take_prefetched() is layer
         decode = tokens <= DECODE_TOKENS and not prefetched
-        run = self.in_place[self.plan.at(tokens).last]
-        mailbox = pool.mailbox
+        in_place = self.in_place[self.plan.at(tokens).last]
+        mailbox = self.pool.mailbox
         if mailbox:  # also for a prompt, since the steps after it may be replayed with no Python
             mailbox.wake()
-        if decode and run and mailbox and mailbox.takes(layer.position, tokens):
-            self.mover.plan(ids, Admit.ONE, prefetched)
-            on_card = mailbox.post(layer.position, self.entries, self.mover.expert_map, x, weights, ids)
-            self.mover.admit()
-            return mailbox.collect(layer.position, run(x, weights, on_card))
-        self.mover.plan(ids, Admit.EVERY_MISS if decode else Admit.NOTHING, prefetched)
-        if decode:
-            self.mover.admit()
-            if run and min(ids.numel(), layer.count) <= layer.partition.entries:
-                return run(x, weights, ids)
+        if not decode:
+            self.mover.plan(ids, Admit.NOTHING, prefetched)
+            return self._from_staging(x, weights, ids, prefetched)
+        if in_place and mailbox and mailbox.takes(layer.position, tokens):
+            return self._with_the_cpu(mailbox, in_place, x, weights, ids)
+        self.mover.plan(ids, Admit.EVERY_MISS, prefetched=False)
+        self.mover.admit()
+        # The ids are not read back, so this must hold however many distinct experts they name.
+        all_fit = min(ids.numel(), layer.count) <= layer.partition.entries
+        if in_place and all_fit:
+            return in_place(x, weights, ids)
+        return self._from_staging(x, weights, ids, prefetched=False)
+
+    def _with_the_cpu(
+        self, mailbox: Mailbox, in_place: Run, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+    ) -> torch.Tensor:
+        """Compute the pool's experts on the card while the CPU computes the rest, and add the two."""
+        position = self.layer.position
+        self.mover.plan(ids, Admit.ONE, prefetched=False)
+        ids_on_card = mailbox.post(position, self.entries, self.mover.expert_map, x, weights, ids)
+        self.mover.admit()
+        return mailbox.collect(position, in_place(x, weights, ids_on_card))
+
+    def _from_staging(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, prefetched: bool
+    ) -> torch.Tensor:
+        """Compute from a whole table in staging memory, while the next layer's is copied if that pays."""
+        layer = self.layer
+        tokens = x.shape[0]
         rows = layer.staging_rows()
         if not prefetched:
             self.mover.stage(rows, everything=False)
-        dense = self.plan.work.shape.experts_hit(tokens) >= PREFETCH_SHARE * layer.count
-        if dense and tokens > DECODE_TOKENS and layer.position + 1 < len(pool.layers):
-            pool.prefetch(pool.layers[layer.position + 1], self.in_triton)
-        return (self.staged or self._reading(rows))(x, weights, ids)
+        needs_nearly_all = self.plan.work.shape.experts_hit(tokens) >= PREFETCH_SHARE * layer.count
+        has_next = layer.position + 1 < len(self.pool.layers)
+        if needs_nearly_all and tokens > DECODE_TOKENS and has_next:
+            self.pool.prefetch(self.pool.layers[layer.position + 1], self.in_triton)
+        run = self.staged or self._reading(rows)
+        return run(x, weights, ids)

@@ -12,7 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 from ..ops import Experts, run_experts
 from ..ops.backends.torch.activation import activate
 from ..ops.checks import constant
-from ..ops.spec import OPTIONS, UNGATED, Activation, make_activation
+from ..ops.spec import ACTIVATION_OPTIONS, UNGATED_ACTIVATIONS, Activation, make_activation
 
 NAME = "vllm_moe"
 WAY_OUT = 'use experts_implementation="grouped_mm"'
@@ -88,8 +88,8 @@ def _numbers(module: Any) -> list[float]:
 def _candidates(module: Any) -> Iterator[Activation]:
     """Every activation that the kernels have, with the module's own numbers as its options."""
     numbers = [None, *dict.fromkeys(_numbers(module))]
-    for name in OPTIONS if module.has_gate else UNGATED:
-        options = [option for option in OPTIONS[name] if module.has_gate and option != "up_offset"]
+    for name in ACTIVATION_OPTIONS if module.has_gate else UNGATED_ACTIVATIONS:
+        options = [option for option in ACTIVATION_OPTIONS[name] if module.has_gate and option != "up_offset"]
         for values in itertools.product(numbers, repeat=len(options)):
             interleaved = module.has_gate and not module.is_concatenated
             yield make_activation(
@@ -118,5 +118,5 @@ def _proven_activation(module: Any) -> Activation:
             if ours.shape == expected.shape and torch.allclose(ours, expected, rtol=1e-4, atol=1e-5):
                 return candidate
     raise ValueError(
-        f"{name} has an activation that equals none of {NAME}'s ({', '.join(OPTIONS)}); {WAY_OUT}"
+        f"{name} has an activation that equals none of {NAME}'s ({', '.join(ACTIVATION_OPTIONS)}); {WAY_OUT}"
     )

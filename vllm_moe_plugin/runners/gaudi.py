@@ -13,7 +13,8 @@ import torch
 from .. import settings
 from ..ops.backends.base import ANY_COUNT, AnyProfile, filled
 from ..ops.backends.hpu.chip import CHIPS, Chip, is_lazy, this_chip
-from ..ops.backends.hpu.op import OP_ACTIVATIONS, is_clamped, overload_for, weighing_inputs
+from ..ops.backends.hpu.op import weighing_inputs
+from ..ops.backends.hpu.overloads import OP_ACTIVATIONS, is_clamped, overload_for
 from ..ops.backends.hpu.table import routing_table
 from ..ops.backends.plan import Plan
 from ..ops.backends.prepared import run_traced

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..ops.backends.hpu.op import fused_kind
+from ..ops.backends.hpu.overloads import fused_kind
 from ..ops.checks import Unservable
 from ..ops.formats import Fp8Weight
 from ..ops.formats.base import ExpertIndex

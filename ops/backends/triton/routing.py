@@ -11,9 +11,12 @@ from .launch import Launch, cdiv, next_power_of_2
 
 
 class FusedRouter:
+    """This router scores, groups and chooses in one Triton kernel."""
+
     def __init__(self, routing: Routing, shared: SharedSlots | None = None) -> None:
-        self.routing, self.shared = routing, shared or SharedSlots(0)
-        self._rules: dict[int, Rule] = {}
+        self.routing = routing
+        self.shared = shared or SharedSlots(0)
+        self._rules: dict[int, Rule] = {}  # by the number of logits
 
     def __call__(
         self, logits: torch.Tensor, bias: torch.Tensor | None, padding: torch.Tensor | None
@@ -26,7 +29,10 @@ class FusedRouter:
     def launch(
         self, logits: torch.Tensor, bias: torch.Tensor | None, padding: torch.Tensor | None = None
     ) -> Launch:
+        """Return the launch that routes a batch. Its arguments `weights` and `ids` will hold the result."""
         tokens, columns = logits.shape
+        if columns not in self._rules:
+            self._rules[columns] = self._rule(columns)
         shape = (tokens, self.routing.top_k + self.shared.experts)
         ids = logits.new_empty(shape, dtype=torch.int32)
         # One wave per token keeps every reduction in registers; the interpreter pays per program.
@@ -38,7 +44,7 @@ class FusedRouter:
                 bias=bias,
                 bias_stride=0 if bias is None else bias.stride(0),
             ),
-            rule=self._rules.get(columns) or self._rule(columns),
+            rule=self._rules[columns],
             # Always a pointer, so that a step with a mask and one without share a kernel.
             padding=ids.view(torch.bool) if padding is None else padding,
             padding_stride=0 if padding is None else padding.stride(0),
@@ -51,9 +57,13 @@ class FusedRouter:
         return Launch(router, (cdiv(tokens, block_tokens),), arguments)
 
     def _rule(self, columns: int) -> Rule:
-        routing, shared = self.routing, self.shared
+        """Work out the kernel's constants for rows of that many logits."""
+        routing = self.routing
+        shared = self.shared
+        # Keeping every group is the same as having one.
         groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
-        size, choices = (columns - shared.logits) // groups, next_power_of_2(routing.top_k + shared.experts)
+        size = (columns - shared.logits) // groups
+        choices = next_power_of_2(routing.top_k + shared.experts)
         rule = Rule(
             SCORING=routing.scoring,
             RENORMALIZE=routing.renormalize,
@@ -70,5 +80,4 @@ class FusedRouter:
             BLOCK_GROUPS=next_power_of_2(groups),
             BLOCK_SIZE=max(next_power_of_2(size), choices // next_power_of_2(groups)),
         )
-        self._rules[columns] = as_constants(rule)
-        return self._rules[columns]
+        return as_constants(rule)

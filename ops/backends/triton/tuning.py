@@ -19,8 +19,10 @@ from .cards import Profile
 from .problem import can_multiply_in_fp8
 from .tiles import why_unsound
 
-KIND, VERSION = "vllm-moe-plugin tuning", 3
-# In doublings, summed over the sizes. Further away, the defaults know more than a tuned entry does.
+KIND = "vllm-moe-plugin tuning"
+VERSION = 3
+# How far a layer may be from a tuned one and still take its tiles, in doublings summed over the sizes.
+# Further away, the defaults know more than a tuned entry does.
 MAX_DISTANCE = 2.0
 
 logger = logging.getLogger("vllm.moe_plugin")
@@ -28,7 +30,10 @@ logger = logging.getLogger("vllm.moe_plugin")
 
 @dataclass(frozen=True)
 class Entry:
-    """The state of the search at one point. `tiles` is None while nothing has beaten the default."""
+    """An entry is the state of the search for one shape and token count.
+
+    `tiles` is None while nothing has beaten the default.
+    """
 
     shape: Shape
     tokens: int
@@ -45,11 +50,13 @@ class Entry:
 
 @functools.cache
 def revision() -> str:
-    """Changes with the kernels' source, and with their compiler."""
+    """Return a label that changes with the kernels' source, and with their compiler."""
     here = Path(__file__).parent
-    sources = sorted(path for folder in (here, here.parents[1] / "formats") for path in folder.rglob("*.py"))
+    folders = (here, here.parents[1] / "formats")
+    sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    return f"{digest}, Triton {getattr(sys.modules.get('triton'), '__version__', 'absent')}"
+    triton_version = getattr(sys.modules.get("triton"), "__version__", "absent")
+    return f"{digest}, Triton {triton_version}"
 
 
 def tuning_path(profile: Profile) -> Path:
@@ -57,6 +64,7 @@ def tuning_path(profile: Profile) -> Path:
 
 
 def read_entries(profile: Profile) -> list[Entry]:
+    """Read a card's tuning file, of any released version. Raises UnusableFile."""
     path = tuning_path(profile)
     content = read_file(path, KIND, VERSION)
     if content is None:
@@ -72,21 +80,30 @@ def read_entries(profile: Profile) -> list[Entry]:
     return validated(list[Entry], entries, path)
 
 
-def tiles_from_version_2(pair: list[list[int]], fp8_activations: bool) -> dict[str, Any]:
-    """A tile was five sizes, then (from version 2) the split. One row meant the vector form."""
-    up, down = (Tile("vector" if sizes[0] == 1 else "grouped", *sizes) for sizes in pair)  # type: ignore[arg-type]
+def tiles_from_version_2(pair: list[list[int]], fp8_activations: bool) -> dict[str, object]:
+    """Convert a pair of tiles, as versions 1 and 2 stored them, to today's stored form."""
+    up, down = map(_tile_from_version_2, pair)
     return dataclasses.asdict(Tiles(up, down, fp8_activations))
 
 
-def _from_version_2(stored: dict[str, Any], profile: Profile) -> dict[str, Any]:
+def _tile_from_version_2(sizes: list[int]) -> Tile:
+    """Read five sizes and then, from version 2, the split. A tile of one row meant the vector form."""
+    form = "vector" if sizes[0] == 1 else "grouped"
+    return Tile(form, *sizes)  # type: ignore[arg-type]
+
+
+def _from_version_2(stored: dict[str, Any], profile: Profile) -> dict[str, object]:
+    """Convert an old entry. Those releases rounded activations to FP8 at prefill, wherever they could."""
     in_fp8 = stored["tokens"] > DECODE_TOKENS and can_multiply_in_fp8(Shape(**stored["shape"]), profile)
-    return stored | {
-        "tiles": stored["tiles"] and tiles_from_version_2(stored["tiles"], in_fp8),
-        "tried": [tiles_from_version_2(pair, in_fp8) for pair in stored["tried"]],
-    }
+    tiles = stored["tiles"]
+    if tiles:
+        tiles = tiles_from_version_2(tiles, in_fp8)
+    tried = [tiles_from_version_2(pair, in_fp8) for pair in stored["tried"]]
+    return stored | {"tiles": tiles, "tried": tried}
 
 
 def save_entry(profile: Profile, entry: Entry) -> None:
+    """Add an entry to the card's file, in place of any for the same shape and token count."""
     path = tuning_path(profile)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
@@ -99,12 +116,14 @@ def save_entry(profile: Profile, entry: Entry) -> None:
 
 
 def forget() -> None:
+    """Drop what this process has read, so that the next lookup reads the file again."""
     _usable_entries.cache_clear()
     tuned_for.cache_clear()
 
 
 @functools.cache
 def _usable_entries(profile: Profile) -> list[Entry]:
+    """Read a card's entries, and warn once of any that cannot be used."""
     try:
         entries = read_entries(profile)
     except UnusableFile as error:
@@ -112,16 +131,23 @@ def _usable_entries(profile: Profile) -> list[Entry]:
             "moe plugin: %s; using default tiles. Move it away and run `vllm-moe tune` again.", error
         )
         return []
-    faults = {index: why for index, entry in enumerate(entries) if (why := _why_impossible(entry, profile))}
+    usable = []
+    faults = []
+    for entry in entries:
+        why = _why_impossible(entry, profile)
+        if why:
+            faults.append(why)
+        else:
+            usable.append(entry)
     if faults:
         logger.warning(
             "moe plugin: %s has %d impossible entries (%s); using default tiles for them. Move it away "
             "and run `vllm-moe tune` again.",
             tuning_path(profile),
             len(faults),
-            next(iter(faults.values())),
+            faults[0],
         )
-    return [entry for index, entry in enumerate(entries) if index not in faults]
+    return usable
 
 
 def _why_impossible(entry: Entry, profile: Profile) -> str | None:
@@ -133,7 +159,7 @@ def _why_impossible(entry: Entry, profile: Profile) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def tuned_for(shape: Shape, tokens: int, profile: Profile) -> Entry | None:
-    """The nearest entry, if it is near enough and has tiles that suit this layer."""
+    """Return the nearest entry, if it is near enough and has tiles that suit this layer."""
 
     def distance(entry: Entry) -> float:
         if _kind(entry.shape, entry.tokens) != _kind(shape, tokens):
@@ -148,6 +174,7 @@ def tuned_for(shape: Shape, tokens: int, profile: Profile) -> Entry | None:
 
 
 def _kind(shape: Shape, tokens: int) -> tuple[object, ...]:
+    """Return what two layers must share before their distance counts."""
     formats = shape.dtype, shape.up_format, shape.down_format, shape.fp8_encoding
     return *formats, shape.gated, tokens <= DECODE_TOKENS
 

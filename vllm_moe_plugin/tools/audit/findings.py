@@ -93,7 +93,7 @@ def _launches(case: Case, candidates: list[Tiles]) -> list[Launch]:
     if case.model == DENSE:
         return dense_launches(shape, case.tokens, profile)
     if case.resident:
-        launches, entries = offload.meta_launches(shape, case.resident, profile.is_amd)
+        launches, entries = offload.pool_launches(shape, case.resident, profile.is_amd)
         # The pool needs the ids before the schedule does, so the router has a launch of its own.
         launches += meta_launches(shape, case.tokens, candidates[0], profile, routing=case.routing)[:1]
         for tiles in candidates:

@@ -19,7 +19,7 @@ from ...ops.spec import Shape
 from ...plan.plan import with_fusion
 from ...plan.subject import Batch
 from ..audit.assembly import statistics
-from ..audit.findings import breaches, compiling_pool
+from ..audit.findings import violations, compiling_pool
 from ..audit.offline import compile_for, meta_launches
 from ..bench.harness import Harness, Row
 from ..bench.results import Result
@@ -121,7 +121,7 @@ def _fits(shape: Shape, profile: Profile, tokens: int, tiles: Tiles) -> bool:
         kernels = [launch.compile() for launch in meta_launches(shape, tokens, tiles, profile)]
     except Exception:  # Triton's passes raise several unrelated types
         return False
-    return not any(breaches(statistics(kernel), profile) for kernel in kernels)
+    return not any(violations(statistics(kernel), profile) for kernel in kernels)
 
 
 def racing(harness: Harness) -> Race:

@@ -21,20 +21,22 @@ def _routed(
     CHIPLETS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
-    """Find a program's tile in the schedule, and multiply it."""
+    """Find a program's tile in the schedule, and multiply it. Programs past the last tile do nothing."""
     SPLITS: tl.constexpr = 1 if stage.FIRST else stage.SPLIT_K
+    # The programs for one row tile: one for each column tile and each part of the depth.
     ACROSS: tl.constexpr = (stage.target.COLUMNS + stage.OUTPUTS - 1) // stage.OUTPUTS * SPLITS
-    count = tl.load(row_tiles)
+    row_tile_count = tl.load(row_tiles)
     # The hardware deals programs to chiplets in turn. Undo that, so that neighbouring tiles share an L2.
-    share = tl.cdiv(count * ACROSS, CHIPLETS)
+    per_chiplet = tl.cdiv(row_tile_count * ACROSS, CHIPLETS)
     turn = program // CHIPLETS
-    tile = program % CHIPLETS * share + turn
-    if (turn < share) & (tile < count * ACROSS):
-        first = tile // (GROUP_M * ACROSS) * GROUP_M
-        height = tl.minimum(count - first, GROUP_M)
-        tile %= GROUP_M * ACROSS
-        entry = row_tiles + 3 * (1 + first + tile % height)
-        across = tile // height
+    tile = program % CHIPLETS * per_chiplet + turn
+    if (turn < per_chiplet) & (tile < row_tile_count * ACROSS):
+        # Groups of GROUP_M row tiles take each weight tile in turn, while it is still in cache.
+        group_start = tile // (GROUP_M * ACROSS) * GROUP_M
+        group_height = tl.minimum(row_tile_count - group_start, GROUP_M)
+        in_group = tile % (GROUP_M * ACROSS)
+        entry = row_tiles + 3 * (1 + group_start + in_group % group_height)  # expert, start and end
+        across = in_group // group_height
         place = tl.load(entry + 1) + tl.arange(0, stage.BLOCK_M)
         end = tl.load(entry + 2)
         slot = tl.load(order + tl.minimum(place, end - 1))  # spare rows repeat the last, so need no mask
@@ -54,6 +56,7 @@ def _grouped(
     CHIPLETS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
+    """Give this program a tile of the shared expert or of the routed ones."""
     program = tl.program_id(0)
     if len(shared) == 0:
         _routed(stage, slots, order, row_tiles, program, CHIPLETS, GROUP_M)
@@ -82,6 +85,7 @@ def grouped_up(
     CHIPLETS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
+    """Run the first GEMM and the activation, from a row for each token to one for each slot."""
     _grouped(stage, slots, order, row_tiles, shared, shared_slots, tokens, CHIPLETS, GROUP_M)
 
 
@@ -97,4 +101,5 @@ def grouped_down(
     CHIPLETS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
+    """Run the second GEMM, which leaves a row for each slot and each part of the depth."""
     _grouped(stage, slots, order, row_tiles, shared, shared_slots, tokens, CHIPLETS, GROUP_M)

@@ -9,8 +9,10 @@ from ....spec import Activation
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # it multiplies bf16 wrongly
-        a, b = a.to(tl.float32), b.to(tl.float32)
+    """Return `total + a @ b`. Operands in fp32 keep their full precision."""
+    if INTERPRETED:  # Triton's interpreter multiplies bf16 wrongly
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
@@ -19,9 +21,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and tl.bfloat16 == DTYPE:  # it would truncate
+    """Round fp32 values to the nearest in DTYPE."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # Triton's interpreter would truncate
         bits = values.to(tl.uint32, bitcast=True)
-        bits = tl.where(values == values, bits + 0x7FFF + ((bits >> 16) & 1), bits | 0x400000)
+        to_nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+        quiet_nan = bits | 0x400000
+        bits = tl.where(values == values, to_nearest_even, quiet_nan)
         return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return values.to(DTYPE)
@@ -29,7 +34,13 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def clamp(x: tl.tensor, low: float, high: float) -> tl.tensor:
-    return tl.where(x > high, high, tl.where(x < low, low, x))  # keeps NaN, as torch does
+    """Limit `x` to a range. NaN stays NaN, as in torch."""
+    return tl.where(x > high, high, tl.where(x < low, low, x))
+
+
+@triton.jit
+def _at_most(x: tl.tensor, high: float | None) -> tl.tensor:
+    return tl.where(x > high, high, x)  # unlike tl.minimum, this keeps NaN
 
 
 @triton.jit
@@ -39,7 +50,7 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """LIMIT * tanh(x / LIMIT). Near zero the sigmoid form cancels, so a series takes over."""
+    """Return LIMIT * tanh(x / LIMIT). Near zero the sigmoid form cancels, so a series takes over."""
     t = x / LIMIT
     series = t * (1.0 - t * t * (1.0 / 3.0 - t * t * (2.0 / 15.0)))
     return tl.where(tl.abs(t) < 0.1, series, 2.0 * _sigmoid(2.0 * t) - 1.0) * LIMIT
@@ -47,6 +58,7 @@ def _soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _unary(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Apply an activation function that takes one value and no options."""
     if NAME == "silu":
         return x * _sigmoid(x)
     elif NAME == "identity":
@@ -61,26 +73,30 @@ def _unary(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(projected: tl.tensor, A: Activation) -> tl.tensor:
-    """Gated tiles hold gate and up in alternate columns, whatever the stored order."""
-    if not A.gated:
-        return _unary(projected, A.name)
+def _gated(gate: tl.tensor, up: tl.tensor, A: Activation) -> tl.tensor:
+    """Combine gate and up by one of the formulas in docs/api.md."""
+    if A.limit is None:
+        return _unary(gate, A.name) * up
+    elif A.name == "situ":
+        if A.up_limit is not None:
+            up = _soft_cap(up, A.up_limit)
+        return _soft_cap(gate, A.limit) * _sigmoid(gate) * up
     else:
-        gate, up = tl.split(tl.reshape(projected, (projected.shape[0], projected.shape[1] // 2, 2)))
-        if A.limit is None:
-            return _unary(gate, A.name) * up
-        elif A.name == "situ":
-            if A.up_limit is not None:
-                up = _soft_cap(up, A.up_limit)
-            return _soft_cap(gate, A.limit) * _sigmoid(gate) * up
+        up = clamp(up, -A.limit, A.limit)
+        if A.name == "swiglustep":
+            return _at_most(_unary(gate, "silu"), A.limit) * up
+        elif A.name == "swigluoai":
+            gate = _at_most(gate, A.limit)
+            return gate * _sigmoid(gate * A.alpha) * (up + A.up_offset)
         else:
-            up = clamp(up, -A.limit, A.limit)
-            if A.name == "swiglustep":
-                gate = _unary(gate, "silu")
-                return tl.where(gate > A.limit, A.limit, gate) * up
-            else:
-                gate = tl.where(gate > A.limit, A.limit, gate)
-                if A.name == "swigluoai":
-                    return gate * _sigmoid(gate * A.alpha) * (up + A.up_offset)
-                else:
-                    return _unary(gate, A.name) * up
+            return _unary(_at_most(gate, A.limit), A.name) * up
+
+
+@triton.jit
+def activate(projected: tl.tensor, A: Activation) -> tl.tensor:
+    """Apply the activation to a tile. A gated tile holds gate and up in alternate columns, and halves."""
+    if A.gated:
+        gate, up = tl.split(tl.reshape(projected, (projected.shape[0], projected.shape[1] // 2, 2)))
+        return _gated(gate, up, A)
+    else:
+        return _unary(projected, A.name)

@@ -7,27 +7,33 @@ A program sorts one block of slots. If there are several, two launches first cou
 expert, and turn those into the counts of all earlier blocks, with the totals in a last row.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ....formats.device import Pointer
 from .operands import Slots, local_expert, to_local
 from .router import Logits, Rule, choose
 from .sorting import sorted_runs
 
-SCANNED_BLOCKS, SCANNED_BINS = tl.constexpr(8), tl.constexpr(64)
+# The part of the counts that a program of `scan_counts` takes at a time. There is a bin for each expert.
+SCANNED_BLOCKS = tl.constexpr(8)
+SCANNED_BINS = tl.constexpr(64)
 
 
 class Schedule(NamedTuple):
-    order: Any
-    up_tiles: Any
-    down_tiles: Any
+    """A schedule is the sorted slots, and a list of row tiles for each of the two GEMMs."""
+
+    order: Pointer
+    up_tiles: Pointer
+    down_tiles: Pointer
     heights: tuple[int, int]  # of the two GEMMs' tiles; not constants, so that all candidates share a kernel
 
 
 @triton.jit
 def _block_of_experts(slots: Slots, tokens: int, block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Return the expert of each slot in a block, or -1 where it is idle."""
     slot = block * BLOCK + tl.arange(0, BLOCK)
     return local_expert(slots, slot // slots.TOP_K, slot % slots.TOP_K, tokens)
 
@@ -41,12 +47,14 @@ def _histogram(experts: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
 def count_slots(
     slots: Slots, tokens: int, counts: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """Count one block's slots by expert, into that block's row of `counts`."""
     own = _histogram(_block_of_experts(slots, tokens, tl.program_id(0), BLOCK), BINS)
     tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), own)
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def scan_counts(counts: tl.tensor, blocks: int, BINS: tl.constexpr) -> None:
+    """Replace each block's counts by the sum of all earlier blocks', and add a row of totals."""
     columns = counts + tl.program_id(0) * SCANNED_BINS + tl.arange(0, SCANNED_BINS)
     total = tl.zeros((SCANNED_BINS,), tl.int32)
     for first in range(0, blocks, SCANNED_BLOCKS):
@@ -58,7 +66,7 @@ def scan_counts(counts: tl.tensor, blocks: int, BINS: tl.constexpr) -> None:
 
 
 @triton.jit
-def _before(counts: tl.tensor) -> tl.tensor:
+def _exclusive_sum(counts: tl.tensor) -> tl.tensor:
     return tl.cumsum(counts, 0) - counts
 
 
@@ -71,28 +79,36 @@ def _place(
     counts: tl.tensor,
     BINS: tl.constexpr,
 ) -> None:
-    """`slot` counts from `base`, and is under 2 ** 16."""
+    """Sort this program's slots by expert, and write them and their row tiles to the schedule.
+
+    `slot` counts from `base`, and is under 2 ** 16.
+    """
     BLOCK: tl.constexpr = experts.shape[0]
+    # For each expert: its slots in this block, in earlier blocks, and in all.
     own = _histogram(experts, BINS)
-    earlier, totals = tl.zeros_like(own), own
+    earlier = tl.zeros_like(own)
+    totals = own
     if counts is not None:
         earlier = tl.load(counts + tl.program_id(0) * BINS + tl.arange(0, BINS))
         totals = tl.load(counts + tl.num_programs(0) * BINS + tl.arange(0, BINS))
 
-    keys = tl.where(experts < 0, BINS, experts) << 16 | slot
+    # A key is an expert and then a slot, with idle slots last. The network descends, so it gets them negated.
+    keys = (tl.where(experts < 0, BINS, experts) << 16) | slot
     keys = -tl.reshape(sorted_runs(-keys[None, :], BLOCK), (BLOCK,))
-    live, expert = keys >> 16 < BINS, tl.minimum(keys >> 16, BINS - 1)
-    rank = tl.arange(0, BLOCK) + tl.gather(earlier - _before(own), expert, 0)  # among its expert's slots
-    start = tl.gather(_before(totals), expert, 0)
+    live = (keys >> 16) < BINS
+    expert = tl.minimum(keys >> 16, BINS - 1)
+    rank = tl.arange(0, BLOCK) + tl.gather(earlier - _exclusive_sum(own), expert, 0)  # in its expert's slots
+    start = tl.gather(_exclusive_sum(totals), expert, 0)
     end = start + tl.gather(totals, expert, 0)
     tl.store(into.order + start + rank, base + (keys & 0xFFFF), live)
 
-    # The slot that opens a row tile lists it.
-    for index in tl.static_range(2):
-        listed, height = into.down_tiles if index else into.up_tiles, into.heights[index]
+    # For each of the two GEMMs, the slot that opens a row tile lists it.
+    for gemm in tl.static_range(2):
+        row_tiles = into.up_tiles if gemm == 0 else into.down_tiles
+        height = into.heights[gemm]
         tiles = tl.cdiv(totals, height)
-        tl.store(listed, tl.sum(tiles), base == 0)
-        entry = listed + 3 * (1 + tl.gather(_before(tiles), expert, 0) + rank // height)
+        tl.store(row_tiles, tl.sum(tiles), base == 0)
+        entry = row_tiles + 3 * (1 + tl.gather(_exclusive_sum(tiles), expert, 0) + rank // height)
         opens = live & (rank % height == 0)
         tl.store(entry, expert, opens)
         tl.store(entry + 1, start + rank, opens)
@@ -118,6 +134,7 @@ def schedule_block(
 def schedule(
     slots: Slots, tokens: int, into: Schedule, counts: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """Sort a batch's slots into the schedule, with one program for each block."""
     schedule_block(slots, tokens, into, counts, tl.program_id(0), BINS, BLOCK)
 
 
@@ -135,7 +152,7 @@ def route_and_schedule(
     BINS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    """One program, for a small batch."""
+    """Route a small batch and schedule its slots, in one program."""
     BLOCK: tl.constexpr = BLOCK_TOKENS * rule.CHOICES
     first = tl.zeros((), tl.int32)
     chosen = choose(logits, rule, padding, padding_stride, weights, ids, tokens, first, BLOCK_TOKENS)
