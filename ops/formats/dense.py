@@ -7,12 +7,15 @@ from dataclasses import dataclass
 import torch
 
 from ..checks import DTYPE_NAMES, DTYPES
-from .base import FORMATS, Draw, Format, Index, Size, Weight
-from .device import Matrix, Target, apart, as_matrix, jit, stored_piece, stored_tile, tl, to_operand
+from .base import FORMATS, Draw, ExpertIndex, Format, Size, Weight
+from .device import Matrix, Target, as_matrix, jit, tl
+from .loads import split_columns, stored_piece, stored_tile, to_operand
 
 
 @dataclass(frozen=True, eq=False)
 class DenseWeight(Weight):
+    """This wraps a plain `[E, N, K]` tensor, so that it has the same interface as other formats."""
+
     data: torch.Tensor
 
     @classmethod
@@ -30,11 +33,13 @@ class DenseWeight(Weight):
     def format(self) -> Format:
         return FORMATS[DTYPE_NAMES[self.data.dtype]]
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         return self.data[experts].to(dtype)
 
     def trimmed(self, rows: int, columns: int) -> Weight | None:
-        return DenseWeight(self.data[:, :rows, :columns]) if self.format.is_dense else None
+        if not self.format.is_dense:  # a shuffled table has no such view
+            return None
+        return DenseWeight(self.data[:, :rows, :columns])
 
     def matrix(self, target: Target) -> Matrix:
         return as_matrix(self, target, _unpack, load=_load)
@@ -42,7 +47,10 @@ class DenseWeight(Weight):
 
 @jit
 def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return ((apart(stored_piece(matrix, expert, row, piece).to(tl.float32)),),)
+    """Return a piece as one run with no scale. device.py has the contract."""
+    values = stored_piece(matrix, expert, row, piece).to(tl.float32)
+    run = (split_columns(values),)
+    return (run,)
 
 
 @jit
@@ -55,4 +63,5 @@ def _load(
     DTYPE: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
+    """Load [BLOCK_K, rows] values as operands of a matrix instruction."""
     return to_operand(stored_tile(matrix, expert, rows, start, BLOCK_K, MASKED), DTYPE)

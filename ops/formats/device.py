@@ -1,4 +1,4 @@
-"""A table as the Triton kernels see it, and what the formats' loaders share.
+"""A table as the Triton kernels see it, and the contract of a format's loaders.
 
 A row is read in pieces of PIECE values, one piece to a lane. `UNPACK(matrix, expert, row, piece)` takes a
 row and a piece for each lane, and returns the piece's runs. A run is `(codes,)`, `(codes, scale)` or
@@ -17,7 +17,8 @@ step's product to `total`. MASKED marks a step that passes the row's end.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -25,29 +26,44 @@ try:
     import triton.language as tl
     from triton import jit, knobs
 
-    constant: Any = tl.constexpr
-    INTERPRETED = constant(knobs.runtime.interpret)
+    constexpr = tl.constexpr
+    INTERPRETED = constexpr(knobs.runtime.interpret)
 except ImportError:  # Gaudi has no Triton, and never calls a loader
-    tl, jit, constant = None, lambda function: function, lambda value: value
+    _Value = TypeVar("_Value")
+
+    def _unchanged(value: _Value) -> _Value:
+        return value
+
+    tl = None
+    jit = _unchanged
+    constexpr = _unchanged
     INTERPRETED = False
+
+if TYPE_CHECKING:
+    from .base import Weight
+
+# A field that holds a torch tensor on the host, and that a kernel sees as a pointer.
+Pointer: TypeAlias = "tl.tensor"
+# A function under `@jit`, which kernels call.
+DeviceFunction: TypeAlias = "Callable[..., tl.tensor]"
 
 
 class Target(NamedTuple):
-    """What a loader may count on."""
+    """A target says what a loader may count on, in the kernel and on the card that will call it."""
 
-    operands: torch.dtype
-    native_fp8: torch.dtype | None
+    operands: torch.dtype  # of the layer's activations
+    native_fp8: torch.dtype | None  # the encoding that the kernel may load without widening it by hand
     amd: bool  # its loads need no alignment, and it has v_perm_b32
-    native_fp4: bool
+    native_fp4: bool  # whether the card converts FP4 in hardware
     non_temporal: bool = False  # whether the weights' loads ask not to be kept in cache
-    pipelined: bool = False
+    pipelined: bool = False  # whether the kernel loads its next step while it multiplies this one
     packed_dots: bool = False  # whether the kernel takes codes in fp16 pairs, if the format offers them
 
 
-class Side(NamedTuple):
-    """A tensor that goes with the table: scales, zero points, a codebook."""
+class SideTable(NamedTuple):
+    """A side table is a tensor that goes with the weights: scales, zero points or a codebook."""
 
-    data: Any
+    data: Pointer
     strides: tuple[tl.constexpr, ...]
     # Whether an offset within one expert needs 64 bits. It is no dtype, because Triton cannot describe
     # such a constant to a compile hook, and vLLM installs one.
@@ -55,45 +71,49 @@ class Side(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    data: Any
+    """A matrix is the kernel argument that describes a table. Fields in capitals are known when compiling."""
+
+    # These three are as in `SideTable`, so the functions that address one take a matrix too.
+    data: Pointer
     strides: tuple[tl.constexpr, ...]
     IS_LARGE: tl.constexpr
-    sides: tuple[Side, ...]
-    COLUMNS: tl.constexpr
-    UNPACK: Any
-    LOAD: Any
-    DOT: Any
+    sides: tuple[SideTable, ...]
+    COLUMNS: tl.constexpr  # decoded values in a row
+    UNPACK: DeviceFunction
+    LOAD: DeviceFunction | None
+    DOT: DeviceFunction | None
     OPTIONS: Any  # the format's own named tuple of constants
-    PIECE: tl.constexpr
-    RUN: tl.constexpr
+    PIECE: tl.constexpr  # values that a lane unpacks at once
+    RUN: tl.constexpr  # neighbouring values that share a scale and an offset
     WEAVE: tl.constexpr  # this many neighbouring pieces alternate their runs
     PAIRED: tl.constexpr  # values half a run apart are made together; using them together saves registers
     PAIR_GAP: tl.constexpr
-    DEPTH_MAJOR: tl.constexpr
+    DEPTH_MAJOR: tl.constexpr  # as in `Format`
     SHUFFLE: tl.constexpr  # elements that stay together in AITER's order, or 0
-    AMD: tl.constexpr
+    AMD: tl.constexpr  # this and the next are as in `Target`
     NATIVE_FP4: tl.constexpr
     CACHE: tl.constexpr  # the cache modifier of the weights' loads
-    # 0, which the compiler cannot see. It would fold a known mask into each byte's shift, at twice the cost.
+    # This is always 0, but the compiler cannot see that. `words.opaque_word` says what it is for.
     zero: int
-    # Applied to the products, not to the values. A SCALE_COLUMNS of 0 is one scale for the whole row.
-    scale: Any
+    # The kernel applies these scales to its products, not to the values. Each covers a block of SCALE_ROWS
+    # by SCALE_COLUMNS, where 0 columns stand for the whole row.
+    scale: Pointer | None
     scale_strides: tuple[tl.constexpr, ...]
     SCALE_ROWS: tl.constexpr
     SCALE_COLUMNS: tl.constexpr
-    GAIN: tl.constexpr
+    GAIN: tl.constexpr  # multiplies each finished sum, where the loader's values are a power of two too small
 
 
 def as_matrix(
-    weight: Any,
+    weight: Weight,
     target: Target,
-    unpack: Any,
-    options: Any = (),
+    unpack: DeviceFunction,
+    options: tuple[object, ...] = (),
     *,
     data: torch.Tensor | None = None,
     sides: tuple[torch.Tensor, ...] = (),
-    load: Any = None,
-    dot: Any = None,
+    load: DeviceFunction | None = None,
+    dot: DeviceFunction | None = None,
     run: int = 0,
     weave: int = 1,
     paired: bool = False,
@@ -101,155 +121,63 @@ def as_matrix(
     scale_block: tuple[int, int] = (1, 0),
     gain: float = 1.0,
 ) -> Matrix:
-    """`data` is `weight.data` by default, and a run is a whole piece."""
-    data, piece = weight.data if data is None else data, weight.format.piece
+    """Build a table's `Matrix`. Each keyword fills the field of the same name.
+
+    By default `data` is `weight.data`, and a run is a whole piece.
+    """
+    if data is None:
+        data = weight.data
+    piece = weight.format.piece
     return Matrix(
-        **_side(data)._asdict(),
-        sides=tuple(map(_side, sides)),
-        COLUMNS=constant(weight.shape[2]),
+        **_side_table(data)._asdict(),
+        sides=tuple(map(_side_table, sides)),
+        COLUMNS=constexpr(weight.shape[2]),
         UNPACK=unpack,
         LOAD=load,
         DOT=dot,
         OPTIONS=as_constants(options),
-        PIECE=constant(piece),
-        RUN=constant(run or piece),
-        WEAVE=constant(weave),
-        PAIRED=constant(paired),
-        PAIR_GAP=constant(weight.format.pair_gap if target.packed_dots else 0),
-        DEPTH_MAJOR=constant(weight.format.depth_major),
-        SHUFFLE=constant(0),
-        AMD=constant(target.amd),
-        NATIVE_FP4=constant(target.native_fp4),
-        CACHE=constant(".cg" if target.non_temporal else ""),
+        PIECE=constexpr(piece),
+        RUN=constexpr(run or piece),
+        WEAVE=constexpr(weave),
+        PAIRED=constexpr(paired),
+        PAIR_GAP=constexpr(weight.format.pair_gap if target.packed_dots else 0),
+        DEPTH_MAJOR=constexpr(weight.format.depth_major),
+        SHUFFLE=constexpr(0),
+        AMD=constexpr(target.amd),
+        NATIVE_FP4=constexpr(target.native_fp4),
+        CACHE=constexpr(".cg" if target.non_temporal else ""),
         zero=0,
         scale=scale,
-        scale_strides=() if scale is None else _side(scale).strides,
-        SCALE_ROWS=constant(scale_block[0]),
-        SCALE_COLUMNS=constant(scale_block[1]),
-        GAIN=constant(gain),
+        scale_strides=() if scale is None else _side_table(scale).strides,
+        SCALE_ROWS=constexpr(scale_block[0]),
+        SCALE_COLUMNS=constexpr(scale_block[1]),
+        GAIN=constexpr(gain),
     )
 
 
 def as_constants(value: Any) -> Any:
-    """Of a named tuple. Functions go unwrapped: only then does Triton's cache key follow their source."""
-    if hasattr(value, "_make"):
+    """Wrap each field of a named tuple in `tl.constexpr`, and those of any named tuple inside it.
+
+    Functions go unwrapped: only then does Triton's cache key follow their source.
+    """
+    is_named_tuple = hasattr(value, "_make")
+    if is_named_tuple:
         return value._make(map(as_constants, value))
-    return value if value is None or value == () or callable(value) else constant(value)
+    if value is None or value == () or callable(value):
+        return value
+    return constexpr(value)
 
 
 def alignment(data: torch.Tensor) -> int:
-    """The bytes, up to 16, that every row's address is a multiple of."""
+    """Return the largest number of bytes, up to 16, that divides every row's address."""
     return math.gcd(16, data.data_ptr(), *data.stride()[:2])
 
 
-def _side(tensor: torch.Tensor) -> Side:
-    """As constants, strides show the compiler any alignment, not only multiples of 16."""
+def _side_table(tensor: torch.Tensor) -> SideTable:
+    """Describe a tensor to the kernels.
+
+    As constants, its strides show the compiler any alignment, not only multiples of 16.
+    """
     span = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
     is_large = span * tensor.element_size() >= 1 << 31
-    return Side(tensor, tuple(map(constant, tensor.stride())), constant(is_large))
-
-
-@jit
-def truncated(values: tl.tensor) -> tl.tensor:
-    """fp32 to bf16, towards zero."""
-    return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-
-
-@jit
-def to_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if tl.bfloat16 == DTYPE and values.dtype != tl.bfloat16:
-        # Most AMD cards round to bf16 in software; half-away rounding is one add.
-        return truncated(values.to(tl.float32).to(tl.uint32, bitcast=True) + 0x8000)
-    else:
-        return values.to(DTYPE)
-
-
-@jit
-def power_of_two(exponent: tl.tensor) -> tl.tensor:
-    """An e8m0 byte's value. The smallest counts as zero."""
-    return (exponent.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-
-
-@jit
-def as_offset(table: Side, index: tl.tensor) -> tl.tensor:
-    """Convert an index to the narrowest integers that reach all of one expert."""
-    return index.to(tl.int64 if table.IS_LARGE else tl.int32)
-
-
-@jit
-def row_of(table: Side, expert: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return table.data + expert * table.strides[0] + as_offset(table, row) * table.strides[1]
-
-
-@jit
-def element(matrix: Matrix, expert: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    if matrix.SHUFFLE == 0:
-        return row_of(matrix, expert, row) + as_offset(matrix, column) * matrix.strides[2]
-    else:
-        tile = (column // matrix.SHUFFLE * 16 + row % 16) * matrix.SHUFFLE
-        return row_of(matrix, expert, row // 16 * 16) + tile + column % matrix.SHUFFLE
-
-
-@jit
-def stored_tile(
-    matrix: Matrix,
-    expert: tl.tensor,
-    rows: tl.tensor,
-    start: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tl.tensor:
-    column = (start + tl.arange(0, BLOCK_K))[:, None]
-    at = element(matrix, expert, rows[None, :], column)
-    if MASKED:
-        return tl.load(at, column < matrix.COLUMNS, 0.0, cache_modifier=matrix.CACHE)
-    else:
-        return tl.load(at, cache_modifier=matrix.CACHE)
-
-
-@jit
-def stored_piece(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tensor:
-    """[lanes, PIECE], of a table with one element for each value."""
-    within = tl.arange(0, matrix.PIECE)[None, :]
-    at = element(matrix, expert, row, piece * matrix.PIECE)[:, None]
-    at += as_offset(matrix, within) * matrix.strides[2]
-    if matrix.COLUMNS % matrix.PIECE == 0:
-        return tl.load(at, cache_modifier=matrix.CACHE)
-    else:
-        inside = piece[:, None] * matrix.PIECE + within < matrix.COLUMNS
-        return tl.load(at, inside, 0.0, cache_modifier=matrix.CACHE)
-
-
-@jit
-def first_column(matrix: Matrix, piece: tl.tensor, run: tl.tensor) -> tl.tensor:
-    woven = piece // matrix.WEAVE * (matrix.WEAVE * matrix.PIECE)
-    return woven + (run * matrix.WEAVE + piece % matrix.WEAVE) * matrix.RUN
-
-
-@jit
-def apart(tile: tl.tensor) -> tl.tuple:
-    """The columns of [lanes, n]. They are in each lane's own registers, so this costs nothing."""
-    if tile.shape[1] == 1:
-        return (tl.reshape(tile, (tile.shape[0],)),)
-    elif tile.shape[1] == 2:
-        first, second = tl.split(tile)
-        return first, second
-    else:
-        evens, odds = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
-        even, odd = apart(evens), apart(odds)
-        columns = ()
-        for index in tl.static_range(len(even)):
-            columns += (even[index], odd[index])
-        return columns
-
-
-@jit
-def together(columns: tl.tuple) -> tl.tensor:
-    """The reverse of `apart`, with the columns spread over dimensions of 2."""
-    if len(columns) == 1:
-        return columns[0]
-    else:
-        pairs = ()
-        for index in tl.static_range(len(columns) // 2):
-            pairs += (tl.join(columns[index], columns[index + len(columns) // 2]),)
-        return together(pairs)
+    return SideTable(tensor, tuple(map(constexpr, tensor.stride())), constexpr(is_large))

@@ -23,7 +23,7 @@ from vllm_moe_plugin.ops.measure import contest, misses
 from vllm_moe_plugin.ops.measure.timing import Timing
 from vllm_moe_plugin.ops.offload import Pool, mailbox, policy, protocol
 from vllm_moe_plugin.ops.spec import Shape
-from vllm_moe_plugin.tools.audit.assembly import wait_breaches
+from vllm_moe_plugin.tools.audit.assembly import wait_violations
 
 SHARDED = dict(expert_map=torch.tensor([3, -1, 0, 5, -1, 1, 2, 4]))
 small = functools.partial(sample, 12, 6, 64, 32, 3, dtype="fp32")
@@ -270,7 +270,7 @@ READ_THE_CLOCK = "s_memrealtime s[0:1]\n\ts_waitcnt lgkmcnt(0)"
 
 def test_the_audit_sees_a_reading_of_the_clock_that_is_not_waited_for():
     assembly = "\ts_memrealtime s[0:1]\n\ts_waitcnt vmcnt(0)\n"
-    assert wait_breaches(assembly) == ["the clock's register is used before its value has arrived"]
+    assert wait_violations(assembly) == ["the clock's register is used before its value has arrived"]
 
 
 @pytest.mark.parametrize(
@@ -282,4 +282,4 @@ def test_the_audit_sees_a_reading_of_the_clock_that_is_not_waited_for():
 )
 def test_the_audit_sees_what_the_compiler_has_lifted(before, inside, lifted):
     assembly = f"\t{before}\n.LBB0_1: ; =>This Inner Loop Header\n\t{inside}\n\ts_cbranch_vccnz .LBB0_1\n"
-    assert wait_breaches(assembly) == [f"the wait's {lifted} is outside its loop"]
+    assert wait_violations(assembly) == [f"the wait's {lifted} is outside its loop"]

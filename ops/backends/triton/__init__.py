@@ -19,7 +19,7 @@ from ..base import (
 )
 from . import cards, tuning
 from .cards import Profile
-from .tiles import can_fuse, fitted, offered_tiles, why_unsound
+from .tiles import can_fuse, fitted_tiles, offered_tiles, why_unsound
 
 if TYPE_CHECKING:
     from .block import BoundBlock
@@ -89,7 +89,7 @@ class TritonBackend(Backend):
     def suggested(self, work: Work, profile: Profile, tokens: int, tiles: Tiles) -> KernelConfig | None:
         """Make a candidate of the tiles that vLLM has tuned, if our kernels can launch them."""
         problem = work.shape, typical_tokens(tokens, profile), profile
-        tiles = fitted(tiles, *problem)
+        tiles = fitted_tiles(tiles, *problem)
         return None if why_unsound(tiles, *problem) else config_with(tiles, work, "vLLM's tuned file")
 
     def prepare_scattered(

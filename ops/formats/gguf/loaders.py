@@ -10,19 +10,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..device import INTERPRETED, Matrix, jit, row_of, tl
+from ..device import INTERPRETED, Matrix, jit, tl
 from ..fp4 import eight_values, mx_scale
+from ..loads import row_pointer
 from ..words import (
     NIBBLE_BIAS,
     byte,
     codes,
     fields,
     half,
-    hidden,
     looked_up,
     low_byte,
     merged,
     nibble_pairs,
+    opaque_word,
     short,
     table_of,
     words,
@@ -59,7 +60,7 @@ def piece_at(matrix: Matrix, row: tl.tensor, piece: tl.tensor, READING: Reading)
 
 @jit
 def unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor) -> tl.tuple:
-    return piece_at(matrix, row_of(matrix, expert, row), piece, matrix.OPTIONS)
+    return piece_at(matrix, row_pointer(matrix, expert, row), piece, matrix.OPTIONS)
 
 
 @jit
@@ -122,7 +123,7 @@ def q8_0(matrix: Matrix, block: tl.tensor, piece: tl.tensor, AT: BlockLayout) ->
     signed = words(matrix, block + AT.codes, 4, 2) + words(matrix, block + (AT.codes + 16), 4, 2)
     unsigned = ()
     for index in tl.static_range(8):
-        unsigned += (signed[index] ^ hidden(matrix, 0x80808080),)
+        unsigned += (signed[index] ^ opaque_word(matrix, 0x80808080),)
     return ((codes(unsigned), scale, scale * -128),)
 
 

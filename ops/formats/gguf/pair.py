@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..base import Draw, Format, Index, Size, Weight, format_named
-from ..device import Matrix, Target, apart, as_matrix, jit, row_of, tl
+from ..base import Draw, ExpertIndex, Format, Size, Weight, format_named
+from ..device import Matrix, Target, as_matrix, jit, tl
+from ..loads import row_pointer, split_columns
 from . import GGML_TYPES, PLAIN_TYPES, GgufWeight
 from .blocks import BlockLayout
 from .codebooks import GRIDS, codebook
@@ -81,7 +82,7 @@ class GgufPair(Weight):
     def _starts(self) -> tuple[tuple[str, int], ...]:
         return (self.gate_type, 0), (self.up_type, _whole_words(_row_bytes(self.gate_type, self.columns)))
 
-    def decode(self, experts: Index, dtype: torch.dtype) -> torch.Tensor:
+    def decode(self, experts: ExpertIndex, dtype: torch.dtype) -> torch.Tensor:
         """Decode the two halves, and put their rows in the layer's order."""
         halves = [
             GgufWeight(self.data.narrow(2, start, _row_bytes(name, self.columns)), name).decode(
@@ -123,7 +124,7 @@ class GgufPair(Weight):
 @jit
 def _floats(block: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     at = block.to(tl.pointer_type(DTYPE))[:, None] + tl.arange(0, 32)[None, :]
-    return ((apart(tl.load(at).to(tl.float32)), 1.0),)
+    return ((split_columns(tl.load(at).to(tl.float32)), 1.0),)
 
 
 @jit
@@ -184,10 +185,10 @@ def _unpack(matrix: Matrix, expert: tl.tensor, row: tl.tensor, piece: tl.tensor)
     HALF: tl.constexpr = matrix.OPTIONS.first_up_row
     if HALF == 0:
         is_up = row % 2 == 1
-        at = row_of(matrix, expert, row // 2)
+        at = row_pointer(matrix, expert, row // 2)
     else:
         is_up = row >= HALF
-        at = row_of(matrix, expert, row % HALF)
+        at = row_pointer(matrix, expert, row % HALF)
     gate = _in_order(matrix, at, piece, matrix.OPTIONS.gate)
     up = _in_order(matrix, at, piece, matrix.OPTIONS.up)
     return ((_either(is_up, gate, up),),)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ... import settings
 from ...ops.backends.base import ANY_COUNT
 from ...ops.backends.hpu.chip import Chip
-from ...ops.backends.hpu.op import is_clamped, overload_for
+from ...ops.backends.hpu.overloads import is_clamped, overload_for
 from ...ops.backends.plan import Plan
 from ...ops.checks import Unservable
 from ...ops.spec import Experts, Work

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ...ops.backends.hpu.op import fused_kind
+from ...ops.backends.hpu.overloads import fused_kind
 from ...ops.checks import Unservable
 from ...ops.formats import Fp8Weight
-from ...ops.formats.base import Index
+from ...ops.formats.base import ExpertIndex
 from ...ops.formats.fp8 import Fp8WeightByExpert
 from ...ops.offload.pool import CachedLayer
 from ...ops.spec import Activation, Experts, make_activation
@@ -56,7 +56,7 @@ class ListedWeight(Fp8WeightByExpert):
 
     matrices: Sequence[ForeignModule] = ()
 
-    def codes(self, experts: Index) -> torch.Tensor:
+    def codes(self, experts: ExpertIndex) -> torch.Tensor:
         assert isinstance(experts, int), "the reference decodes one expert at a time"
         return self.matrices[experts].weight.T
 

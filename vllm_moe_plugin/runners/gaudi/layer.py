@@ -6,7 +6,8 @@ from typing import cast
 import torch
 
 from ...ops.backends.base import filled
-from ...ops.backends.hpu.op import OP_ACTIVATIONS, weighing_inputs
+from ...ops.backends.hpu.op import weighing_inputs
+from ...ops.backends.hpu.overloads import OP_ACTIVATIONS
 from ...ops.backends.hpu.table import routing_table
 from ...ops.backends.prepared import run_traced
 from ...ops.spec import local_rows

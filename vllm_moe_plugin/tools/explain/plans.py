@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ... import settings
 from ...ops.backends.base import KernelConfig, VendorBackend
 from ...ops.backends.plan import Plan
-from ...ops.backends.prepared import BACKENDS
+from ...ops.backends.prepared import backend_of
 from ...plan.plan import plan
 from ...plan.platform import Platform
 from ...plan.record import LayerRecord
@@ -67,7 +67,7 @@ def plan_of(layer: Layer, platform: Platform, path: str) -> LayerPlan:
 
 def _cost_text(record: LayerRecord, decision: Plan) -> str:
     """Say what a vendor's op spends on the layer. Other back ends have no such account."""
-    backend = BACKENDS[decision.backend]
+    backend = backend_of(decision)
     if not isinstance(backend, VendorBackend):
         return ""
     return backend.cost(decision.spans[-1].kernels[0], record.work)

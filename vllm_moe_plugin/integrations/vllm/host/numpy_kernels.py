@@ -45,9 +45,9 @@ def _translated(kernel: InterpretedFunction, language: SimpleNamespace) -> Calla
     source = kernel.fn
     tree = _Translator().visit(ast.parse(textwrap.dedent(inspect.getsource(source))))
     for node in ast.walk(tree):
-        is_from_a_name = isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
-        if is_from_a_name and node.value.id == "tl" and not hasattr(language, node.attr):
-            raise UnknownOperation(f"it uses tl.{node.attr}")
+        match node:
+            case ast.Attribute(ast.Name("tl"), operation) if not hasattr(language, operation):
+                raise UnknownOperation(f"it uses tl.{operation}")
 
     scope: dict[str, Callable[..., object] | SimpleNamespace] = {"tl": language}
     for name, value in inspect.getclosurevars(source).globals.items():
@@ -57,7 +57,9 @@ def _translated(kernel: InterpretedFunction, language: SimpleNamespace) -> Calla
             raise UnknownOperation(f"it uses {name}")
     ast.increment_lineno(ast.fix_missing_locations(tree), source.__code__.co_firstlineno - 1)
     exec(compile(tree, source.__code__.co_filename, "exec"), scope)
-    return scope[source.__name__]
+    function = scope[source.__name__]
+    assert callable(function)
+    return function
 
 
 class NumpyKernel(KernelInterface):

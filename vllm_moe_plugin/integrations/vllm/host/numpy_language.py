@@ -52,10 +52,10 @@ def pointer_to(tensor: torch.Tensor) -> Pointer:
     if tensor.dtype == torch.bfloat16:  # which NumPy lacks; only the logits have it, and they are only read
         widened = _whole_storage(tensor).float().numpy()
         widened.flags.writeable = False
-        return Pointer(widened, tensor.storage_offset())
+        return Pointer(widened, int(tensor.storage_offset()))
     if tensor.dim() == 1 and tensor.nbytes == tensor.untyped_storage().nbytes():
         return Pointer(tensor.numpy(), 0)
-    return Pointer(_whole_storage(tensor).numpy(), tensor.storage_offset())
+    return Pointer(_whole_storage(tensor).numpy(), int(tensor.storage_offset()))
 
 
 def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,13 +70,13 @@ def cast(value: Value, dtype: type | pointer_type) -> Value | Pointer:
     if not isinstance(dtype, pointer_type):
         return dtype(value)
     memory = (ctypes.c_byte * UNKNOWN_BYTES).from_address(int(value))
-    return Pointer(np.frombuffer(memory, dtype.element), 0)
+    return Pointer(np.frombuffer(memoryview(memory), dtype.element), 0)
 
 
-def _selected(values: Value, mask: Value) -> Value:
-    if np.shape(values) != mask.shape:
-        values = np.broadcast_to(values, mask.shape)
-    return values[mask]
+def _selected(values: Value | int, mask: Value) -> Value:
+    if isinstance(values, np.ndarray) and values.shape == mask.shape:
+        return values[mask]
+    return np.broadcast_to(values, mask.shape)[mask]
 
 
 def load(pointer: Pointer, mask: Value | None = None, other: float = 0) -> Value:
