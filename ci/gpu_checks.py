@@ -23,7 +23,7 @@ from vllm_moe_plugin.ops.checks import DTYPES
 from vllm_moe_plugin.ops.measure.compare import row_error, row_errors, spread_rows, tolerance
 from vllm_moe_plugin.ops.measure.offload import on_host
 from vllm_moe_plugin.ops.measure.timing import capture
-from vllm_moe_plugin.ops.offload import Pool, handover, protocol
+from vllm_moe_plugin.ops.offload import OffloadedRun, Pool, handover, protocol
 from vllm_moe_plugin.ops.spec import Work
 from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.runners import Platform
@@ -261,7 +261,9 @@ def offloads_bit_for_bit(harness: Harness, token_counts: Sequence[int], replays:
     for memory in (*pool.staging, pool.partitions[0].memory):
         memory.fill_(0xFF)
     work = Work.of(layer.experts, layer.shape.top_k, DTYPES[layer.shape.dtype])
-    runs = [each.prepare(Plan.of(TritonBackend(), work, harness.platform.profile)) for each in pool.layers]
+    runs = [
+        OffloadedRun(each, Plan.of(TritonBackend(), work, harness.platform.profile)) for each in pool.layers
+    ]
 
     def check(tokens: int) -> None:
         batch = layer.batches(tokens)[0]

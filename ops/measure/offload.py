@@ -12,7 +12,7 @@ from ..backends.prepared import BACKENDS, PreparedExperts
 from ..backends.triton.launch import Launch
 from ..checks import DTYPES
 from ..front import route
-from ..offload import Pool, mailbox, protocol
+from ..offload import OffloadedRun, Pool, mailbox, protocol
 from ..offload.policy import Admit
 from ..offload.tables import as_rows, expert_tables, held_in, layout_of, split_into_tables
 from ..spec import Experts, Routing, Shape, Work
@@ -76,8 +76,8 @@ def time_offload(
 
     run_resident = PreparedExperts(resident, plan)
     offloaded_runs: list[Run] = [
-        whole_pool.layers[0].prepare(plan),
-        partial_pool.layers[0].prepare(plan),
+        OffloadedRun(whole_pool.layers[0], plan),
+        OffloadedRun(partial_pool.layers[0], plan),
         PreparedExperts(host, plan),  # which reads host memory over the link
     ]
     for choice, run in itertools.product(choices, offloaded_runs):

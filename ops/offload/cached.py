@@ -11,6 +11,7 @@ from ..backends.prepared import BACKENDS, Binding, fitted
 from ..checks import check_choice, check_type
 from ..spec import Experts
 from . import writes
+from .compute import OffloadedRun
 from .mailbox import worker_threads
 from .pool import Pool
 from .tables import compact
@@ -89,7 +90,7 @@ class CachedExperts:
             top_k = ids.shape[1]
             case = (backend, backend.describe(x.device), top_k, x.dtype)
             if case not in runs:
-                runs[case] = self.pool.layers[0].prepare(fitted(backend, self.experts, top_k, x))
+                runs[case] = OffloadedRun(self.pool.layers[0], fitted(backend, self.experts, top_k, x))
             return runs[case](x, weights, ids)
 
 

@@ -1,7 +1,5 @@
 """One call of an offloaded layer: from the pool, with the CPU's help, or from staging memory."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from ..backends.base import DECODE_TOKENS, Run, filled
@@ -10,10 +8,8 @@ from ..backends.prepared import PreparedExperts, backend_of
 from ..backends.triton import TRITON
 from .mailbox import Mailbox
 from .policy import Admit
+from .pool import CachedLayer
 from .tables import held_in
-
-if TYPE_CHECKING:
-    from .pool import CachedLayer
 
 # The next layer's routes are not known yet, so it is copied ahead only if it needs nearly every expert.
 PREFETCH_SHARE = 0.9
@@ -22,7 +18,7 @@ PREFETCH_SHARE = 0.9
 class OffloadedRun:
     """This runs one of a pool's layers by a plan."""
 
-    def __init__(self, layer: "CachedLayer", plan: Plan) -> None:
+    def __init__(self, layer: CachedLayer, plan: Plan) -> None:
         backend = backend_of(plan)
         self.layer = layer
         self.plan = plan
@@ -31,14 +27,12 @@ class OffloadedRun:
         self.mover = layer.mover(self.in_triton)
         self.entries = layer.partition.state.entry_of[layer.index]
         # For each range of token counts, a run that reads the pool's entries, if the back end can do that.
-        self.in_place = {
-            span.last: TRITON.prepare_scattered(
-                layer.pooled, self.entries, plan.work, plan.profile, span.kernels[0]
-            )
-            if backend is TRITON
-            else None
-            for span in plan.spans
-        }
+        self.in_place: dict[int, Run] = {}
+        if backend is TRITON:
+            for span in plan.spans:
+                self.in_place[span.last] = TRITON.prepare_scattered(
+                    layer.pooled, self.entries, plan.work, plan.profile, span.kernels[0]
+                )
         self.staged = self._reading(layer.staging) if layer.staging else None
 
     def _reading(self, rows: list[torch.Tensor]) -> PreparedExperts:
@@ -56,7 +50,7 @@ class OffloadedRun:
         tokens = x.shape[0]
         prefetched = self.pool.take_prefetched() is layer
         decode = tokens <= DECODE_TOKENS and not prefetched
-        in_place = self.in_place[self.plan.at(tokens).last]
+        in_place = self.in_place.get(self.plan.at(tokens).last)
         mailbox = self.pool.mailbox
         if mailbox:  # also for a prompt, since the steps after it may be replayed with no Python
             mailbox.wake()

@@ -15,10 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends.plan import Plan
 from ..backends.prepared import Binding
 from ..spec import Experts
-from .compute import OffloadedRun
 from .mailbox import Mailbox
 from .policy import State
 from .tables import as_rows, expert_tables, held_in, layout_of, split_into_tables
@@ -267,6 +265,3 @@ class CachedLayer:
         rows = self.staging_rows()
         self.mover(in_triton=self.pool.device.type == "cuda").stage(rows, everything=True)
         return held_in(self.experts, rows, self.placed)
-
-    def prepare(self, plan: Plan) -> OffloadedRun:
-        return OffloadedRun(self, plan)

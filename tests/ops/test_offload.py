@@ -19,7 +19,7 @@ from vllm_moe_plugin.ops.backends.prepared import BACKENDS
 from vllm_moe_plugin.ops.backends.triton import launch
 from vllm_moe_plugin.ops.formats import FORMATS
 from vllm_moe_plugin.ops.measure.samples import with_static_scales
-from vllm_moe_plugin.ops.offload import Pool, transfer
+from vllm_moe_plugin.ops.offload import OffloadedRun, Pool, transfer
 from vllm_moe_plugin.ops.spec import Work
 
 EVERY_BACKEND = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
@@ -35,7 +35,9 @@ def poisoned(pool):
 def runs_of(pool, backend, top_k=2, dtype=torch.float32):
     chosen = BACKENDS[backend]
     return [
-        layer.prepare(Plan.of(chosen, Work.of(layer.experts, top_k, dtype), chosen.describe(pool.device)))
+        OffloadedRun(
+            layer, Plan.of(chosen, Work.of(layer.experts, top_k, dtype), chosen.describe(pool.device))
+        )
         for layer in pool.layers
     ]
 

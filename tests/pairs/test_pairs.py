@@ -34,7 +34,7 @@ def in_a_new_process():
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
-@pytest.mark.parametrize("case", map(marked, CASES))
+@pytest.mark.parametrize("case", [marked(case) for case in CASES])
 def test_pair(case, on_rocm, in_a_new_process):
     if case.platform == "ROCm":
         on_rocm("gfx942 with no process group", run, case)

@@ -39,7 +39,7 @@ BREAKAGES = {
 def break_kernel(monkeypatch):
     """As on a GPU, `auto` means Triton."""
     monkeypatch.setattr(Host, "backends", ("triton", "torch"))
-    monkeypatch.setattr(TritonBackend, "fuses_blocks", False)  # test_block.py breaks the fused kernels
+    monkeypatch.setattr(TritonBackend, "can_fuse", lambda *_: False)  # test_block.py breaks the fused kernels
     right = launches.BoundExperts.__call__
 
     def install(name, when=lambda tokens: True):

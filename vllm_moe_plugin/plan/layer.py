@@ -15,7 +15,7 @@ from ..ops.block import Block
 from ..ops.checks import DTYPES
 from ..ops.formats import Weight
 from ..ops.front import check_tokens
-from ..ops.offload.pool import CachedLayer
+from ..ops.offload import CachedLayer, OffloadedRun
 from ..ops.spec import Activation, Experts
 from .record import LayerRecord
 
@@ -179,7 +179,7 @@ class PreparedLayer:
         cached = self.source.cached_layer
         if cached is not None:
             cached.follow(experts)
-        run = cached.prepare(plan) if cached else PreparedExperts(experts, plan).ready()
+        run = OffloadedRun(cached, plan) if cached else PreparedExperts(experts, plan).ready()
         self.reads_in_place = _storages(experts.tensors) <= _storages(self.source.tensors())
         return run
 
