@@ -77,6 +77,7 @@ def all_checks(platform: Platform, formats: Sequence[str]) -> Iterator[Check]:
 
 
 def check_layers(formats: Sequence[str]) -> bool:
+    """Run every check on the card, and return whether all passed and every kernel was launched."""
     with Card().attached() as card:
         print(f"On {card.profile.arch}, with Triton's AMD driver.", flush=True)
         passed = True
@@ -87,13 +88,19 @@ def check_layers(formats: Sequence[str]) -> bool:
     print(f"{len(card.compiled)} binaries ran in {card.launched.total()} launches: {dict(card.launched)}")
     # Cards with no FP8 instructions quantise nothing, and nor does any other format.
     in_fp8 = card.profile.fp8 is not None and "fp8" in formats
-    missing = KERNELS - card.launched.keys() - (set() if in_fp8 else {"quantize"})
+    expected = KERNELS if in_fp8 else KERNELS - {"quantize"}
+    missing = expected - card.launched.keys()
     if missing:
         print(f"Never launched: {', '.join(sorted(missing))}")
     return passed and not missing
 
 
 def check_engine(model: str, dtype: str, new_tokens: int) -> bool:
+    """Serve a model with its MoE blocks on the card, and return whether that went right.
+
+    The tokens must equal transformers', the fused router must have run, and nothing may compile after
+    start-up.
+    """
     from transformers import AutoModelForCausalLM
     from vllm import LLM, SamplingParams
 
@@ -128,6 +135,7 @@ def check_engine(model: str, dtype: str, new_tokens: int) -> bool:
 
 
 def main() -> int:
+    """Check the layers, then the model if one is named, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", help="a hub name or a folder, to serve after the layers")
     parser.add_argument("--formats", nargs="*", default=FORMATS, help="`all`, or none to run only the model")

@@ -45,7 +45,7 @@ BATCH_SIZES = (1, 8)
 
 
 class Step(NamedTuple):
-    """One thing to do, and where its result goes in the report."""
+    """A step is one thing to do, with the place of its result in the report."""
 
     section: str
     name: str
@@ -53,6 +53,8 @@ class Step(NamedTuple):
 
 
 def all_checks(models: Sequence[str], formats: Sequence[str], platform: Platform) -> Iterator[Check]:
+    """List the checks of each model in each format, and then those of the awkward cases."""
+
     def check(name: str, record: LayerRecord, function: Callable[..., None], **sizes: object) -> Check:
         return Check(name, record, functools.partial(function, **sizes))
 
@@ -97,6 +99,7 @@ def timing_steps(options: argparse.Namespace, platform: Platform) -> Iterator[St
     held: dict[tuple[str, str], Harness] = {}
 
     def timed(model: str, format: str, tokens: int) -> list[dict[str, object]]:
+        """Time one block at one token count, print each result, and return them as JSON."""
         if (model, format) not in held:
             held.clear()  # the card has room for one
             held[model, format] = Harness(
@@ -128,22 +131,32 @@ def timing_steps(options: argparse.Namespace, platform: Platform) -> Iterator[St
         yield Step("offload", f"{model} {format}", functools.partial(offloaded, model, format))
 
 
+def _chosen_parts(options: argparse.Namespace) -> Sequence[str]:
+    if options.only:
+        return [options.only]
+    if importlib.util.find_spec("vllm"):
+        return PARTS
+    return PARTS[:2]  # the race and the server need vLLM
+
+
 def all_steps(options: argparse.Namespace, platform: Platform) -> Iterator[Step]:
-    parts = [options.only] if options.only else PARTS if importlib.util.find_spec("vllm") else PARTS[:2]
+    """List the steps of the parts that the options choose, with the timings first."""
+    parts = _chosen_parts(options)
     if "time" in parts:
         yield from timing_steps(options, platform)
     wanted = list(all_checks(options.models, options.formats, platform)) if "check" in parts else []
-    for model, format in itertools.product(options.models, options.formats) if "race" in parts else ():
+    if "race" in parts:
         race = functools.partial(checks.races_real_vllm, token_counts=(1, 16, 512))
-        wanted.append(Check(f"{model} {format}, start-up", named_record(model, format, platform), race))
+        for model, format in itertools.product(options.models, options.formats):
+            wanted.append(Check(f"{model} {format}, start-up", named_record(model, format, platform), race))
     for check in wanted:
         yield Step("checks", check.name, functools.partial(check.outcome, platform))
-    for size, plugin in itertools.product(BATCH_SIZES, (True, False)) if "serve" in parts else ():
-        server = "the plugin" if plugin else "vLLM alone"
-        name = f"{options.serve or 'random weights'}, {size} at a time, {server}"
-        yield Step(
-            "tokens_per_second", name, functools.partial(tokens_per_second, options.serve, size, plugin)
-        )
+    if "serve" in parts:
+        for size, plugin in itertools.product(BATCH_SIZES, (True, False)):
+            server = "the plugin" if plugin else "vLLM alone"
+            name = f"{options.serve or 'random weights'}, {size} at a time, {server}"
+            serve = functools.partial(tokens_per_second, options.serve, size, plugin)
+            yield Step("tokens_per_second", name, serve)
 
 
 def resumed(path: Path, platform: Platform) -> dict[str, Any]:
@@ -197,6 +210,7 @@ def _summary(report: dict[str, Any]) -> dict[str, float]:
 
 
 def parser() -> argparse.ArgumentParser:
+    """Build the parser of this script's command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS)
     models = list(dict.fromkeys([FIRST_MODEL, *MODELS]))
@@ -213,6 +227,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
+    """Do the steps that the report lacks, and return the exit status."""
     options = parser().parse_args()
     if not torch.cuda.is_available():
         parser().error("there is no GPU here; `vllm-moe audit` compiles the kernels without one")

@@ -32,14 +32,14 @@ from vllm_moe_plugin.tools.tune import search
 
 
 class Check(NamedTuple):
-    """A check, and the block to run it on."""
+    """This pairs a check with the block to run it on."""
 
     name: str
     record: LayerRecord
     run: Callable[[Harness], None]
 
     def outcome(self, platform: Platform) -> str:
-        """Return "ok", or the traceback."""
+        """Run the check, and return "ok" or the traceback."""
         try:
             with torch.no_grad():
                 self.run(Harness(self.record, platform, "triton"))
@@ -73,6 +73,7 @@ def poisoned_scratch() -> Iterator[None]:
 
 
 def matches_reference(harness: Harness, token_counts: Sequence[int]) -> None:
+    """Check the default kernel against the reference, at each token count."""
     for tokens in token_counts:
         with poisoned_scratch():
             fault = harness.check(tokens).fault
@@ -89,7 +90,10 @@ def every_candidate_is_right(harness: Harness, token_counts: Sequence[int]) -> N
 
 
 def repeats_bit_for_bit(harness: Harness, token_counts: Sequence[int], runs: int = 20) -> None:
-    """Two batches take turns, so that what one leaves behind would show in the other."""
+    """Check that the same batch always gives the same bits.
+
+    Two batches take turns, so that what one leaves behind would show in the other.
+    """
     for tokens in token_counts:
         trial = harness.trial(_default(harness, tokens))
         batches = [trial.batch(tokens), trial.batch(tokens)]
@@ -100,7 +104,10 @@ def repeats_bit_for_bit(harness: Harness, token_counts: Sequence[int], runs: int
 
 
 def replays_with_new_routes(harness: Harness, tokens: int, replays: int = 512) -> None:
-    """Capture itself fails on a host read-back. Every replay must equal the same call made eagerly."""
+    """Check that each replay of a graph equals the same call made eagerly.
+
+    Capture itself fails on a host read-back.
+    """
     trial = harness.trial(_default(harness, tokens))
     batch = trial.batch(tokens)
     out = torch.empty_like(batch.x)
@@ -116,7 +123,10 @@ def replays_with_new_routes(harness: Harness, tokens: int, replays: int = 512) -
 
 
 def stays_inside_its_output(harness: Harness, token_counts: Sequence[int]) -> None:
-    """Run the default tiles on ordinary routes, and with every token on the same experts."""
+    """Check that the kernels are right, and write nothing outside their output.
+
+    The default tiles run on ordinary routes, and with every token on the same experts.
+    """
     layer = harness.layer
     card = harness.platform.profile
     for tokens, crowded in itertools.product(token_counts, (False, True)):
@@ -136,7 +146,10 @@ def stays_inside_its_output(harness: Harness, token_counts: Sequence[int]) -> No
 
 
 def reaches_the_last_expert(harness: Harness, token_counts: Sequence[int]) -> None:
-    """For a block with no gate, whose logits can be chosen."""
+    """Check the result when every token chooses the last expert.
+
+    The block must have no gate, so that its logits can be chosen.
+    """
     assert harness.layer.stored == harness.record.shape.experts, "the card is too small for this check"
     for tokens in token_counts:
         trial = harness.trial(_default(harness, tokens))
@@ -182,6 +195,7 @@ def hands_misses_over(harness: Harness) -> None:
     nothing_held = torch.full((layer.shape.experts,), -1, dtype=torch.int32, device=device)
 
     def posted_and_collected(answered: bool) -> torch.Tensor:
+        """Post the token, and return ones plus what is collected. The CPU's answer is twos."""
         launch.run([handover.posting(box, status, 0, nothing_held, None, batch.x, weights, ids)], device)
         assert torch.equal(box.rows[:1, : ids.shape[1]], ids.cpu()), "other experts were posted"
         assert torch.equal(box.x[0], batch.x[0].float().cpu()), "another token was posted"
@@ -234,13 +248,16 @@ def races_real_vllm(harness: Harness, token_counts: Sequence[int]) -> None:
 
 
 def tunes_and_resumes(harness: Harness, seconds: float) -> None:
+    """Check that an interrupted search goes on where it stopped, and that its best tiles are right."""
     shape = harness.record.shape
     card = harness.platform.profile
     race = search.racing(Harness(harness.record, harness.platform, "triton", timed=True))
     with _fresh_cache(), search.screening(shape, card) as screen:
         *_, interrupted = itertools.islice(search.tune(shape, card, [16], seconds, screen, race), 4)
         *_, last = search.tune(shape, card, [16], seconds, screen, race)
-        assert last.tried[:3] == interrupted.tried and len(set(last.tried)) == len(last.tried) > 3
+        assert last.tried[:3] == interrupted.tried
+        assert len(set(last.tried)) == len(last.tried)
+        assert len(last.tried) > 3
         assert (last.tuned_us or 0) <= (last.default_us or 0)
         matches_reference(Harness(harness.record, harness.platform, "triton"), [16])
     tuning.forget()
@@ -253,7 +270,10 @@ def _fresh_cache() -> Iterator[None]:
 
 
 def offloads_bit_for_bit(harness: Harness, token_counts: Sequence[int], replays: int) -> None:
-    """Three layers share a pool, in a graph with new routes and then with copies on the second stream."""
+    """Check that offloaded experts give the same bits as those on the card.
+
+    Three layers share a pool, in a graph with new routes and then with copies on the second stream.
+    """
     layer = harness.layer
     device = harness.platform.device
     tables = [layer.experts, *(layer.sampler.experts(layer.shape) for _ in range(2))]
@@ -273,7 +293,8 @@ def offloads_bit_for_bit(harness: Harness, token_counts: Sequence[int], replays:
             for out, run in zip(outs, runs, strict=True):
                 out.copy_(run(batch.x, *layer.choose(batch, "triton")))
 
-        for call in [capture([step], device)] * replays + [step]:
+        replay = capture([step], device)
+        for call in [replay] * replays + [step]:
             batch.logits.copy_(layer.sampler.logits(*batch.logits.shape))
             call()
             expected = [

@@ -27,18 +27,23 @@ from vllm_moe_plugin.ops.offload import handover
 from vllm_moe_plugin.runners import Rocm
 
 ALIGNMENT = 256  # kept between the two copies of a storage, since Triton compiles for what it sees
-TO_DEVICE, TO_HOST = 1, 2
+# HIP's numbers for the directions of a copy.
+TO_DEVICE = 1
+TO_HOST = 2
 
 
 class Parcel(NamedTuple):
-    """Launches on their way to the child. Tensors are pickled as places in `storages`."""
+    """A parcel carries launches to the child. Tensors are pickled as places in `storages`."""
 
     launches: bytes
     storages: list[tuple[bytes, int]]  # each one's content, and its address modulo ALIGNMENT
 
 
 class Card:
-    """The child process. With `interpreted`, the interpreter computes the values, as a stub runs nothing."""
+    """This is a card that a child process holds, and that runs this process's launches.
+
+    With `interpreted`, the interpreter computes the values, as a stub runs nothing.
+    """
 
     def __init__(self, interpreted: bool = False) -> None:
         self.interpreted = interpreted
@@ -90,7 +95,7 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 class _Packer(pickle.Pickler):
-    """Pickles a kernel by its name, and a tensor by its place in a list of storages."""
+    """This pickles a kernel by its name, and a tensor by its place in a list of storages."""
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
@@ -98,6 +103,7 @@ class _Packer(pickle.Pickler):
         super().__init__(self.file)
 
     def persistent_id(self, value: object) -> tuple[object, ...] | None:
+        """Return the key for a kernel or a tensor, or None for a value that is pickled as usual."""
         if isinstance(value, triton.runtime.KernelInterface):
             return "kernel", value.fn.__module__, value.fn.__name__
         if not isinstance(value, torch.Tensor):

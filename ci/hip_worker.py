@@ -11,6 +11,8 @@ from .hip_card import Card
 
 
 class Worker(HostWorker):
+    """This worker attaches a card while it loads the model, and keeps it until it shuts down."""
+
     def load_model(self, *args: object, **kwargs: object) -> None:
         multiprocessing.current_process().daemon = False  # or it could not start the card's process
         self._attachment = contextlib.ExitStack()

@@ -6,6 +6,7 @@ from . import settings
 
 
 def host_platform() -> str | None:
+    """Name the class of CPU mode's platform for vLLM, or return None if CPU mode is off."""
     if not settings.host():
         return None
     settings.prepare_host_environment()
@@ -13,6 +14,10 @@ def host_platform() -> str | None:
 
 
 def register() -> None:
+    """Apply the plugin's patches to vLLM.
+
+    If they cannot be applied, that is an error when the plugin was asked for, and otherwise a warning.
+    """
     from vllm.platforms import current_platform
 
     from . import patches, runners
@@ -33,10 +38,11 @@ def register() -> None:
 
 
 def _register_gguf() -> None:
-    """Apart from the rest, because vllm-gguf-plugin has releases of its own."""
+    """Install the GGUF loader. It is apart from the rest, as vllm-gguf-plugin has releases of its own."""
     from . import patches
 
-    if problem := patches.apply(["gguf"]):
+    problem = patches.apply(["gguf"])
+    if problem:
         settings.logger.warning("moe plugin: GGUF files are left to vllm-gguf-plugin: %s", problem)
         return
     from .integrations.gguf import loader

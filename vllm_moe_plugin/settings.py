@@ -1,14 +1,15 @@
 """The plugin's environment variables."""
 
-import contextlib
 import itertools
 import logging
 import os
 import sys
-from typing import Any
 
-BACKEND, HOST, CACHE = "VLLM_MOE_PLUGIN_BACKEND", "VLLM_MOE_PLUGIN_HOST", "VLLM_MOE_PLUGIN_CACHE"
-RESIDENT, MISSES = "VLLM_MOE_PLUGIN_RESIDENT", "VLLM_MOE_PLUGIN_MISSES"
+BACKEND = "VLLM_MOE_PLUGIN_BACKEND"
+HOST = "VLLM_MOE_PLUGIN_HOST"
+CACHE = "VLLM_MOE_PLUGIN_CACHE"
+RESIDENT = "VLLM_MOE_PLUGIN_RESIDENT"
+MISSES = "VLLM_MOE_PLUGIN_MISSES"
 REENCODE = "VLLM_MOE_PLUGIN_REENCODE"
 ASKED = "MOE_PLUGIN_WAS_ASKED_FOR"
 CHOICES = {
@@ -57,15 +58,17 @@ def reencodes() -> bool:
 
 
 def takes_weights() -> bool:
-    """Even from a kernel of the platform's own."""
+    """Say whether the plugin takes a layer's weights even from a kernel of the platform's own."""
     return is_forced() or reencodes()
 
 
 def resident() -> float | str:
-    """The share of the experts that the card holds, or "auto"."""
-    if (text := os.environ.get(RESIDENT, "").strip().lower() or "1") == "auto":
+    """Return the share of the experts that the card holds, or "auto"."""
+    text = os.environ.get(RESIDENT, "").strip().lower() or "1"
+    if text == "auto":
         return text
-    if (share := parse_share(text)) is None:
+    share = parse_share(text)
+    if share is None:
         raise ValueError(
             f"{RESIDENT} is {text!r}; use auto, or a share above 0 and up to 1, such as 0.5 or 50%"
         )
@@ -75,10 +78,14 @@ def resident() -> float | str:
 
 
 def parse_share(text: str) -> float | None:
-    with contextlib.suppress(ValueError):
-        if 0 < (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
-            return share
-    return None
+    """Read a share such as 0.5 or 50%. Return None unless it is above 0 and up to 1."""
+    try:
+        share = float(text.removesuffix("%"))
+    except ValueError:
+        return None
+    if text.endswith("%"):
+        share /= 100
+    return share if 0 < share <= 1 else None
 
 
 def offloads() -> bool:
@@ -95,7 +102,10 @@ def is_forced() -> bool:
 
 
 def is_asked_for() -> bool:
-    """Whether a setting or the flag asks for the plugin. vLLM has yet to parse the flag when it loads us."""
+    """Say whether a setting or the flag asks for the plugin.
+
+    vLLM has yet to parse the flag when it loads us, so this reads the command line itself.
+    """
     words = [word for argument in sys.argv for word in argument.split("=", 1)]
     if ("--plugins", "moe") in itertools.pairwise(words):
         os.environ[ASKED] = "1"  # for the engine's own processes
@@ -103,10 +113,10 @@ def is_asked_for() -> bool:
 
 
 def printable(text: str) -> str:
-    """Text from a file, with what a terminal would act on spelled out."""
+    """Spell out the characters that a terminal would act on, in text that comes from a file."""
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
-def is_flagged(additional_config: Any) -> bool:
-    """Whether `--plugins moe` was given. It travels to the workers in vLLM's `additional_config`."""
+def is_flagged(additional_config: object) -> bool:
+    """Say whether `--plugins moe` was given. It travels to the workers in vLLM's `additional_config`."""
     return isinstance(additional_config, dict) and "moe" in additional_config.get("plugins", ())

@@ -18,6 +18,7 @@ DISTRIBUTIONS = (
 
 @functools.cache
 def versions() -> dict[str, str]:
+    """Return the versions of torch, Triton and the other packages that matter, where they are installed."""
     import torch
 
     found = {"torch": str(torch.__version__), "rocm": torch.version.hip, "cuda": torch.version.cuda}

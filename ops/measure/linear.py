@@ -30,6 +30,7 @@ def race(
         return torch.cat([table.decode_rows(0, rows) for rows in ends])
 
     def entrant(name: str, edge: int) -> Entrant[str]:
+        """Make a contest's entrant of one product, for the range that ends at `edge` tokens."""
         tokens = edge if clock else min(edge, UNTIMED_TOKENS)
         drawn = functools.cache(lambda: Sampler(table.data.device, edge).normal(tokens, depth, dtype=dtype))
         # A rival may round the tokens to 8 bits.
@@ -37,7 +38,9 @@ def race(
 
         def check() -> str:
             x = drawn()
-            error = row_error(products[name](x)[:, [*ends[0], *ends[1]]], x.float() @ decoded_ends().T)
+            actual = products[name](x)[:, [*ends[0], *ends[1]]]
+            expected = x.float() @ decoded_ends().T
+            error = row_error(actual, expected)
             return f"wrong at {tokens} tokens (error {error:.3g}, limit {limit:g})" if error > limit else ""
 
         return Entrant(

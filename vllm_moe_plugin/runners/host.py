@@ -10,6 +10,8 @@ TRIAL_TOKENS = (1, 24, 72)
 
 
 class Host(Platform):
+    """This is the platform of a CPU, which runs the C kernels, torch, or Triton's interpreter."""
+
     backends = ("cpu", "torch", "triton")
     profiles = {"cpu": INTERPRETER}  # noqa: RUF012
     surveyed = (("olmoe", "bf16"), ("olmoe", "mxfp4"), ("olmoe", "Q4_K")), (1, 4, 16)

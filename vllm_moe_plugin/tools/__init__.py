@@ -29,6 +29,7 @@ VERBS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the verb that the arguments name, and return the exit status."""
     options = parser().parse_args(arguments)
     # Python would import from the current folder in each child, ours or vLLM's, and that may be a model's.
     os.environ["PYTHONSAFEPATH"] = "1"
@@ -42,6 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    """Run a verb, and turn an error that the user can act on into one line and exit status 2."""
     try:
         return importlib.import_module(f"{__name__}.{VERBS[options.verb]}").run(options)
     except BrokenPipeError:
@@ -67,7 +69,8 @@ def _count(text: str, least: int = 1) -> int:
 
 
 def _share(text: str) -> float:
-    if (share := parse_share(text)) is None:
+    share = parse_share(text)
+    if share is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1, such as 0.5 or 50%")
     return share
 
@@ -114,11 +117,13 @@ def _add_explains_options(explain: argparse.ArgumentParser) -> None:
 
 
 def parser() -> argparse.ArgumentParser:
+    """Build the parser of the command line, with every verb."""
     parser = argparse.ArgumentParser("vllm-moe", description="MoE layers for vLLM on ROCm and Gaudi")
     parser.add_argument("--version", action="version", version=f"vllm-moe {__version__}")
     verbs = parser.add_subparsers(dest="verb", required=True)
 
     def verb(name: str, purpose: str) -> argparse.ArgumentParser:
+        """Add a verb, with the options that it shares with others."""
         sub = verbs.add_parser(name, help=purpose, description=purpose)
         sub.add_argument("--json", action="store_true", help="print JSON in place of tables")
         if name not in ("demo", "survey"):

@@ -1,3 +1,5 @@
+"""`vllm-moe demo`: answer a prompt with a real model, and say what ran its MoE layers."""
+
 import argparse
 import contextlib
 import os
@@ -9,6 +11,7 @@ from .output import print_json, progress
 
 
 def run(options: argparse.Namespace) -> int:
+    """Load the model in vLLM, answer the prompt, print the report, and return the exit status."""
     device = this_device()
     where = device_name(device)
     if device.type == "cpu":
@@ -16,10 +19,9 @@ def run(options: argparse.Namespace) -> int:
         settings.prepare_host_environment()
         where += ", in CPU mode: no accelerator was found"
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that we can ask the model what ran where
-    for name, value in dict(
-        VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR"
-    ).items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     print(f"Running on {where}", file=sys.stderr)
 
     with progress() as bar, contextlib.redirect_stdout(sys.stderr):

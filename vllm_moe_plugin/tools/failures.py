@@ -28,7 +28,7 @@ Attempt = Callable[[Question], object]
 
 
 class Suspect(NamedTuple):
-    """A value in a config that may be why vLLM fails: a null, or a number in quotes."""
+    """A suspect is a value in a config that may be why vLLM fails: a null, or a number in quotes."""
 
     keys: tuple[str, ...]
     value: str | None
@@ -46,13 +46,15 @@ def why_not(error: Exception, question: Question, attempt: Attempt) -> ValueErro
         )
     if isinstance(error, ModuleNotFoundError):
         return ValueError(f"building {question.name} needs the Python package {error.name}; install it")
-    if matrix := _matrix_with_no_kernel(error):
+    matrix = _matrix_with_no_kernel(error)
+    if matrix:
         return ValueError(
             f"{refusal}: the checkpoint quantises dense matrices too, such as {matrix}, and vLLM has no "
             "kernel for their format on this card. The plugin runs only the experts. Use a checkpoint that "
             f"quantises only those, or another format, such as GGUF. vLLM says: {_words_of(error, question)}"
         )
-    if culprits := _culprits(question, attempt, nulls_too=not isinstance(error, REFUSALS)):
+    culprits = _culprits(question, attempt, nulls_too=not isinstance(error, REFUSALS))
+    if culprits:
         return ValueError(
             f"the config of {question.name} has {' and '.join(map(str, culprits))}, on which vLLM fails; "
             "give the published config's value, with no quotes round a number"

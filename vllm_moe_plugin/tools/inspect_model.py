@@ -58,6 +58,7 @@ def inspect(question: Question, job: "Callable[[Engine], Answer]") -> Answer:
 
     @torch.no_grad()
     def attempt(question: Question) -> Answer:
+        """Run the job. If that fails and the model may have vision or audio towers, run it without them."""
         engine = None
         with weightless.OnMeta():
             try:
@@ -85,7 +86,7 @@ def _may_have_towers(question: Question, engine: "Engine | None") -> bool:
 
 
 class Engine:
-    """vLLM's config for a question, from which the model can be built more than once."""
+    """This holds vLLM's config for a question, from which the model can be built more than once."""
 
     def __init__(self, question: Question) -> None:
         self.question = question
@@ -144,7 +145,7 @@ class Engine:
 
 
 class Build:
-    """One rank's model on the meta device, with its experts as the platform would load them."""
+    """A build is one rank's model on the meta device, with its experts as the platform would load them."""
 
     def __init__(self, engine: Engine, offloaded: bool) -> None:
         self._engine = engine
@@ -154,7 +155,8 @@ class Build:
         with engine.building(offloaded):
             with META:
                 model = initialize_model(engine.config)
-            self.target = Sized(model, _fill_from_gguf(model, engine.gguf_file) if engine.is_gguf else 0)
+            unbuilt_bytes = _fill_from_gguf(model, engine.gguf_file) if engine.is_gguf else 0
+            self.target = Sized(model, unbuilt_bytes)
             sites = gate_sites(model)
             for runner in runners_of(model):
                 loaded_bytes = self._process(runner)

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,11 +12,12 @@ from rich.table import Table
 from ..settings import printable
 
 
-def print_json(report: Any) -> None:
+def print_json(report: object) -> None:
     print(json.dumps(report, indent=1, default=str))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a title and a table. Cells are plain text, and None leaves one empty."""
     table = Table(*header, box=box.SIMPLE_HEAD, show_header=any(header), pad_edge=False)
     for row in rows:
         table.add_row(*("" if cell is None else printable(str(cell)) for cell in row))
@@ -26,6 +26,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 
 
 def progress() -> Progress:
+    """Make a progress bar on stderr, which a terminal clears when it is done."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

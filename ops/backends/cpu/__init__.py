@@ -19,9 +19,12 @@ PIECE_SLOTS = 4096  # bounds the scratch memory
 
 
 class CpuBackend(TorchBackend):
+    """This back end runs the C kernels, and falls back on torch for a table that they cannot read."""
+
     name = "cpu"
 
     def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
+        """Bind a layer's experts to the C kernels, and return the function that runs them."""
         _check_usable(experts.matrices[0])
         try:
             layer = tables.layer_of(experts)
@@ -33,6 +36,7 @@ class CpuBackend(TorchBackend):
     def prepare_projection(
         self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
     ) -> Project:
+        """Return a function that multiplies each token by the matrices that its slots name."""
         _check_usable(table)
         if isinstance(table, GgufPair):
             return self._prepare_pair(table, bias, dtype, profile)

@@ -23,6 +23,8 @@ MOST_UP_TABLES = 2
 
 
 class View(ctypes.Structure):
+    """A view gives the C code a tensor's address, strides and type."""
+
     _fields_ = (
         ("data", c_void_p),
         ("end", c_void_p),
@@ -38,10 +40,14 @@ class View(ctypes.Structure):
 
 
 class Codebook(ctypes.Structure):
+    """A codebook points to the look-up tables that decode a format's codes."""
+
     _fields_ = (("values", c_void_p), ("low_bytes", c_void_p), ("high_bytes", c_void_p), ("levels", c_void_p))
 
 
 class Table(ctypes.Structure):
+    """A table holds one matrix for each expert: its codes, and what decodes them."""
+
     _fields_ = (
         ("format", c_void_p),
         ("codes", View),
@@ -58,6 +64,8 @@ class Table(ctypes.Structure):
 
 
 class Activation(ctypes.Structure):
+    """This describes the function between the two GEMMs. `function` is an index into FUNCTIONS."""
+
     _fields_ = (
         ("function", c_int32),
         ("gated", c_int32),
@@ -70,6 +78,8 @@ class Activation(ctypes.Structure):
 
 
 class Layer(ctypes.Structure):
+    """A layer holds the tables and the options that stay the same from call to call."""
+
     _fields_ = (
         ("up", Table * MOST_UP_TABLES),
         ("down", Table),

@@ -14,6 +14,8 @@ from .static import run_static
 
 
 class TorchBackend(Backend):
+    """This back end runs experts and routers with torch's own operations."""
+
     name = "torch"
 
     def prepare(self, experts: Experts, work: Work, profile: AnyProfile, kernel: KernelConfig) -> Run:
@@ -24,6 +26,12 @@ class TorchBackend(Backend):
     def prepare_projection(
         self, table: Weight, bias: torch.Tensor | None, dtype: torch.dtype, profile: AnyProfile
     ) -> Project:
+        """Return a function that multiplies each token by the matrices that its slots name.
+
+        It takes x, [tokens, depth], and `rows`, [tokens, slots], and gives [tokens * slots, outputs]. A slot
+        with a negative row gives zeros.
+        """
+
         def project(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
             out = x.new_zeros((*rows.shape, table.shape[1]))
             # Only on a CPU can we read which experts are used.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,15 +15,16 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Profile:
+    """A profile holds what the kernels and the choice of tiles need to know about a card."""
+
     arch: str
     family: str  # cdna, rdna, nvidia, unknown or interpreter
     wave: int
     shared_bytes: int  # for one workgroup
     fp8: torch.dtype | None = None  # the encoding that its matrix instructions take
     native_fp4: bool = False  # whether it converts FP4 in hardware
-    direct_to_shared: bool = (
-        False  # whether a pipelined load goes to shared memory without passing a register
-    )
+    # Whether a pipelined load goes to shared memory without passing a register.
+    direct_to_shared: bool = False
     compute_units: int = 1
     chiplets: int = 1  # dies that each have their own L2
     memory_gib: int = 0  # tells cards of one architecture apart; 0 where it is shared with the CPU
@@ -37,7 +39,7 @@ class Profile:
 
     @property
     def shares_memory(self) -> bool:
-        """Whether the GPU and the CPU have one memory between them."""
+        """Say whether the GPU and the CPU have one memory between them."""
         is_mi300a = self.arch == "gfx942" and self.compute_units == CARDS["MI300A"].compute_units
         return is_mi300a or self.arch.startswith(("gfx1103", "gfx115"))
 
@@ -47,7 +49,7 @@ class Profile:
 
     @property
     def await_stores(self) -> str:
-        """The instruction by which a wave waits for its stores to arrive, on an AMD card."""
+        """Return the instruction by which a wave waits for its stores to arrive, on an AMD card."""
         if not self.is_amd:
             return ""
         if self.arch.startswith("gfx9"):
@@ -70,6 +72,8 @@ class Profile:
 
 
 class Card(NamedTuple):
+    """This holds the published figures of a card that users can name."""
+
     arch: str
     memory_gib: int  # of one device as torch sees it
     compute_units: int
@@ -144,6 +148,7 @@ def _architecture(arch: str) -> Profile:
 
 
 def card_for(arch: str) -> Card:
+    """Return the card that stands for an architecture."""
     return next(card for card in CARDS.values() if card.arch == arch)
 
 
@@ -153,7 +158,7 @@ AMD_TARGETS = tuple(arch for arch in PROFILES if card_for(arch).ghz)
 
 
 def profile_from(properties: Any) -> Profile:
-    """A profile for the card that `torch.cuda.get_device_properties` describes."""
+    """Make a profile for the card that `torch.cuda.get_device_properties` describes."""
     arch = getattr(properties, "gcnArchName", "").partition(":")[0]
     if not arch.startswith("gfx"):
         arch = f"sm_{properties.major}{properties.minor}"
@@ -162,8 +167,12 @@ def profile_from(properties: Any) -> Profile:
     units = properties.multi_processor_count * (2 if paired else 1)
     # A partitioned Instinct card shows only some of its chiplets.
     whole = PROFILES.get(arch, UNKNOWN)
-    chiplets = max(1, round(whole.chiplets * units / whole.compute_units)) if whole.chiplets > 1 else 1
-    memory = 0 if properties.is_integrated else -(-properties.total_memory // (4 << 30)) * 4
+    chiplets = 1
+    if whole.chiplets > 1:
+        chiplets = max(1, round(whole.chiplets * units / whole.compute_units))
+    memory = 0
+    if not properties.is_integrated:  # in GiB, rounded up to a multiple of 4
+        memory = 4 * math.ceil(properties.total_memory / (4 << 30))
     return dataclasses.replace(Card(arch, memory, units, chiplets).profile, wave=properties.warp_size)
 
 

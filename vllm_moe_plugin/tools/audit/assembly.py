@@ -1,19 +1,26 @@
-"""What a compiled kernel's assembly tells. These are properties of the machine code, not speeds."""
+"""Read statistics from a compiled kernel's assembly. They are properties of the machine code, not speeds."""
 
 import inspect
 import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...ops.backends.triton.cards import AMD_TARGETS, card_for
 from ...ops.formats import KINDS, Weight
 
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
 # The compiler indents each by a tab. Later lines of inline assembly stand as they were written.
 INSTRUCTION = re.compile(r"\t[a-z]+_\w+|\s*[sv]_\w+ ")
+BLOCK_LABEL = re.compile(r"\.L(BB\w+):|; %bb")
+LOOP_COMMENT = re.compile(r"in Loop: Header=(\w+)|This (?:Inner )?Loop Header")
+LOCATION = re.compile(r"\s*\.loc\s+(\d+) (\d+)")  # a file's number, and a line in it
 LOAD = re.compile(r"(?:global|buffer)_load_(?:lds_|d16_hi_|d16_)?([a-z0-9]+)")
 LOAD_BITS = {
     **{f"b{bits}": bits for bits in (16, 32, 64, 96, 128)},
@@ -33,7 +40,11 @@ IsWeightLoad = Callable[[Path, int], bool]  # by the file and line that a load c
 
 @dataclass(frozen=True)
 class KernelStatistics:
-    """None where the code does not tell, as NVIDIA's PTX does not, or where the kernel reads no weights."""
+    """These figures describe one compiled kernel.
+
+    A figure is None where the code does not tell, as NVIDIA's PTX does not, or where the kernel reads no
+    weights.
+    """
 
     shared_bytes: int
     registers: int | None = None
@@ -55,6 +66,8 @@ class KernelStatistics:
 
 
 class Instruction(NamedTuple):
+    """This is one line of machine code, with what the lines around it tell of it."""
+
     text: str
     loop: str  # the header of its innermost loop, if it is in one
     weight_bits: int  # if it loads weights
@@ -66,39 +79,71 @@ def issue_share(lane_operations: float, weight_bytes: float, arch: str) -> float
 
 
 def lane_budget(arch: str) -> float:
-    """Vector lane-operations that the card can issue while one byte arrives. A unit issues 64 a clock."""
+    """Return the vector lane-operations that the card can issue while one byte arrives.
+
+    A compute unit issues 64 a clock.
+    """
     card = card_for(arch)
     return card.compute_units * 64 * card.ghz / (card.terabytes_per_second * 1000)
 
 
 def in_a_format(path: Path, line: int) -> bool:
-    return Path(inspect.getfile(Weight)).parent.name in path.parts[-3:-1] or any(
-        path.name == Path(inspect.getfile(kind)).name != "__init__.py" for kind in KINDS.values()
-    )
+    """Say whether a source file belongs to a weight format, built in or registered from elsewhere."""
+    formats_folder = Path(inspect.getfile(Weight)).parent.name
+    if formats_folder in path.parts[-3:-1]:
+        return True
+    if path.name == "__init__.py":  # every package has one, so the name tells nothing
+        return False
+    return any(path.name == Path(inspect.getfile(kind)).name for kind in KINDS.values())
+
+
+def _source_files(assembly: str) -> dict[str, Path]:
+    """Return the source files that the line table names, by their numbers."""
+    files = {}
+    for number, rest in re.findall(r"\.file\s+(\d+) (.*)", assembly):
+        parts = re.findall(r'"([^"]*)"', rest)
+        files[number] = Path(*parts)
+    return files
 
 
 def read_instructions(assembly: str, is_weight_load: IsWeightLoad) -> list[Instruction]:
-    """Line tables tell whose a load is, and the compiler's comments tell the loops."""
-    files = {
-        n: Path(*re.findall(r'"([^"]*)"', rest)) for n, rest in re.findall(r"\.file\s+(\d+) (.*)", assembly)
-    }
-    found, block, loop, source = [], "", "", (Path(), 0)
+    """Parse AMD assembly into its instructions.
+
+    The line table tells which source line a load comes from, and the compiler's comments tell the loops.
+    """
+    files = _source_files(assembly)
+    instructions = []
+    block = ""
+    loop = ""
+    source_file = Path()
+    source_line = 0
     for line in assembly.splitlines():
-        if label := re.match(r"\.L(BB\w+):|; %bb", line):
-            block, loop = label[1], ""
-        if header := re.search(r"in Loop: Header=(\w+)|This (?:Inner )?Loop Header", line):
+        label = BLOCK_LABEL.match(line)
+        if label:
+            block = label[1]
+            loop = ""
+        header = LOOP_COMMENT.search(line)
+        location = LOCATION.match(line)
+        if header:
             loop = header[1] or block
-        elif location := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
-            source = files[location[1]], int(location[2])
+        elif location:
+            source_file = files[location[1]]
+            source_line = int(location[2])
         elif INSTRUCTION.match(line):
-            load = LOAD.match(line.strip())
-            bits = LOAD_BITS.get(load[1], 8) if load and is_weight_load(*source) else 0
-            found.append(Instruction(line.strip(), loop, bits))
-    return found
+            text = line.strip()
+            load = LOAD.match(text)
+            bits = 0
+            if load and is_weight_load(source_file, source_line):
+                bits = LOAD_BITS.get(load[1], 8)
+            instructions.append(Instruction(text, loop, bits))
+    return instructions
 
 
 def wait_violations(assembly: str) -> list[str]:
-    """A wait must read the clock and the host's memory in one loop, or it would hang or see no answer."""
+    """List what is wrong with a kernel's wait for the host.
+
+    A wait must read the clock and the host's memory in one loop, or it would hang or see no answer.
+    """
     instructions = read_instructions(assembly, lambda *_: False)
     for read, following in itertools.pairwise(instructions):
         if CLOCK.match(read.text) and not AWAITS_CLOCK.match(following.text):
@@ -111,7 +156,10 @@ def wait_violations(assembly: str) -> list[str]:
 
 
 def weight_loop(instructions: list[Instruction]) -> list[Instruction]:
-    """The loop that loads the most weights. With none, the code is one step, or several unrolled."""
+    """Return the body of the loop that loads the most weights.
+
+    With no such loop, it returns `instructions` itself: the code is one step, or several unrolled.
+    """
     loops = defaultdict(list)
     for each in instructions:
         loops[each.loop].append(each)
@@ -120,35 +168,44 @@ def weight_loop(instructions: list[Instruction]) -> list[Instruction]:
 
 
 class LoopStep(NamedTuple):
-    """A GEMM's loop, for one program."""
+    """This describes a GEMM's main loop, for one program."""
 
     weight_bytes: float  # of one step
     steps: int
 
 
 def step_costs(instructions: list[Instruction], steps: int) -> tuple[float, ...]:
-    """Vector instructions, loads and matrix instructions, for one turn of the loop."""
+    """Count the vector instructions, loads and matrix instructions in one step of the main loop."""
     body = weight_loop(instructions)
     matrix = sum(bool(MATRIX.match(each.text)) for each in body)
     vector = sum(each.text.startswith("v_") for each in body) - matrix
     loads = sum(bool(LOAD.match(each.text)) for each in body)
-    return tuple(count / (steps if body is instructions else 1) for count in (vector, loads, matrix))
+    is_unrolled = body is instructions
+    steps_in_body = steps if is_unrolled else 1
+    return vector / steps_in_body, loads / steps_in_body, matrix / steps_in_body
 
 
 def statistics(
-    kernel: Any, step: LoopStep | None = None, is_weight_load: IsWeightLoad = in_a_format
+    kernel: "CompiledKernel", step: LoopStep | None = None, is_weight_load: IsWeightLoad = in_a_format
 ) -> KernelStatistics:
+    """Read a compiled kernel's statistics. The figures of the main loop need `step`."""
     if "amdgcn" not in kernel.asm:
         matrix = re.search(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])
         return KernelStatistics(kernel.metadata.shared, matrix_instruction=matrix[0] if matrix else "")
-    assembly, target = kernel.asm["amdgcn"], kernel.metadata.target
+    assembly = kernel.asm["amdgcn"]
+    target = kernel.metadata.target
     instructions = read_instructions(assembly, is_weight_load)
 
     def number(label: str) -> int:
         return int(re.findall(rf"{label}:\s+(\d+)", assembly)[0])
 
     matrices = Counter(MATRIX.findall(assembly))
-    carried = Counter(bits for each in instructions for bits in [each.weight_bits] * each.weight_bits)
+    bits_by_width = Counter[int]()  # the weight bits that the loads of each width bring in
+    for each in instructions:
+        if each.weight_bits:
+            bits_by_width[each.weight_bits] += each.weight_bits
+    weight_load_places = [place for place, each in enumerate(instructions) if each.weight_bits]
+    scratch_words = math.ceil(number("; ScratchSize") / 4)
     vector, loads, multiplies = step_costs(instructions, step.steps if step else 1)
     share = None
     if step and target.arch in AMD_TARGETS:
@@ -157,18 +214,16 @@ def statistics(
     return KernelStatistics(
         shared_bytes=kernel.metadata.shared,
         registers=number(r"\.vgpr_count"),
-        spills=max(number(r"\.vgpr_spill_count"), -(-number("; ScratchSize") // 4)),
+        spills=max(number(r"\.vgpr_spill_count"), scratch_words),
         occupancy=number("; Occupancy"),
         instructions=len(instructions),
         matrix_instruction=max(matrices, key=matrices.__getitem__, default=""),
         # Of the loads that bring in most of the weights' bytes.
-        weight_load_bits=max(carried, key=carried.__getitem__, default=0),
-        loop_vector_instructions=step and round(vector),
-        loop_loads=step and round(loads),
-        loop_matrix_instructions=step and round(multiplies),
+        weight_load_bits=max(bits_by_width, key=bits_by_width.__getitem__, default=0),
+        loop_vector_instructions=round(vector) if step else None,
+        loop_loads=round(loads) if step else None,
+        loop_matrix_instructions=round(multiplies) if step else None,
         issue_share=share,
-        instructions_before_weights=next(
-            (at for at, each in enumerate(instructions) if each.weight_bits), None
-        ),
+        instructions_before_weights=weight_load_places[0] if weight_load_places else None,
         fences=sum(bool(FENCE.match(each.text)) for each in instructions),
     )

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -36,6 +37,8 @@ COMPUTE_TYPES = {"bf16": tl.bfloat16, "fp16": tl.float16, "fp32": tl.float32}
 
 
 class SideBySide(NamedTuple):
+    """This holds the statistics of one GEMM, as upstream compiles it and as we do."""
+
     kernel: str
     tile: Tile
     theirs: KernelStatistics
@@ -44,32 +47,47 @@ class SideBySide(NamedTuple):
 
 
 def tuned_configs(arch: str, format: str) -> Counter[str]:
-    """How often the installed vLLM's files for this architecture's cards give each config, as JSON."""
+    """Count how often vLLM's tuned files for this architecture's cards give each config, as JSON."""
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError(name="vllm")
+    folder = Path(spec.origin).parent / "model_executor/layers/fused_moe/configs"
+    card_names = [name.removesuffix("X") for name, card in CARDS.items() if card.arch == arch]
     found = Counter[str]()
-    names = [name.removesuffix("X") for name, card in CARDS.items() if card.arch == arch]
-    for path in sorted((Path(spec.origin).parent / "model_executor/layers/fused_moe/configs").glob("*.json")):
-        dtype = re.search(r"dtype=(\w+)", path.name)
-        kind = {None: "bf16", "fp8_w8a8": "fp8_block128" if "block_shape" in path.name else "fp8"}.get(
-            dtype and dtype[1]
-        )
-        if kind == format and any(name in path.name for name in names):
-            for config in json.loads(path.read_bytes()).values():
-                if isinstance(config, dict):
-                    # Neither changes the loop, and vLLM's launcher steps no deeper than a block.
-                    config = config | dict(GROUP_SIZE_M=1, SPLIT_K=1)
-                    config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], 128 if "block" in kind else 1 << 20)
-                    found[json.dumps(config, sort_keys=True)] += 1
+    for path in sorted(folder.glob("*.json")):
+        is_for_this_arch = any(name in path.name for name in card_names)
+        if _format_of_file(path.name) != format or not is_for_this_arch:
+            continue
+        for config in json.loads(path.read_bytes()).values():
+            if not isinstance(config, dict):
+                continue
+            config = config | dict(GROUP_SIZE_M=1, SPLIT_K=1)  # neither changes the loop
+            if "block" in format:  # vLLM's launcher steps no deeper than a block of scales
+                config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], 128)
+            found[json.dumps(config, sort_keys=True)] += 1
     return found
 
 
+def _format_of_file(name: str) -> str | None:
+    """Return our name for the format of one of vLLM's tuned files, or None if it is not compared."""
+    dtype = re.search(r"dtype=(\w+)", name)
+    if dtype is None:
+        return "bf16"
+    if dtype[1] != "fp8_w8a8":
+        return None
+    return "fp8_block128" if "block_shape" in name else "fp8"
+
+
 def compile_side_by_side(case: Case, config: Config | None = None) -> list[SideBySide]:
-    """With no config, vLLM gets its default, as on a card or shape that it has no tuned file for."""
+    """Compile a case's GEMMs with upstream's kernel and with ours, and pair their statistics.
+
+    With no config, vLLM gets its default, as on a card or shape that it has no tuned file for.
+    """
     # vLLM then keeps Triton enabled although no driver is active, and no platform turns the interpreter on.
     os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_PLUGINS="", VLLM_LOGGING_LEVEL="ERROR")
-    profile, shape, tokens = case.profile, case.shape, case.tokens
+    profile = case.profile
+    shape = case.shape
+    tokens = case.tokens
     compile_for(profile)
 
     def ours(tiles: Tiles) -> list[tuple[str, KernelStatistics]]:
@@ -79,7 +97,8 @@ def compile_side_by_side(case: Case, config: Config | None = None) -> list[SideB
     if shape.up.format.family == "ggml":
         tiles = default_tiles(shape, tokens, profile)
         name, found = ours(tiles)[0]
-        return [SideBySide(name, *_gguf_plugins(case), tiles.up, found)]
+        their_tile, their_statistics = _gguf_plugin_statistics(case)
+        return [SideBySide(name, their_tile, their_statistics, tiles.up, found)]
     with _vllm_on(case) as vllm:
         dtype, block = file_keys(shape)
         sizes = tokens, shape.experts, shape.width, shape.hidden, shape.top_k
@@ -87,13 +106,19 @@ def compile_side_by_side(case: Case, config: Config | None = None) -> list[SideB
         tile: Any = tile_from(config)
         kpack = tile.kpack if profile.takes_kpack else 1
         tile = replace(tile, BLOCK_K=min([tile.BLOCK_K, *block]), kpack=kpack)
-        theirs = [_vllms(vllm, case, config, tile, first) for first in (True, False)]
-    both = zip(theirs, ours(Tiles(tile, tile, can_multiply_in_fp8(shape, profile))), strict=True)
-    return [SideBySide(name, tile, _for_one_step(vllms, found), tile, found) for vllms, (name, found) in both]
+        theirs = [_vllm_statistics(vllm, case, config, tile, first) for first in (True, False)]
+    our_gemms = ours(Tiles(tile, tile, can_multiply_in_fp8(shape, profile)))
+    compared = []
+    for their_statistics, (name, found) in zip(theirs, our_gemms, strict=True):
+        compared.append(SideBySide(name, tile, _for_one_step(their_statistics, found), tile, found))
+    return compared
 
 
 def _for_one_step(theirs: Any, ours: KernelStatistics) -> KernelStatistics:
-    """The compiler may put several of vLLM's steps in one turn of its loop, which would flatter us."""
+    """Scale the figures of vLLM's loop down to one step.
+
+    The compiler may put several of vLLM's steps in one turn of its loop, which would flatter us.
+    """
     if theirs.matrix_instruction != ours.matrix_instruction or not ours.loop_matrix_instructions:
         return theirs
     steps = max(1, theirs.loop_matrix_instructions // ours.loop_matrix_instructions)
@@ -107,7 +132,8 @@ def _for_one_step(theirs: Any, ours: KernelStatistics) -> KernelStatistics:
 
 
 @contextlib.contextmanager
-def _vllm_on(case: Case) -> Iterator[Any]:
+def _vllm_on(case: Case) -> Iterator[ModuleType]:
+    """Yield vLLM's `fused_moe` module, which takes the case's card for the one that is present."""
     module = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe")
     platform = mock.Mock(**{"is_rocm.return_value": case.profile.is_amd, "is_cuda.return_value": False})
     with mock.patch.object(module, "current_platform", platform):
@@ -116,7 +142,10 @@ def _vllm_on(case: Case) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _compiling_only() -> Iterator[list[Any]]:
-    """Fills the list with the compiled kernel, its grid and its keywords."""
+    """Make Triton compile a kernel in place of launching it.
+
+    The list that this yields is filled with the compiled kernel, its grid and its keywords.
+    """
     found: list[Any] = []
 
     def build(kernel: Any, grid: Any, *args: Any, **options: Any) -> None:
@@ -132,6 +161,7 @@ def _compiling_only() -> Iterator[list[Any]]:
 def _figures(
     case: Case, first: bool, kernel: Any, grid: Any, tile: Tile, is_weight_load: IsWeightLoad
 ) -> KernelStatistics:
+    """Read the statistics of upstream's kernel for the first GEMM, or else the second."""
     gemm = case.shape.up if first else case.shape.down
     step_bytes = tile.BLOCK_N * tile.BLOCK_K * gemm.format.value_bytes
     found = statistics(kernel, LoopStep(step_bytes, gemm.depth // tile.BLOCK_K), is_weight_load)
@@ -140,16 +170,24 @@ def _figures(
 
 
 def _blocks(case: Case, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """As long as `moe_align_block_size` makes them."""
+    """Make meta tensors of the sizes that vLLM's `moe_align_block_size` returns."""
     slots = case.tokens * case.shape.top_k
-    order = torch.empty(slots + min(slots, case.shape.experts) * (rows - 1), dtype=torch.int32, device="meta")
-    return order, order.new_empty(math.ceil(len(order) / rows)), order.new_empty(1)
+    most_padding = min(slots, case.shape.experts) * (rows - 1)
+    sorted_token_ids = torch.empty(slots + most_padding, dtype=torch.int32, device="meta")
+    expert_ids = sorted_token_ids.new_empty(math.ceil(len(sorted_token_ids) / rows))
+    padded_count = sorted_token_ids.new_empty(1)
+    return sorted_token_ids, expert_ids, padded_count
 
 
-def _vllms(vllm: Any, case: Case, config: Config, tile: Tile, first: bool) -> KernelStatistics:
-    shape, draw = case.shape, Sampler("meta")
+def _vllm_statistics(
+    vllm: ModuleType, case: Case, config: Config, tile: Tile, first: bool
+) -> KernelStatistics:
+    """Compile vLLM's kernel for the first GEMM, or else the second, and read its statistics."""
+    shape = case.shape
+    draw = Sampler("meta")
     weight = draw.experts(shape).matrices[0 if first else 1]
-    (_, outputs, depth), scales = weight.shape, weight.fp8_scales
+    _, outputs, depth = weight.shape
+    scales = weight.fp8_scales
     x = draw.normal(case.tokens * (1 if first else shape.top_k), depth, dtype=DTYPES[shape.dtype])
     order, owners, padded = _blocks(case, tile.BLOCK_M)
     with _compiling_only() as found:
@@ -179,15 +217,18 @@ def _vllms(vllm: Any, case: Case, config: Config, tile: Tile, first: bool) -> Ke
         lines = (linecache.getline(str(path), each).lstrip() for each in (line, line - 1))
         return path.name == "fused_moe.py" and any(text.startswith("b = ") for text in lines)
 
-    return _figures(case, first, found[0], found[1], tile, is_weight_load)
+    kernel, grid, *_ = found
+    return _figures(case, first, kernel, grid, tile, is_weight_load)
 
 
-def _gguf_plugins(case: Case) -> tuple[Tile, KernelStatistics]:
+def _gguf_plugin_statistics(case: Case) -> tuple[Tile, KernelStatistics]:
+    """Compile vllm-gguf-plugin's kernel for the first GEMM, and return its tile and statistics."""
     from gguf import GGMLQuantizationType
     from vllm_gguf_plugin import ops
 
     shape = case.shape
-    kind, table = int(GGMLQuantizationType[shape.up_format]), Sampler("meta").experts(shape).matrices[0].data
+    kind = int(GGMLQuantizationType[shape.up_format])
+    table = Sampler("meta").experts(shape).matrices[0].data
     rows = ops.get_triton_moe_block_m(kind)
     x = table.new_empty((case.tokens, shape.hidden), dtype=DTYPES[shape.dtype])
     with _compiling_only() as found, mock.patch.object(torch.Tensor, "is_cuda", True):

@@ -28,6 +28,8 @@ FENCED = ("post", "collect", "gate_and_route")
 
 @dataclass(frozen=True)
 class Case:
+    """A case is one layer to compile, for one card and one token count."""
+
     profile: Profile
     model: str
     shape: Shape
@@ -41,6 +43,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding holds one compiled kernel's statistics, and the limits that it breaches."""
+
     target: str
     model: str
     format: str
@@ -52,16 +56,19 @@ class Finding:
 
 
 def audit(cases: Iterable[Case], workers: int | None = None) -> Iterator[list[Finding]]:
-    """One list for each case. Compiles run in child processes, whose Triton is ours to re-aim."""
+    """Yield the findings of each case. Compiles run in child processes, whose Triton is ours to re-aim."""
     with compiling_pool(workers) as pool:
         yield from pool.map(audit_case, cases)
 
 
 @contextlib.contextmanager
 def compiling_pool(workers: int | None = None) -> Iterator[ProcessPoolExecutor]:
+    """Yield a pool of child processes in which Triton compiles, with its interpreter off."""
     workers = workers or min(16, len(os.sched_getaffinity(0)))
-    interpreted, os.environ["TRITON_INTERPRET"] = os.environ.get("TRITON_INTERPRET", "0"), "0"
+    interpreted = os.environ.get("TRITON_INTERPRET", "0")
+    os.environ["TRITON_INTERPRET"] = "0"
     # Unpickling the formats and forms imports their modules, which registers any that are not ours.
+    # They travel as the argument of an initializer, `len`, that does nothing with them.
     registered = [*KINDS.values(), *FORMS.values()]
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), len, (registered,))
     try:
@@ -83,11 +90,12 @@ def audit_case(case: Case) -> list[Finding]:
         finding = Finding(
             case.profile.arch, case.model, case.shape.formats, case.tokens, launch.name, tile, found, faults
         )
-        findings[repr(finding)] = finding
+        findings[repr(finding)] = finding  # candidates share launches, and each is reported once
     return list(findings.values())
 
 
 def _launches(case: Case, candidates: list[Tiles]) -> list[Launch]:
+    """List every launch that a case makes with each of these tiles."""
     shape = case.shape
     profile = case.profile
     if case.model == DENSE:
@@ -116,15 +124,18 @@ def _inspect(launch: Launch, case: Case, is_default: bool) -> tuple[KernelStatis
         return found, violations(gated, case.profile) + _gemm_violations(found, launch)
     compiled = launch.compile()
     found = replace(statistics(compiled), programs=math.prod(launch.grid))
-    faults = violations(replace(found, fences=0) if launch.name in FENCED else found, case.profile)
+    gated = replace(found, fences=0) if launch.name in FENCED else found
+    faults = violations(gated, case.profile)
     if launch.name == "collect" and case.profile.is_amd:
         faults += wait_violations(compiled.asm["amdgcn"])
     return found, faults
 
 
 def gemm_statistics(launch: Launch, tokens: int) -> KernelStatistics:
+    """Compile a GEMM's launch, and return its statistics with those of its main loop and its reads."""
     assert launch.gemm is not None
-    tile, problem = launch.gemm.tile, launch.gemm.problem
+    tile = launch.gemm.tile
+    problem = launch.gemm.problem
     depth, steps = FORMS[tile.form].depth_and_steps(tile, problem)
     # Lanes past a row's end issue instructions too, but bring no bytes.
     step = LoopStep(tile.BLOCK_N * depth * problem.gemm.format.value_bytes / steps, steps)
@@ -135,18 +146,22 @@ def gemm_statistics(launch: Launch, tokens: int) -> KernelStatistics:
 
 
 def violations(found: KernelStatistics, profile: Profile) -> list[str]:
-    """Only facts of the machine code. What rests on a model of the card is reported, and is no breach."""
-    faults = {
-        f"{found.shared_bytes} bytes of shared memory, of {profile.shared_bytes}": (
-            found.shared_bytes > profile.shared_bytes
-        ),
-        f"{found.spills} spilled registers": found.spills,
-        f"{found.fences} device-wide fences": found.fences,
-    }
-    return [fault for fault, present in faults.items() if present]
+    """List the card's limits that a kernel breaches.
+
+    Only facts of the machine code count. What rests on a model of the card is reported, and is no breach.
+    """
+    faults = []
+    if found.shared_bytes > profile.shared_bytes:
+        faults.append(f"{found.shared_bytes} bytes of shared memory, of {profile.shared_bytes}")
+    if found.spills:
+        faults.append(f"{found.spills} spilled registers")
+    if found.fences:
+        faults.append(f"{found.fences} device-wide fences")
+    return faults
 
 
 def _gemm_violations(found: KernelStatistics, launch: Launch) -> list[str]:
+    """List a GEMM's breaches of its form's own rules, and of the planner's bound on shared memory."""
     gemms = [gemm for gemm in (launch.gemm, launch.shared) if gemm is not None]
     form = FORMS[gemms[0].tile.form]
     problem = gemms[0].problem

@@ -20,7 +20,7 @@ from ...ops.spec import Routing, Shape
 
 
 class _Driver:
-    """Enough of a driver for the JIT to specialise arguments as it would on the card."""
+    """This is enough of a driver for the JIT to specialise arguments as it would on the card."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
@@ -51,13 +51,15 @@ def meta_launches(
     routing: Routing | None = None,
     **options: Any,
 ) -> list[Launch]:
-    """The launches of one call, on full-size tensors that take no memory."""
+    """List the launches of one call, on full-size tensors that take no memory."""
     sampler = Sampler("meta")
     x = sampler.normal(tokens, shape.hidden, dtype=DTYPES[shape.dtype])
-    weights, router = sampler.normal(tokens, shape.top_k), None
+    weights = sampler.normal(tokens, shape.top_k)
+    router = None
     if routing is not None:
         logits = sampler.normal(tokens, shape.id_count)
-        router = FusedRouter(routing).launch(logits, logits[0] if routing.scoring == "sigmoid" else None)
+        bias = logits[0] if routing.scoring == "sigmoid" else None
+        router = FusedRouter(routing).launch(logits, bias)
     bound = BoundExperts(sampler.experts(shape, **options), shape, profile, tiles, entries)
     return list(bound.launches(x, weights, weights.int(), torch.empty_like(x), router))
 
@@ -78,9 +80,14 @@ def block_launches(
 
 
 def dense_launches(shape: Shape, tokens: int, profile: Profile) -> list[Launch]:
-    """Of a packed matrix outside any MoE layer: the first GEMM of `shape`, which has one expert."""
-    sampler, dtype = Sampler("meta"), DTYPES[shape.dtype]
-    x, table = sampler.normal(tokens, shape.hidden, dtype=dtype), sampler.experts(shape).matrices[0]
+    """List the launches for a packed matrix outside any MoE layer.
+
+    The matrix is the first GEMM of `shape`, which has one expert.
+    """
+    sampler = Sampler("meta")
+    dtype = DTYPES[shape.dtype]
+    x = sampler.normal(tokens, shape.hidden, dtype=dtype)
+    table = sampler.experts(shape).matrices[0]
     rows = x.new_empty((1, 1), dtype=torch.int32).expand(tokens, 1)
     bound = Projection(table, None, dtype, profile).bound_for(x, 1)
     return bound.first_launches(x, rows, x.new_empty((tokens, shape.width)))

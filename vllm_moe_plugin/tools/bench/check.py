@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Check each kind of layer in the model, print the report, and return the exit status."""
     device = this_device()
     setting = options.backend or settings.backend().replace("off", "auto")
     if device.type == "cpu" and setting == "triton":

@@ -24,6 +24,7 @@ HEADER = ("model", "format", "tokens", "routing", "", "µs", "range", "x plugin"
 
 
 def run(options: argparse.Namespace) -> int:
+    """Time the blocks that the options name, print the results, and return the exit status."""
     device = this_device()
     if device.type == "cpu" and options.backend not in ("cpu", "torch"):
         raise ValueError(
@@ -67,6 +68,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def check_plot(options: argparse.Namespace) -> None:
+    """Refuse a `--plot` path that cannot be written. matplotlib is imported only if there is one."""
     if options.plot:
         from .plot import check_writable
 
@@ -90,7 +92,9 @@ def finish(
 
         draw(results, title, options.plot)
     failed = stopped is not None or any(each.problem for each in results if each.contender == PLUGIN)
-    return 130 if isinstance(stopped, KeyboardInterrupt) else int(failed)
+    if isinstance(stopped, KeyboardInterrupt):
+        return 130
+    return int(failed)
 
 
 def _chosen(rivals: dict[str, Contender], names: list[str] | None) -> dict[str, Contender]:

@@ -28,13 +28,13 @@ ROUTINGS = ("even", "skewed")
 SAMPLES = 25
 SERVING = Serving(graphed_tokens=512)  # as vLLM's defaults have it
 
-WholeBlock = Callable[[Batch], torch.Tensor]
+BlockCall = Callable[[Batch], torch.Tensor]  # runs a whole MoE block
 # Prepares another library's block from one copy of the weights. If it cannot, it raises NotImplementedError.
-Contender = Callable[[RandomLayer, Subject], WholeBlock]
+Contender = Callable[[RandomLayer, Subject], BlockCall]
 
 
 class Extras(NamedTuple):
-    """What to time besides the winner of the start-up race."""
+    """These flags say what to time besides the winner of the start-up race."""
 
     candidates: bool = False
     launches: bool = False
@@ -42,14 +42,14 @@ class Extras(NamedTuple):
 
 @dataclass
 class Row:
-    """A contender's result in the making. Its check fills in the error."""
+    """A row is a contender's result in the making. Its check fills in the error."""
 
     result: Result
     error: float | None = None
 
 
 class _TunedFiles(Rival):
-    """Brings vLLM's tuned tiles into the race, as when serving. vLLM itself is timed afterwards."""
+    """This brings vLLM's tuned tiles into the race, as when serving. vLLM itself is timed afterwards."""
 
     def tuned_tiles(self, record: LayerRecord, tokens: int) -> Tiles | None:
         from ...integrations.vllm.upstream.tuned import tuned_tiles
@@ -58,7 +58,7 @@ class _TunedFiles(Rival):
 
 
 class Harness:
-    """One random block on this device, with its plan."""
+    """A harness checks and times one random block on this device, by the plan that serving would make."""
 
     def __init__(self, record: LayerRecord, platform: Platform, backend: str, timed: bool = False) -> None:
         if timed:  # the rivals are built with SiLU and no biases, and a model's own router is not at hand
@@ -73,7 +73,7 @@ class Harness:
         has_tuned_files = platform.device.type == "cuda" and importlib.util.find_spec("vllm")
         self.subjects = self.layer.subjects(_TunedFiles() if has_tuned_files else None)
         self._won: dict[int, Span] = {}
-        self._rivals: dict[Contender, list[WholeBlock]] = {}
+        self._rivals: dict[Contender, list[BlockCall]] = {}
 
     def trial(self, kernel: KernelConfig, copy: int = 0) -> Trial:
         return Trial(self.platform, self.record, self.subjects[copy], kernel)
@@ -101,7 +101,7 @@ class Harness:
         return Clock(self.platform.device, graphed=tokens <= SERVING.graphed_tokens, samples=SAMPLES)
 
     def entrant(self, result: Result, kernel: KernelConfig, batches: list[Batch]) -> Entrant[Row]:
-        """Enter one of our kernels."""
+        """Make a contest's entrant of one of our kernels."""
         trials = [self.trial(kernel, copy) for copy in range(len(self.subjects))]
         row = Row(replace(result, kernel=_described(kernel)))
 
@@ -113,6 +113,7 @@ class Harness:
         return Entrant(row, check, lambda: _in_turn([each.run_whole_block for each in trials], batches))
 
     def _rival(self, result: Result, prepare: Contender, batches: list[Batch]) -> Entrant[Row]:
+        """Make a contest's entrant of another library's block."""
         row = Row(result)
 
         def check() -> str:
@@ -120,8 +121,10 @@ class Harness:
                 self._rivals[prepare] = [prepare(self.layer, subject) for subject in self.subjects]
             batch = batches[0]
             expected = self.layer.expected(Batch(spread_rows(batch.x), spread_rows(batch.logits), None))
+            first_copy = self._rivals[prepare][0]
+            actual = spread_rows(first_copy(batch))
             # A rival may round more than we do, and break ties its own way.
-            error = float(row_errors(spread_rows(self._rivals[prepare][0](batch)), expected).median())
+            error = float(row_errors(actual, expected).median())
             row.error = error
             return "" if error <= FP8_ACTIVATION_TOLERANCE else f"error over {FP8_ACTIVATION_TOLERANCE:g}"
 
@@ -144,12 +147,14 @@ class Harness:
                 yield point
 
     def _point(self, blank: Result, rivals: Mapping[str, Contender], extras: Extras) -> list[Result]:
+        """Check and time every contender at one token count and one kind of routing."""
         span = self.race(blank.tokens)
         if not span.kernels:
             return [replace(blank, problem=span.reason)]
         batches = self.layer.batches(blank.tokens, skewed=blank.routing == "skewed")
         entrants = [self.entrant(blank, span.kernels[0], batches)]
-        for place, kernel in enumerate(span.kernels[1:] if extras.candidates else (), start=2):
+        runners_up = span.kernels[1:] if extras.candidates else ()
+        for place, kernel in enumerate(runners_up, start=2):
             entrants.append(self.entrant(replace(blank, contender=f"{PLUGIN} {place}"), kernel, batches))
         for name, prepare in rivals.items():
             entrants.append(self._rival(replace(blank, contender=name), prepare, batches))
@@ -208,6 +213,7 @@ class Harness:
 
 
 def _in_turn(copies: Sequence[Callable[[Batch], object]], batches: list[Batch]) -> list[Timed]:
+    """Make a call for each batch. The copies of the weights take turns, so that none stays in the cache."""
     return [functools.partial(copies[turn % len(copies)], batch) for turn, batch in enumerate(batches)]
 
 

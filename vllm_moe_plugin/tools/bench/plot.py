@@ -30,7 +30,8 @@ def draw(results: list[Result], title: str, path: str) -> None:
     timed = [each for each in results if each.timing and each.gb_s]  # single launches have no bytes
     blocks: dict[str, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result in timed:
-        blocks[f"{Path(result.model).name}, {result.format}"][result.contender, result.routing].append(result)
+        heading = f"{Path(result.model).name}, {result.format}"
+        blocks[heading][result.contender, result.routing].append(result)
     contenders = dict.fromkeys(result.contender for result in timed)
     colours = {name: f"C{index}" for index, name in enumerate(contenders)}
 
@@ -71,7 +72,8 @@ def _label(times: Axes, gains: Axes, results: list[Result]) -> None:
     least = min(0.7, *(ratio / 1.1 for ratio in ratios), 1)
     most = max(2.2, *(ratio * 1.1 for ratio in ratios), 1)
     ticks = [gain for gain in GAINS if least <= gain <= most]
-    ticks = ticks if len(ticks) <= 7 else [gain for gain in ticks if gain not in (0.75, 1.5, 3, 6)]
+    if len(ticks) > 7:
+        ticks = [gain for gain in ticks if gain not in (0.75, 1.5, 3, 6)]
     gains.set_yticks(ticks, [f"{gain:g}x" for gain in ticks])
     gains.set_ylim(least, most)
     counts = sorted({each.tokens for each in results})

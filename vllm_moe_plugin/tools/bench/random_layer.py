@@ -25,7 +25,7 @@ MOST_COPIES = 16
 
 
 class RandomLayer:
-    """Copies of one random block.
+    """This holds copies of one random block.
 
     To be timed it has enough that a call's weights have left the cache before their next turn. To be checked
     it has one, and if that does not fit, several ids share each stored expert.
@@ -44,7 +44,8 @@ class RandomLayer:
             self.bias = 0.1 * self.sampler.normal(record.logit_count)
         self.block = self._draw_block()
         self.copies = [(self.experts, self.block)]
-        for _ in range(self._copies_needed() - 1 if timed else 0):
+        copies = self._copies_needed() if timed else 1
+        for _ in range(copies - 1):
             self.copies.append((_as_served(_cloned(self.experts)), _cloned_block(self.block)))
 
     def subjects(self, rival: Rival | None = None) -> list[Subject]:
@@ -63,10 +64,12 @@ class RandomLayer:
         if self.shape.id_count > self.shape.experts:  # the first is checked, so an expert here must run
             tries = self._batch_of(self._tokens(1024, skewed))
             reaches = (self.experts.local(self.choose(tries)[1]) >= 0).any(1)
-            drawn[0][0] = tries.x[int(reaches.int().argmax())]
+            first_that_reaches = int(reaches.int().argmax())
+            drawn[0][0] = tries.x[first_that_reaches]
         return [self._batch_of(x) for x in drawn]
 
     def choose(self, batch: Batch, backend: str = "torch") -> tuple[torch.Tensor, torch.Tensor]:
+        """Route a batch, and return each token's weights and expert ids."""
         return route(batch.logits, self.routing, self.bias, backend)
 
     def expected(self, batch: Batch) -> torch.Tensor:
@@ -110,6 +113,7 @@ class RandomLayer:
         return with_static_scales(experts) if work.static_scales else experts
 
     def _experts_that_fit(self) -> int:
+        """Return how many experts to store for a check. Raises MemoryError if too few would fit."""
         shape = self.shape
         spare = self.platform.spare_bytes()
         if spare is None:

@@ -21,7 +21,7 @@ LARGE_BYTES = 100e6  # from here on, decode should run near copy bandwidth
 
 
 class Ceilings(NamedTuple):
-    """What the device reaches with nothing else to do."""
+    """The ceilings are the speeds that the device reaches with nothing else to do."""
 
     copy_gb_s: float
     matmul_tflops: float
@@ -29,7 +29,7 @@ class Ceilings(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """One contender at one point."""
+    """A result is one contender's time and error, at one token count and one kind of routing."""
 
     model: str
     format: str

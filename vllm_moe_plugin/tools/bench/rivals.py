@@ -7,7 +7,7 @@ import torch
 
 from ...ops import route
 from ...plan.subject import Subject
-from .harness import Contender, WholeBlock
+from .harness import BlockCall, Contender
 from .random_layer import RandomLayer
 
 THROUGH_VLLM = {"vLLM": "vllm", "AITER": "aiter"}  # each one's package
@@ -30,7 +30,7 @@ def installed_rivals(device: torch.device) -> dict[str, Contender]:
     }
 
 
-def _transformers(form: str, layer: RandomLayer, subject: Subject) -> WholeBlock:
+def _transformers(form: str, layer: RandomLayer, subject: Subject) -> BlockCall:
     """Put its experts inside our block, so that only the routed experts differ."""
     from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 

@@ -32,6 +32,7 @@ BAR = 16  # characters for equal times
 
 
 def run(options: argparse.Namespace) -> int:
+    """Survey this machine's device, and return the exit status."""
     check_plot(options)
     platform = platform_on(this_device())
     return survey(platform, platform.choose_backend("auto"), options)
@@ -46,7 +47,10 @@ def named_record(model: str, format: str, platform: Platform) -> LayerRecord:
 
 
 def survey(platform: Platform, backend: str, options: argparse.Namespace) -> int:
-    """Print each point's row as soon as it is timed, and stop at the first point past the budget."""
+    """Check and time the platform's standard blocks, and return the exit status.
+
+    It prints each point's row as soon as it is timed, and stops at the first point past the budget.
+    """
     deadline = time.monotonic() + options.budget
     layers, token_counts = platform.surveyed
     ceilings = measure_ceilings(platform.device, DTYPES["bf16"])
@@ -91,7 +95,9 @@ def survey(platform: Platform, backend: str, options: argparse.Namespace) -> int
 
 
 def _table_row(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(' '.join(cell.replace('|', '/').split()) for cell in cells)} |"
+    """Make a row of a Markdown table, in which a cell may hold neither a bar nor a line break."""
+    cleaned = [" ".join(cell.replace("|", "/").split()) for cell in cells]
+    return f"| {' | '.join(cleaned)} |"
 
 
 def _best_rival(point: list[Result]) -> Result | None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import math
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +29,7 @@ from ...ops.block import Block, Gate
 from ...ops.checks import DTYPES
 from ...ops.formats.fp8 import FN
 from ...plan.subject import Batch, Subject
-from .harness import WholeBlock
+from .harness import BlockCall
 from .random_layer import RandomLayer
 
 FLOAT8 = dict(type="float", num_bits=8, symmetric=True)
@@ -48,7 +49,7 @@ def _one_rank() -> tempfile.TemporaryDirectory[str]:
 
 
 def _checkpoint(weight: Any) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
-    """The name and config of a method that loads this table, and its parameters."""
+    """Return the name and config of a vLLM method that loads this table, and the parameters to give it."""
     family = weight.format.family
     if family == "dense":
         return "", {}, {"weight": weight.decode(slice(None), weight.data.dtype)}
@@ -63,7 +64,8 @@ def _checkpoint(weight: Any) -> tuple[str, dict[str, Any], dict[str, torch.Tenso
         return "compressed-tensors", config, {"weight": plain.data, "weight_scale": plain.fp8_scales.grid}
     if family == "int":
         found = {"qweight": weight.data, "scales": weight.scale}
-        if (zero := weight.zero) is not None:
+        zero = weight.zero
+        if zero is not None:
             found["qzeros"] = zero if weight.bits == 8 else zero[:, 0::2] | zero[:, 1::2] << 4
         given = dict(quant_method="gptq", bits=weight.bits, group_size=weight.group, sym=zero is None)
         return "moe_wna16", given, found
@@ -93,9 +95,11 @@ def _with_aiter(on: bool) -> Iterator[None]:
     rocm_aiter_ops.refresh_env_variables()
 
 
-def _as_first_rank(experts: Experts) -> Any:
-    """Of as many as the sample's experts are spread over."""
-    one_rank, ranks = factory.make_parallel_config, -(-experts.id_count // experts.matrices[1].shape[0])
+def _as_first_rank(experts: Experts) -> contextlib.AbstractContextManager[object]:
+    """Make vLLM build the layer as the first of the ranks that these experts are spread over."""
+    one_rank = factory.make_parallel_config
+    local_experts = experts.matrices[1].shape[0]
+    ranks = math.ceil(experts.id_count / local_experts)
     changes = dict(ep_size=ranks, use_ep=True) if ranks > 1 else {}
     return mock.patch.object(
         factory, "make_parallel_config", lambda **given: dataclasses.replace(one_rank(**given), **changes)
@@ -111,7 +115,8 @@ def build(
     block: Block = Block(),  # noqa: B008
 ) -> tuple[Any, VllmConfig]:
     """Build vLLM's runner with these weights, and return it with the config that it needs."""
-    down, config = experts.matrices[1], VllmConfig()
+    down = experts.matrices[1]
+    config = VllmConfig()
     method, scheme, _ = _checkpoint(down)
     if not aiter and down.format.family in ("dense", "fp8"):
         config.kernel_config.moe_backend = "triton"  # which is what AMD gets, and what its files tune
@@ -188,6 +193,7 @@ def _shared_expert(block: Block) -> Qwen3MoeMLP | None:
 
 
 def _load(layer: Any, prefix: str, weight: Any, halves: int) -> None:
+    """Copy a table into the layer's parameters that start with `prefix`. Gate and up are two `halves`."""
     if weight.format.family == "ggml":
         from gguf import GGMLQuantizationType
 
@@ -205,7 +211,7 @@ def _load(layer: Any, prefix: str, weight: Any, halves: int) -> None:
         getattr(layer, f"{prefix}_input_scale").fill_(1 / 256)  # room for activations of 10
 
 
-def contender(aiter: bool, layer: RandomLayer, subject: Subject) -> WholeBlock:
+def contender(aiter: bool, layer: RandomLayer, subject: Subject) -> BlockCall:
     """Build vLLM's whole block from one copy of the weights, with AITER or without."""
     experts = subject.source.experts()
     block = subject.surroundings.block() or Block()

@@ -18,6 +18,8 @@ DESKTOP_SEQUENCES = 4  # one user's; vLLM's default is for hundreds
 
 
 class Card(NamedTuple):
+    """This is the device that the user asks about."""
+
     name: str  # as the user knows it
     platform: Platform
     memory: int  # in bytes; 0 if it is not known
@@ -29,13 +31,13 @@ class Card(NamedTuple):
 
     @property
     def is_in_a_desktop(self) -> bool:
-        """Whether it is likely to serve one person, who works at the same machine. A CPU is."""
+        """Say whether it is likely to serve one person, who works at the same machine. A CPU is."""
         profile = self.platform.profile
         return isinstance(profile, Profile) and (profile.family == "rdna" or profile.interpreted)
 
     @property
     def usable_share(self) -> float | None:
-        """The share of its memory that leaves room for the rest of the machine, or None for vLLM's choice."""
+        """Return the share of its memory that leaves room for the machine, or None for vLLM's choice."""
         if not self.memory or self.platform.profile.name == "cpu":
             return None
         if self.shares_memory:

@@ -31,6 +31,7 @@ PATHS = {
 
 
 def run(options: argparse.Namespace) -> int:
+    """Work out how the model would be served on the card, print that, and return the exit status."""
     card = card_of(options)
     model = Model(options.model, options)
     serving = serving_on(card, options)
@@ -68,6 +69,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _fit_of(model: Model, card: Card, serving: Serving) -> Fit:
+    """Find how the model fits, in a child process. One layer's shape has no size to fit."""
     options = model.options
     if not model.source:
         for name in NEED_A_MODEL:

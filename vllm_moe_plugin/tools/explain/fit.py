@@ -8,6 +8,8 @@ from ..question import Layer
 
 
 class Outcome(enum.Enum):
+    """An outcome says whether a model fits its card, and how."""
+
     WHOLE = enum.auto()  # every expert is on the card
     OFFLOADED = enum.auto()
     TOO_LARGE = enum.auto()
@@ -16,12 +18,16 @@ class Outcome(enum.Enum):
 
 
 class Offloading(NamedTuple):
+    """This says how a model's experts would be split between the card and the host."""
+
     budget: Budget
     share: float  # of the pooled experts, that the card holds
     setting: float | str  # the value of VLLM_MOE_PLUGIN_RESIDENT that gives this
 
 
 class Fit(NamedTuple):
+    """A fit says whether a model fits its card, with the budgets and the layers behind that answer."""
+
     outcome: Outcome
     layers: list[Layer]
     budget: Budget | None = None  # with every expert on the card
@@ -34,7 +40,7 @@ class Fit(NamedTuple):
 
     @property
     def refusal(self) -> str:
-        """Why a layer would stop start-up, if one would."""
+        """Return why a layer would stop start-up, or nothing if none would."""
         return next((layer.reason for layer in self.layers if layer.refused), "")
 
     @property

@@ -27,7 +27,7 @@ def fit_of(question: Question) -> Fit:
 
 
 class Measured:
-    """One build of a model, and its draft, which can be sized for any context."""
+    """This is one build of a model, with its draft, which can be sized for any context."""
 
     def __init__(self, engine: Engine, draft: Sized | None, offloaded: bool) -> None:
         self.engine = engine
@@ -35,6 +35,7 @@ class Measured:
         self.build = Build(engine, offloaded)
 
     def budget(self, context: int) -> Budget:
+        """Return what one rank needs of the card's memory, with this many tokens of context."""
         config = self.engine.config
         card_bytes = self.engine.question.card_bytes
         card = CardMemory(card_bytes, available=card_bytes)
@@ -51,6 +52,7 @@ class Measured:
 
 
 def _fit(engine: Engine) -> Fit:
+    """Try the model whole on the card, and then offloaded, unless the settings fix the share."""
     question = engine.question
     draft = engine.draft()
     first = Measured(engine, draft, offloaded=has_fixed_share())
@@ -91,7 +93,7 @@ def _at_the_fixed_share(pooled: Measured, context: int) -> Fit:
 
 
 def _offloading(pooled: Measured, context: int, setting: float | str) -> Offloading:
-    """Decide as a worker would. Raises Refusal."""
+    """Decide the share of the experts that the card holds, as a worker would. Raises Refusal."""
     question = pooled.engine.question
     runners = runners_of(pooled.build.target.model)
     ranks = question.tp * question.dp

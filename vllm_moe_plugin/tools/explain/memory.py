@@ -10,7 +10,7 @@ from .fit import Fit, Outcome
 
 
 class Memory(TypedDict):
-    """One rank's memory, under the keys of the JSON report."""
+    """This accounts for one rank's memory, under the keys of the JSON report."""
 
     needed_bytes: int
     card_bytes: int

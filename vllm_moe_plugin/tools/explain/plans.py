@@ -19,7 +19,7 @@ TILE_HEADER = ("tokens", "kernel", "first GEMM", "second GEMM", "tiles from", "a
 
 
 class LayerPlan(NamedTuple):
-    """One kind of layer. It has a record and a plan only if the plugin would run it."""
+    """This describes one kind of layer. It has a record and a plan only if the plugin would run it."""
 
     facts: dict[str, str]  # some may be empty
     record: LayerRecord | None = None
@@ -96,7 +96,7 @@ def _config_json(kernel: KernelConfig) -> Json:
 
 
 def tile_row(decision: Plan, tokens: int) -> list[object]:
-    """Return the same as a row under `TILE_HEADER`."""
+    """Describe the kernel for a token count, and the others that race it, as a row under `TILE_HEADER`."""
     kernel, *others = decision.at(tokens).kernels
     forms = Counter(each.form if each.tiles else str(each) for each in others)
     raced = ", ".join(f"{count} {form}" for form, count in forms.items())

@@ -15,6 +15,7 @@ from .search import TOKENS, racing, screening, tune
 
 
 def run(options: argparse.Namespace) -> int:
+    """Tune each kind of layer in the model, print the best tiles, and return the exit status."""
     device = this_device()
     if device.type != "cuda":
         raise ValueError(
@@ -31,16 +32,16 @@ def run(options: argparse.Namespace) -> int:
     }
 
     entries: dict[object, Entry] = {}
-    start, interrupted = time.monotonic(), False
+    start = time.monotonic()
+    interrupted = False
     try:
         with progress() as bar:
             task = bar.add_task("Tuning", total=options.budget)
             for shape, record in records.items():
                 race = racing(Harness(record, platform, "triton", timed=True))
+                seconds = options.budget / len(records)
                 with screening(shape, profile) as screen:
-                    for entry in tune(
-                        shape, profile, options.tokens or TOKENS, options.budget / len(records), screen, race
-                    ):
+                    for entry in tune(shape, profile, options.tokens or TOKENS, seconds, screen, race):
                         entries[shape, entry.tokens] = entry
                         bar.update(task, completed=time.monotonic() - start)
     except KeyboardInterrupt:

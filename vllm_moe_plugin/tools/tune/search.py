@@ -31,17 +31,17 @@ BATCH = 8
 # Which of the candidates compile within the card's limits.
 Screen = Callable[[int, Sequence[Tiles]], Iterator[bool]]
 # The candidate's time and the default's, side by side; None if the candidate's result is wrong.
-Race = Callable[[int, Tiles], tuple[float, float] | None]
+RaceWithDefault = Callable[[int, Tiles], tuple[float, float] | None]
 
 
 def neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    """One change to one GEMM's tile, so that each GEMM finds its own best."""
+    """Yield the tiles that are one change away. Each GEMM changes alone, so that it finds its own best."""
     for name in ("up", "down"):
         tile = getattr(tiles, name)
         changes = [
             {"non_temporal": not tile.non_temporal},
             {"pingpong": not tile.pingpong},
-            {"kpack": 3 - tile.kpack},
+            {"kpack": 3 - tile.kpack},  # swaps 1 and 2
         ]
         for size in ("BLOCK_N", "BLOCK_K", "num_warps", "BLOCK_M", "split_k"):
             changes += [{size: getattr(tile, size) * 2}, {size: getattr(tile, size) // 2}]
@@ -50,17 +50,27 @@ def neighbours(tiles: Tiles) -> Iterator[Tiles]:
         changes += [{"num_stages": tile.num_stages + step} for step in (1, -1)]
         changes += [{"waves_per_eu": waves} for waves in (0, 2, 4)]
         changes += [{"matrix_instr_nonkdim": side} for side in (16, 32)]
-        yield from (replace(tiles, **{name: replace(tile, **change)}) for change in changes)
+        for change in changes:
+            changed_tile = replace(tile, **change)
+            yield replace(tiles, **{name: changed_tile})
     yield replace(tiles, fp8_activations=not tiles.fp8_activations)
 
 
 def untried(entry: Entry, profile: Profile, earlier: Tiles | None) -> list[Tiles]:
+    """List the sound tiles that an entry has yet to try, the most promising first.
+
+    `earlier` is what was best with an earlier revision of the kernels.
+    """
     default, *others = offered_tiles(entry.shape, entry.tokens, profile)
     best = entry.tiles or default
-    crossed = [pair for each in others for pair in (replace(best, up=each.up), replace(best, down=each.down))]
+    candidates = [earlier] if earlier else []
+    candidates += others
+    for each in others:  # the best so far, with one GEMM's tile taken from another candidate
+        candidates += [replace(best, up=each.up), replace(best, down=each.down)]
+    candidates += neighbours(best)
     return [
         tiles
-        for tiles in dict.fromkeys([*filter(None, [earlier]), *others, *crossed, *neighbours(best)])
+        for tiles in dict.fromkeys(candidates)
         if tiles not in (default, *entry.tried)
         and why_unsound(tiles, entry.shape, entry.tokens, profile) is None
     ]
@@ -72,10 +82,13 @@ def tune(
     token_counts: Sequence[int],
     seconds: float,
     screen: Screen,
-    race: Race,
+    race: RaceWithDefault,
     clock: Callable[[], float] = time.monotonic,
 ) -> Iterator[Entry]:
-    """Yields each token count's entry as it stands, and again after each candidate, once it is saved."""
+    """Search for faster tiles at each token count, until the time or the candidates run out.
+
+    It yields each token count's entry as it stands, and again after each candidate, once it is saved.
+    """
     deadline = clock() + seconds
     stored = {entry.tokens: entry for entry in read_entries(profile) if entry.shape == shape}
     # Times of other kernels say nothing of these. Their best tiles are only the first to be tried.
@@ -98,21 +111,30 @@ def tune(
 
 
 def _after_race(entry: Entry, tiles: Tiles, times: tuple[float, float] | None) -> Entry:
+    """Record that these tiles were tried, and keep them if they are clearly the best so far."""
     entry = replace(entry, tried=(*entry.tried, tiles))
     # Ratios to the default survive a change of clocks between runs; times do not.
     best = entry.tuned_us / entry.default_us if entry.tuned_us and entry.default_us else 1.0
-    if times is None or times[0] / times[1] > GAIN * best:
+    if times is None:
         return entry
-    return replace(entry, tiles=tiles, tuned_us=times[0], default_us=times[1])
+    candidate_us, default_us = times
+    if candidate_us / default_us > GAIN * best:
+        return entry
+    return replace(entry, tiles=tiles, tuned_us=candidate_us, default_us=default_us)
 
 
 @contextlib.contextmanager
 def screening(shape: Shape, profile: Profile) -> Iterator[Screen]:
-    """Child processes compile side by side, and leave the results in Triton's cache for the race."""
+    """Yield a function that says which candidates compile within the card's limits.
+
+    Child processes compile side by side, and leave the results in Triton's cache for the race.
+    """
     with compiling_pool() as pool:
-        yield lambda tokens, candidates: pool.map(
-            functools.partial(_fits, shape, profile, tokens), candidates
-        )
+
+        def screen(tokens: int, candidates: Sequence[Tiles]) -> Iterator[bool]:
+            return pool.map(functools.partial(_fits, shape, profile, tokens), candidates)
+
+        yield screen
 
 
 def _fits(shape: Shape, profile: Profile, tokens: int, tiles: Tiles) -> bool:
@@ -124,7 +146,7 @@ def _fits(shape: Shape, profile: Profile, tokens: int, tiles: Tiles) -> bool:
     return not any(violations(statistics(kernel), profile) for kernel in kernels)
 
 
-def racing(harness: Harness) -> Race:
+def racing(harness: Harness) -> RaceWithDefault:
     """Return a race between some tiles and the default ones, on whole blocks as they would serve."""
     record = harness.record
     profile = harness.platform.profile

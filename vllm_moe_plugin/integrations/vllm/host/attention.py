@@ -20,6 +20,8 @@ from .platform import lacks
 
 
 class RequestsBuilder(AttentionMetadataBuilder):
+    """This turns vLLM's description of a batch into the requests that CPU mode's attention reads."""
+
     def __init__(self, *args: object) -> None:  # abstract in the base class
         super().__init__(*args)
 
@@ -33,6 +35,8 @@ class RequestsBuilder(AttentionMetadataBuilder):
 
 
 class PlainAttention(AttentionImpl):
+    """This computes causal attention on a CPU, with an optional sliding window and sinks."""
+
     def __init__(
         self,
         num_heads: int,
@@ -92,6 +96,7 @@ class PlainAttention(AttentionImpl):
         *args: object,
         **kwargs: object,
     ) -> torch.Tensor:
+        """Fill `output` with each request's attention over its cached tokens, and return it."""
         if self.missing:
             raise lacks(f"attention with {', '.join(self.missing)}")
         output.zero_()
@@ -130,6 +135,8 @@ class PlainAttention(AttentionImpl):
 
 
 class HostAttention(CPUAttentionBackend):
+    """This is the attention back end that CPU mode gives to vLLM."""
+
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"

@@ -25,7 +25,7 @@ class UnknownOperation(AttributeError):
 
 
 class _Translator(ast.NodeTransformer):
-    """Makes a kernel's source plain Python. NumPy has no `x.to(type)`, so that becomes `tl.cast(x, type)`."""
+    """This makes a kernel's source plain Python. NumPy has no `x.to(type)`, so that becomes `tl.cast`."""
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         node.decorator_list = []
@@ -63,7 +63,7 @@ def _translated(kernel: InterpretedFunction, language: SimpleNamespace) -> Calla
 
 
 class NumpyKernel(KernelInterface):
-    """A kernel that is launched as Triton's are, and runs its programs in turn."""
+    """This kernel is launched as Triton's are, and runs its programs in turn on NumPy."""
 
     def __init__(self, interpreted: InterpretedFunction) -> None:
         self.interpreted = interpreted
@@ -76,6 +76,7 @@ class NumpyKernel(KernelInterface):
         self._function = _translated(interpreted, language)
 
     def run(self, *args: object, grid: tuple[int, ...], warmup: bool, **kwargs: object) -> None:
+        """Run every program of the grid, one after another. A warm-up does nothing."""
         if warmup:
             return
         arguments = [_argument(each) for each in args]

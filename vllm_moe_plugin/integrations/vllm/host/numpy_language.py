@@ -29,7 +29,7 @@ UNKNOWN_BYTES = 1 << 40  # the extent of memory of which only the start is known
 
 
 class Pointer:
-    """An offset into a flat array, or an array of such offsets."""
+    """A pointer is an offset into a flat array, or an array of such offsets."""
 
     __slots__ = ("memory", "offset")
     __array_ufunc__ = None  # so that NumPy leaves `array + pointer` to `__radd__`
@@ -67,6 +67,7 @@ class pointer_type(NamedTuple):
 
 
 def cast(value: Value, dtype: type | pointer_type) -> Value | Pointer:
+    """Convert a value to a type, or an address to a pointer."""
     if not isinstance(dtype, pointer_type):
         return dtype(value)
     memory = (ctypes.c_byte * UNKNOWN_BYTES).from_address(int(value))
@@ -80,6 +81,7 @@ def _selected(values: Value | int, mask: Value) -> Value:
 
 
 def load(pointer: Pointer, mask: Value | None = None, other: float = 0) -> Value:
+    """Read the values at a pointer, with `other` wherever the mask is false."""
     if mask is None:
         return pointer.memory[pointer.offset]
     values = np.full(mask.shape, other, pointer.memory.dtype)
@@ -88,6 +90,7 @@ def load(pointer: Pointer, mask: Value | None = None, other: float = 0) -> Value
 
 
 def store(pointer: Pointer, value: Value, mask: Value | None = None) -> None:
+    """Write values at a pointer, wherever the mask is true."""
     if mask is None:
         pointer.memory[pointer.offset] = value
     elif isinstance(value, np.ndarray):

@@ -14,6 +14,8 @@ KV_CACHE_BYTES = 1 << 30
 
 
 class HostPlatform(CpuPlatform):
+    """This is the platform that vLLM runs on in CPU mode."""
+
     _enum = PlatformEnum.OOT  # sends every layer to its plain torch form
     simple_compile_backend = "eager"  # so that no C++ compiler is needed
 
@@ -29,6 +31,7 @@ class HostPlatform(CpuPlatform):
         *args: object,
         **kwargs: object,
     ) -> str:
+        """Name CPU mode's attention back end, or refuse a kind of attention that it lacks."""
         if attn_selector_config.use_mla or attn_selector_config.use_sparse:
             raise lacks("latent or sparse attention")
         return f"{__package__}.attention.HostAttention"
@@ -50,6 +53,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """Refuse the options that CPU mode lacks, and set its worker and its defaults."""
         cache = vllm_config.cache_config
         parallel = vllm_config.parallel_config
         if cache.cache_dtype != "auto":

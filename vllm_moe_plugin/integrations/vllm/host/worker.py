@@ -12,6 +12,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 
 class HostWorker(CPUWorker):
+    """This is vLLM's CPU worker, without the calls that need the compiled extension."""
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         Worker.__init__(self, *args, **kwargs)  # CPUWorker's own calls the extension
         self.parallel_config.disable_custom_all_reduce = True
@@ -32,6 +34,8 @@ class TokenAdapters(NamedTuple):
 
 
 class HostPunica(PunicaWrapperCPU):
+    """This is vLLM's LoRA wrapper for a CPU, which also shows each token's adapter as a GPU's does."""
+
     @property
     def token_mapping_meta(self) -> TokenAdapters:
         return TokenAdapters(self._token_lora_indices, (self.token_lora_indices < 0).all())
