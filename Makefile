@@ -21,7 +21,7 @@ lint: setup
 	$(VENV)/bin/lint-imports
 
 docs: setup
-	$(VENV)/bin/python -c 'from vllm_moe_plugin import patches; print(end=patches.manual_page())' > docs/patches.md
+	$(VENV)/bin/python -c 'from vllm_moe_plugin import patches; print(end=patches.manual_page())' > docs/developers/patches.md
 
 setup: $(VENV)/installed
 

@@ -107,7 +107,7 @@ def undo(groups: Iterable[str]) -> None:
 
 
 def manual_page() -> str:
-    """Write docs/patches.md."""
+    """Write docs/developers/patches.md."""
     lines = [
         "# Patches\n",
         "Every change that the plugin makes to vLLM's classes and modules. `make docs` writes this page from",

@@ -17,7 +17,7 @@ from tests.gguf_files import save_gguf, tiny
 from vllm_moe_plugin import settings, tools
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 

@@ -100,4 +100,4 @@ def test_installing_is_all_it_takes(dist, source, tmp_path, monkeypatch):
     for line in (ROOT / "README.md").read_text().splitlines():
         if line.startswith("vllm-moe explain"):
             assert "fast path" in run("sh", "-c", f"env/bin/{line}", cwd=tmp_path)
-    assert "0.3.0" in run("env/bin/python", "-m", "vllm_moe_plugin", "--version", cwd=tmp_path)
+    assert "0.4.0" in run("env/bin/python", "-m", "vllm_moe_plugin", "--version", cwd=tmp_path)

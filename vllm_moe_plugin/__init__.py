@@ -3,7 +3,7 @@
 from typing import Any
 
 __all__ = ["__version__", "register_transformers", "report"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def register_transformers() -> None:

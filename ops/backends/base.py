@@ -107,7 +107,7 @@ def filled(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
 
 
 class Backend:
-    """One implementation of the experts. docs/extending.md says how to add another."""
+    """One implementation of the experts. docs/developers/extending.md says how to add another."""
 
     name: str
 

@@ -1,4 +1,4 @@
-"""The contract of a weight format. docs/extending.md walks through it."""
+"""The contract of a weight format. docs/developers/extending.md walks through it."""
 
 import dataclasses
 import importlib.util

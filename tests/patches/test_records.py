@@ -87,7 +87,7 @@ def test_a_moved_seam_or_another_version_means_no_patch(unpatched, move, said):
 
 
 def test_the_docs_list_the_records():
-    page = Path(__file__).parents[2] / "docs/patches.md"
+    page = Path(__file__).parents[2] / "docs/developers/patches.md"
     assert page.read_text() == patches.manual_page(), "run `make docs`"
 
 

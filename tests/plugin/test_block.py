@@ -2,9 +2,13 @@
 
 import copy
 import os
+import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpretedFunction
 
 from tests.families import QWEN3_5, build
 from tests.ranks import on_ranks
@@ -192,3 +196,27 @@ def rank_of_two(folder):
         block = Pair(family, own, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
         torch.manual_seed(5)
         assert block.launches(1) == (FUSED, True) and block.launches(6)[1]
+
+
+def test_one_token_meets_the_objects_that_the_architecture_page_lists(pair, monkeypatch):
+    block = pair("qwen3_5_moe_text")
+    x = torch.randn(1, 64)
+    met = set()
+
+    def note_the_object(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith("vllm_moe_plugin")
+        if event == "call" and is_ours and "self" in frame.f_locals:
+            found = frame.f_locals["self"]
+            met.add("PluginRunner" if found is block.runner else type(found).__name__)
+
+    with step(block.config):
+        block.ours(x)
+        monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)  # a card runs no Python there
+        sys.setprofile(note_the_object)
+        try:
+            block.ours(x)
+        finally:
+            sys.setprofile(None)
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    listed = re.findall(r"^\| `(\w+)` \|", page.partition("## One token")[2], re.MULTILINE)
+    assert met == set(listed) and len(listed) <= 12

@@ -24,7 +24,7 @@ from vllm_moe_plugin.tools.bench import harness
 
 def test_the_version():
     said = subprocess.check_output([sys.executable, "-m", "vllm_moe_plugin", "--version"], text=True)
-    assert said == f"vllm-moe {vllm_moe_plugin.__version__}\n" == "vllm-moe 0.3.0\n"
+    assert said == f"vllm-moe {vllm_moe_plugin.__version__}\n" == "vllm-moe 0.4.0\n"
 
 
 def test_the_guards_findings_as_metrics():

@@ -1,5 +1,7 @@
 """A whole block bound to a pair of tiles: the gate joins the router, and the shared expert both GEMMs."""
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 
@@ -10,7 +12,8 @@ from ..base import DECODE_TOKENS, Tiles
 from . import launch
 from .cards import Profile
 from .kernels.gate import Gates, gate_and_route
-from .launch import Launch, SharedCall, cdiv, next_power_of_2
+from .kernels.operands import Slots
+from .launch import BoundGemm, Launch, SharedCall, cdiv, next_power_of_2
 from .launches import BoundExperts, bind_gemm, empty_slots
 from .problem import problems
 from .routing import FusedRouter
@@ -20,31 +23,41 @@ from .tiles import shared_tiles
 VALUES_IN_A_LOAD = 8  # of 16 bits each
 
 
-class BoundSharedExpert:
+class SharedGemms(NamedTuple):
     """The shared expert's two GEMMs, in tiles that fit inside the routed experts' launches."""
 
-    def __init__(self, expert: Experts, scale: float, routed: Shape, profile: Profile, tiles: Tiles) -> None:
-        self.shape = Shape.of(expert, 1, DTYPES[routed.dtype])
-        own_tiles = shared_tiles(tiles, routed, self.shape, profile)
-        assert own_tiles is not None, "planning offers no such kernel"
-        up, down = problems(self.shape, 0, profile, fp8_activations=False)
-        self.up = bind_gemm(expert, own_tiles.up, up)
-        self.down = bind_gemm(expert, own_tiles.down, down, scale)
-        self.unweighted_down = self.down._replace(
-            stage=self.down.stage._replace(WEIGHTED=tl.constexpr(False))
-        )
-        self.slots = empty_slots(top_k=1, count=1, expert_map=None)
+    width: int
+    up: BoundGemm
+    down: BoundGemm
+    slots: Slots
 
-    def calls(
-        self, x: torch.Tensor, shares: torch.Tensor | None, out: torch.Tensor
-    ) -> tuple[SharedCall, SharedCall]:
-        """Return its part in each GEMM. `shares` weighs each token's result, if it has a gate of its own."""
-        middle = plain_rows(x.new_empty((len(x), self.shape.width)))
-        up = SharedCall(self.up, self.slots, plain_rows(x), middle)
-        if shares is None:
-            return up, SharedCall(self.unweighted_down, self.slots, middle, plain_rows(out))
-        weighted = self.slots._replace(weights=shares, weight_strides=(1, 0))
-        return up, SharedCall(self.down, weighted, middle, plain_rows(out))
+
+def _bind_shared(block: Block, routed: Shape, profile: Profile, tiles: Tiles) -> SharedGemms | None:
+    """Bind the block's shared expert, if it has one. Its result is weighed only if it has its own gate."""
+    if block.shared is None:
+        return None
+    shape = Shape.of(block.shared, 1, DTYPES[routed.dtype])
+    own_tiles = shared_tiles(tiles, routed, shape, profile)
+    assert own_tiles is not None, "planning offers no such kernel"
+    up_problem, down_problem = problems(shape, 0, profile, fp8_activations=False)
+    up = bind_gemm(block.shared, own_tiles.up, up_problem)
+    down = bind_gemm(block.shared, own_tiles.down, down_problem, block.shared_scale)
+    if block.shared_gate is None:
+        down = down._replace(stage=down.stage._replace(WEIGHTED=tl.constexpr(False)))
+    return SharedGemms(shape.width, up, down, empty_slots(top_k=1, count=1, expert_map=None))
+
+
+def _shared_calls(
+    shared: SharedGemms, x: torch.Tensor, shares: torch.Tensor | None, out: torch.Tensor
+) -> tuple[SharedCall, SharedCall]:
+    """Return the shared expert's part in each GEMM. `shares` is what its own gate gives each token."""
+    middle = plain_rows(x.new_empty((len(x), shared.width)))
+    down_slots = shared.slots
+    if shares is not None:
+        down_slots = down_slots._replace(weights=shares, weight_strides=(1, 0))
+    up = SharedCall(shared.up, shared.slots, plain_rows(x), middle)
+    down = SharedCall(shared.down, down_slots, middle, plain_rows(out))
+    return up, down
 
 
 class BoundBlock:
@@ -68,9 +81,7 @@ class BoundBlock:
         self.gate_sizes = {tokens: self._gate_sizes(tokens) for tokens in range(1, DECODE_TOKENS + 1)}
         self.router = FusedRouter(routing)
         self.routed = BoundExperts(experts, shape, profile, tiles, scale=block.routed_scale)
-        self.shared = None
-        if block.shared is not None:
-            self.shared = BoundSharedExpert(block.shared, block.shared_scale, shape, profile, tiles)
+        self.shared = _bind_shared(block, shape, profile, tiles)
 
     def __call__(
         self,
@@ -108,7 +119,7 @@ class BoundBlock:
         result = BlockResult(
             x.new_empty(x.shape), router.arguments["weights"], router.arguments["ids"], logits
         )
-        shared = self.shared.calls(x, shares, result.out) if self.shared else None
+        shared = _shared_calls(self.shared, x, shares, result.out) if self.shared else None
         return list(self.routed.launches(x, result.weights, result.ids, result.out, router, shared)), result
 
     def gemm_launches(self, tokens: int) -> list[Launch]:

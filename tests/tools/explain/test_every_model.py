@@ -1,6 +1,6 @@
 """`explain` on every MoE architecture in vLLM's registry for which transformers has a config.
 
-python -m tests.tools.explain.test_every_model prints the table in docs/models.md.
+python -m tests.tools.explain.test_every_model prints the tables in docs/models.md.
 """
 
 import contextlib
@@ -126,10 +126,16 @@ def outcome(config):
     return ("Planned", planned[0]["router"]) if planned else ("Left to vLLM", report["layers"][0]["reason"])
 
 
-def table():
+def tables():
+    """Yield each outcome's heading, and then a row for each router or reason."""
+    found = {"Planned": {}, "Left to vLLM": {}, "Not explained": {}}
     for architecture, config in default_configs():
         verdict, detail = outcome(config)
-        yield f"| `{architecture}` | {verdict} | {detail.replace('|', '/')} |"
+        found[verdict].setdefault(detail.replace("|", "/"), []).append(f"`{architecture}`")
+    for verdict, rows in found.items():
+        yield f"## {verdict}"
+        for detail, architectures in rows.items():
+            yield f"| {', '.join(architectures)} | {detail} |"
 
 
 def true_bytes(architecture, config, text_only):
@@ -157,7 +163,9 @@ def true_bytes(architecture, config, text_only):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_each_gives_the_plan_or_the_reason_that_the_docs_list():
-    assert list(table()) == [line for line in PAGE.read_text().splitlines() if line.startswith("| `")]
+    assert list(tables()) == [
+        line for line in PAGE.read_text().splitlines() if line.startswith(("| `", "## "))
+    ]
 
 
 @pytest.mark.slow
@@ -184,6 +192,6 @@ def test_the_weights_are_within_3_percent_of_transformers_count(flags, monkeypat
 
 
 if __name__ == "__main__":
-    for row in table():
+    for row in tables():
         print(row, flush=True)
     explaining.close()

@@ -61,7 +61,7 @@ def states_of(worker: WorkerBase) -> list[ModelState]:
 
 
 def worker_report(worker: WorkerBase) -> dict[str, object]:
-    """Report on one worker's layers. docs/api.md describes the result."""
+    """Report on one worker's layers. docs/metrics.md describes the result."""
     found: dict[str, object] = {
         "engine": worker.parallel_config.data_parallel_index,
         "rank": worker.rank,

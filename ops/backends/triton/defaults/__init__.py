@@ -1,7 +1,7 @@
 """Where the grouped form's tiles start: one module for each family of cards.
 
 `tiles(problem)` gives up to three, the likeliest first, that differ in kind and not only in size. The form
-then fits them to the layer. docs/performance.md says who measured the values.
+then fits them to the layer. docs/developers/audit.md says who measured the values.
 
 In these modules, `tile(...)` takes BLOCK_M, BLOCK_N, BLOCK_K, the warps and the pipeline's stages.
 """

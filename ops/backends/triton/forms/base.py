@@ -1,4 +1,4 @@
-"""The contract of a form. docs/extending.md walks through it."""
+"""The contract of a form. docs/developers/extending.md walks through it."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
