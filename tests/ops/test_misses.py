@@ -246,23 +246,28 @@ def test_the_cpu_is_kept_only_where_it_is_right_and_faster(fault, cpu_seconds, k
         monkeypatch.setattr(mailbox, "WAIT_SECONDS", 0.002)
 
     seconds = iter(cpu_seconds.values())
+    [run] = runs_of(pool, "triton", top_k=3)
+    routes = []
+
+    def run_and_note_the_routes(x, weights, ids, out):
+        routes.append(ids.clone())
+        run(x, weights, ids, out)
 
     def timed(contenders, *args, **kwargs):
         (computing,), (copying,) = contenders
-        routes = []
+        routes.clear()
         for _ in range(3):
-            pool.clear()
             copying()
-            routes.append(pool.layers[0].partition.state.owner.clone())
         assert not box.most_tokens and not all(torch.equal(routes[0], each) for each in routes)
         computing()
         assert box.most_tokens
         return [Timing(1e6 * each, 0, 0) for each in (next(seconds), 2)]
 
     monkeypatch.setattr(contest, "time_side_by_side", timed)
-    layers = [(*runs_of(pool, "triton", top_k=3), Shape.of(experts, 3, torch.float32))]
+    layers = [(run_and_note_the_routes, Shape.of(experts, 3, torch.float32))]
     outcome = misses.race(pool, box, layers, timed=True)
-    assert outcome.most_tokens == box.most_tokens == kept and said in outcome.account
+    assert said in outcome.account
+    assert outcome.most_tokens == box.most_tokens == kept
 
 
 READ_THE_CLOCK = "s_memrealtime s[0:1]\n\ts_waitcnt lgkmcnt(0)"

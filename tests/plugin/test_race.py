@@ -186,7 +186,9 @@ def test_vllms_tuned_tile_is_a_candidate(monkeypatch, tmp_path):
 
 def test_an_offloaded_layer_is_raced_on_the_card(monkeypatch):
     track, record = Track(monkeypatch), replace(RECORD, offloaded=True)
-    monkeypatch.setattr(CachedLayer, "mover", lambda layer, _, mover=CachedLayer.mover: mover(layer, False))
+    monkeypatch.setattr(
+        CachedLayer, "mover", lambda layer, in_triton, mover=CachedLayer.mover: mover(layer, False)
+    )
     pool = Pool([track.source.experts()], 8, torch.device("cpu"))
     track.source.cached_layer, track.name = pool.layers[0], ""
     verdict = track.judge(record)

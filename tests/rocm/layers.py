@@ -1,6 +1,7 @@
 """Layers that pass through vLLM's own selection, loading and processing on ROCm, with CPU tensors."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -117,7 +118,11 @@ class Layer(torch.nn.Module):
             self.experts = factory.FusedMoEFactory(experts, 2, hidden, width, **options)
             self.layer = self.experts.routed_experts
             torch.manual_seed(7)
+            given = [each for each in options.values() if isinstance(each, torch.nn.Module)]
+            files = [copy.deepcopy(module.state_dict()) for module in given]
             with written.first_load(self):
+                for module, tensors in zip(given, files, strict=True):
+                    module.load_state_dict(tensors)
                 self.stored = [self._load(expert, width) for expert in range(experts + fused)]
             self.layer.quant_method.process_weights_after_loading(self.layer)
             compare.compare([self.layer])

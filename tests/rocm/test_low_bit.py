@@ -7,7 +7,7 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 
-from tests.producers import PRODUCERS, mxfp4
+from tests.producers import PRODUCERS, compressed, mxfp4
 from tests.rocm.layers import Checkpoint, Layer, on_rank, use_aiter
 from tests.samples import assert_close, sample
 from vllm_moe_plugin.integrations.vllm.upstream.describe import experts_of
@@ -94,21 +94,20 @@ def spoilt(producer, spoil):
 
 
 @pytest.mark.parametrize(
-    ("target", "kernel", "format"),
+    ("target", "kernel", "group", "format"),
     [
-        pytest.param("gfx1100", "RDNA3", "int4_group32_rdna3", marks=radeon),
-        pytest.param(
-            "gfx1151", "RDNA_HYBRID", "int4_group32_exllama", marks=pytest.mark.xdist_group("gfx1151")
-        ),
+        pytest.param("gfx1100", "RDNA3", 32, "int4_group32_rdna3", marks=radeon),
+        # vLLM takes this kernel only for groups of 128.
+        pytest.param("gfx1151", "RDNA_HYBRID", 128, "int4_exllama", marks=pytest.mark.xdist_group("gfx1151")),
     ],
 )
-def test_radeons_own_int4_layouts_are_read_in_place_and_raced(on_rocm, target, kernel, format):
-    on_rocm(target, raced_beside, kernel, format)
+def test_radeons_own_int4_layouts_are_read_in_place_and_raced(on_rocm, target, kernel, group, format):
+    on_rocm(target, raced_beside, kernel, group, format)
 
 
-def raced_beside(kernel, format):
+def raced_beside(kernel, group, format):
     for ratio in (0.5, 2):
-        block = Checkpoint(*PRODUCERS["CT W4A16"][1:])
+        block = Checkpoint(*compressed("W4A16", "pack-quantized", group_size=group))
         assert block.layer.quant_method.wna16_backend.name == kernel
         layer = block.adopted(lambda tokens, ratio=ratio: ratio)
         assert all(span.upstream_us for span in layer.plan.spans) and layer.whole == (ratio < 1)

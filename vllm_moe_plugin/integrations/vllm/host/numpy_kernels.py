@@ -19,6 +19,10 @@ from triton.runtime.jit import KernelInterface
 
 from . import numpy_language
 
+Grid = tuple[int, ...] | Callable[[dict[str, object]], tuple[int, ...]]
+
+Grid = tuple[int, ...] | Callable[[dict[str, object]], tuple[int, ...]]
+
 
 class UnknownOperation(AttributeError):
     """A kernel uses something that `numpy_language` lacks."""
@@ -75,10 +79,12 @@ class NumpyKernel(KernelInterface):
         language.num_programs = lambda axis: self._grid[axis]
         self._function = _translated(interpreted, language)
 
-    def run(self, *args: object, grid: tuple[int, ...], warmup: bool, **kwargs: object) -> None:
+    def run(self, *args: object, grid: Grid, warmup: bool, **kwargs: object) -> None:
         """Run every program of the grid, one after another. A warm-up does nothing."""
         if warmup:
             return
+        if callable(grid):  # of the arguments, by name
+            grid = grid(dict(zip(self.arg_names, args, strict=False)) | kwargs)
         arguments = [_argument(each) for each in args]
         # The others are options for a card, such as `num_warps`.
         named = {name: _argument(each) for name, each in kwargs.items() if name in self.arg_names}

@@ -5,6 +5,7 @@
 
 import builtins
 import ctypes
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -74,29 +75,31 @@ def cast(value: Value, dtype: type | pointer_type) -> Value | Pointer:
     return Pointer(np.frombuffer(memoryview(memory), dtype.element), 0)
 
 
-def _selected(values: Value | int, mask: Value) -> Value:
-    if isinstance(values, np.ndarray) and values.shape == mask.shape:
-        return values[mask]
-    return np.broadcast_to(values, mask.shape)[mask]
-
-
 def load(pointer: Pointer, mask: Value | None = None, other: float = 0) -> Value:
-    """Read the values at a pointer, with `other` wherever the mask is false."""
+    """Read the places that the mask allows. As in Triton, the pointer and the mask are broadcast together."""
     if mask is None:
         return pointer.memory[pointer.offset]
-    values = np.full(mask.shape, other, pointer.memory.dtype)
-    values[mask] = pointer.memory[_selected(pointer.offset, mask)]
+    offsets, allowed = _alike(pointer.offset, mask)
+    values = np.full(allowed.shape, other, pointer.memory.dtype)
+    values[allowed] = pointer.memory[offsets[allowed]]
     return values
 
 
 def store(pointer: Pointer, value: Value, mask: Value | None = None) -> None:
-    """Write values at a pointer, wherever the mask is true."""
+    """Write the places that the mask allows."""
     if mask is None:
         pointer.memory[pointer.offset] = value
-    elif isinstance(value, np.ndarray):
-        pointer.memory[_selected(pointer.offset, mask)] = _selected(value, mask)
-    else:
-        pointer.memory[_selected(pointer.offset, mask)] = value
+        return
+    offsets, values, allowed = _alike(pointer.offset, value, mask)
+    pointer.memory[offsets[allowed]] = values[allowed]
+
+
+def _alike(*values: Value | int) -> Sequence[np.ndarray]:
+    """Broadcast to one shape. NumPy's own function is slow even where there is nothing to do."""
+    arrays = [np.asarray(each) for each in values]
+    if all(each.shape == arrays[0].shape for each in arrays):
+        return arrays
+    return np.broadcast_arrays(*arrays)
 
 
 def where(condition: Value, if_true: Value, if_false: Value) -> Value:
