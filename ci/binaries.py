@@ -31,7 +31,7 @@ from vllm_moe_plugin.runners import Platform
 
 from . import gpu_checks as checks
 from .gpu_checks import Check
-from .hip_card import Card
+from .hip_card import HipCard
 
 KERNELS = {
     *("gate_and_route", "router", "route_and_schedule", "schedule", "count_slots", "scan_counts"),
@@ -78,7 +78,7 @@ def all_checks(platform: Platform, formats: Sequence[str]) -> Iterator[Check]:
 
 def check_layers(formats: Sequence[str]) -> bool:
     """Run every check on the card, and return whether all passed and every kernel was launched."""
-    with Card().attached() as card:
+    with HipCard().attached() as card:
         print(f"On {card.profile.arch}, with Triton's AMD driver.", flush=True)
         passed = True
         for check in all_checks(card.platform, formats):

@@ -39,7 +39,7 @@ class Parcel(NamedTuple):
     storages: list[tuple[bytes, int]]  # each one's content, and its address modulo ALIGNMENT
 
 
-class Card:
+class HipCard:
     """This is a card that a child process holds, and that runs this process's launches.
 
     With `interpreted`, the interpreter computes the values, as a stub runs nothing.
@@ -76,7 +76,7 @@ class Card:
             ctypes.memmove(packer.storages[index].data_ptr(), content, len(content))
 
     @contextlib.contextmanager
-    def attached(self) -> Iterator["Card"]:
+    def attached(self) -> Iterator["HipCard"]:
         """Make the plugin's Triton back end plan for this card, and launch on it."""
         clock = "cdna" if self.profile.family == "cdna" else "rdna"
         with (

@@ -7,7 +7,7 @@ from unittest import mock
 from vllm_moe_plugin.integrations.vllm import startup
 from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
 
-from .hip_card import Card
+from .hip_card import HipCard
 
 
 class Worker(HostWorker):
@@ -16,7 +16,7 @@ class Worker(HostWorker):
     def load_model(self, *args: object, **kwargs: object) -> None:
         multiprocessing.current_process().daemon = False  # or it could not start the card's process
         self._attachment = contextlib.ExitStack()
-        self.card = self._attachment.enter_context(Card().attached())
+        self.card = self._attachment.enter_context(HipCard().attached())
         with mock.patch.object(startup, "platform_on", lambda *_: self.card.platform):
             super().load_model(*args, **kwargs)
 

@@ -13,7 +13,7 @@ import triton
 from vllm.forward_context import get_forward_context
 
 from ci import binaries
-from ci.hip_card import Card
+from ci.hip_card import HipCard
 from tests.families import build
 from tests.real_vllm import load, runners_of, step
 from tests.stand_ins.card import rounding_as_hardware
@@ -38,7 +38,7 @@ def card(stub, monkeypatch):
     def attached(arch):
         monkeypatch.setenv("TRITON_LIBHIP_PATH", str(stub))
         monkeypatch.setenv("STUB_ARCH", arch)
-        return Card(interpreted=True).attached()
+        return HipCard(interpreted=True).attached()
 
     with rounding_as_hardware():
         yield attached

@@ -8,8 +8,9 @@ import torch
 
 from ..checks import DTYPE_NAMES, DTYPES
 from .base import FORMATS, Draw, ExpertIndex, Format, Size, Weight
-from .device import Matrix, Target, as_matrix, jit, tl
+from .device import Matrix, Target, jit, tl
 from .loads import split_columns, stored_piece, stored_tile, to_operand
+from .matrix import as_matrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -38,9 +38,6 @@ except ImportError:  # Gaudi has no Triton, and never calls a loader
     jit = _unchanged
     constexpr = _unchanged
     INTERPRETED = False
-
-if TYPE_CHECKING:
-    from .base import Weight
 
 # A field that holds a torch tensor on the host, and that a kernel sees as a pointer.
 Pointer: TypeAlias = "tl.tensor"
@@ -104,57 +101,6 @@ class Matrix(NamedTuple):
     GAIN: tl.constexpr  # multiplies each finished sum, where the loader's values are a power of two too small
 
 
-def as_matrix(
-    weight: Weight,
-    target: Target,
-    unpack: DeviceFunction,
-    options: tuple[object, ...] = (),
-    *,
-    data: torch.Tensor | None = None,
-    sides: tuple[torch.Tensor, ...] = (),
-    load: DeviceFunction | None = None,
-    dot: DeviceFunction | None = None,
-    run: int = 0,
-    weave: int = 1,
-    paired: bool = False,
-    scale: torch.Tensor | None = None,
-    scale_block: tuple[int, int] = (1, 0),
-    gain: float = 1.0,
-) -> Matrix:
-    """Build a table's `Matrix`. Each keyword fills the field of the same name.
-
-    By default `data` is `weight.data`, and a run is a whole piece.
-    """
-    if data is None:
-        data = weight.data
-    piece = weight.format.piece
-    return Matrix(
-        **_side_table(data)._asdict(),
-        sides=tuple(map(_side_table, sides)),
-        COLUMNS=constexpr(weight.shape[2]),
-        UNPACK=unpack,
-        LOAD=load,
-        DOT=dot,
-        OPTIONS=as_constants(options),
-        PIECE=constexpr(piece),
-        RUN=constexpr(run or piece),
-        WEAVE=constexpr(weave),
-        PAIRED=constexpr(paired),
-        PAIR_GAP=constexpr(weight.format.pair_gap if target.packed_dots else 0),
-        DEPTH_MAJOR=constexpr(weight.format.depth_major),
-        SHUFFLE=constexpr(0),
-        AMD=constexpr(target.amd),
-        NATIVE_FP4=constexpr(target.native_fp4),
-        CACHE=constexpr(".cg" if target.non_temporal else ""),
-        zero=0,
-        scale=scale,
-        scale_strides=() if scale is None else _side_table(scale).strides,
-        SCALE_ROWS=constexpr(scale_block[0]),
-        SCALE_COLUMNS=constexpr(scale_block[1]),
-        GAIN=constexpr(gain),
-    )
-
-
 def as_constants(value: Any) -> Any:
     """Wrap each field of a named tuple in `tl.constexpr`, and those of any named tuple inside it.
 
@@ -171,13 +117,3 @@ def as_constants(value: Any) -> Any:
 def alignment(data: torch.Tensor) -> int:
     """Return the largest number of bytes, up to 16, that divides every row's address."""
     return math.gcd(16, data.data_ptr(), *data.stride()[:2])
-
-
-def _side_table(tensor: torch.Tensor) -> SideTable:
-    """Describe a tensor to the kernels.
-
-    As constants, its strides show the compiler any alignment, not only multiples of 16.
-    """
-    span = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
-    is_large = span * tensor.element_size() >= 1 << 31
-    return SideTable(tensor, tuple(map(constexpr, tensor.stride())), constexpr(is_large))

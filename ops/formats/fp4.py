@@ -16,9 +16,10 @@ from ..checks import (
     check_tensors,
 )
 from .base import FORMATS, Draw, ExpertIndex, Format, Size, Weight, check_table
-from .device import INTERPRETED, Matrix, Target, alignment, as_matrix, constexpr, jit, tl
+from .device import INTERPRETED, Matrix, Target, alignment, constexpr, jit, tl
 from .fp8 import E8M0, FN, odd_bytes_as_halves
 from .loads import e8m0_value, row_pointer
+from .matrix import as_matrix
 from .words import byte, half, opaque_word, permute, words
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -10,8 +10,9 @@ import torch
 
 from ..checks import FLOAT_DTYPES, check_choice, check_device, check_optional_tensors, check_tensors
 from .base import FORMATS, Draw, ExpertIndex, Format, Fp8Scales, Size, Weight, check_table
-from .device import Matrix, Target, as_matrix, jit, tl
+from .device import Matrix, Target, jit, tl
 from .loads import element_pointer, split_columns, stored_piece, stored_tile, truncate_to_bf16
+from .matrix import as_matrix
 from .words import half, words
 
 FN = torch.float8_e4m3fn

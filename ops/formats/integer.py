@@ -17,8 +17,9 @@ from ..checks import (
     check_tensors,
 )
 from .base import FORMATS, Draw, ExpertIndex, Format, IntParts, Size, Weight, check_table
-from .device import DeviceFunction, Matrix, Target, alignment, as_matrix, jit, tl
+from .device import DeviceFunction, Matrix, Target, alignment, jit, tl
 from .loads import as_offset, row_pointer
+from .matrix import as_matrix
 from .words import NIBBLE_BIAS, alternating, byte, codes, fields, nibble_pairs, opaque_word, words
 
 # The endings of the formats' names, each with a group size. A table takes the first that divides its own.

@@ -55,7 +55,9 @@ def _serve(
     contents: Contents, bell: ctypes.c_int, layers: list[tables.BoundLayer | None], threads: int
 ) -> None:
     """Answer the card until stopped. This thread stays in C, and holds no reference to the mailbox."""
-    packed = (structs.Layer * len(layers))(*[each.layer if each else structs.Layer() for each in layers])
+    packed = (structs.LayerStruct * len(layers))(
+        *[each.layer if each else structs.LayerStruct() for each in layers]
+    )
     header = ctypes.c_void_p(contents.header.data_ptr())
     room = structs.batch_of(contents.x, contents.weights, contents.rows, contents.sums)
     ending = library.load().serve(header, ctypes.byref(bell), packed, len(layers), room, threads)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from vllm_moe_plugin.ops.formats import FORMATS, Format, Weight
-from vllm_moe_plugin.ops.formats.device import as_matrix
 from vllm_moe_plugin.ops.formats.loads import split_columns, stored_piece
+from vllm_moe_plugin.ops.formats.matrix import as_matrix
 
 
 @dataclass(frozen=True, eq=False)

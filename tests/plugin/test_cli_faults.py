@@ -19,7 +19,7 @@ from vllm_moe_plugin.ops.spec import Shape, Work, make_activation
 from vllm_moe_plugin.plan.record import LayerRecord
 from vllm_moe_plugin.tools import child, main
 from vllm_moe_plugin.tools.explain import command
-from vllm_moe_plugin.tools.explain.fit import Fit, Outcome
+from vllm_moe_plugin.tools.explain.fit import Fit, FitKind
 from vllm_moe_plugin.tools.question import Layer
 
 COMMAND = str(Path(sys.executable).with_name("vllm-moe"))
@@ -106,6 +106,6 @@ def test_a_closed_pipe_ends_quietly(form):
 
 def test_explain_states_the_cost_of_what_intels_op_cannot_express(cli, saved, monkeypatch):
     work = Work(Shape(128, 2048, 768, 8), make_activation("silu", True, False, limit=7))
-    fit = Fit(Outcome.UNSIZED, [Layer(LayerRecord(work, Routing(8)))])
+    fit = Fit(FitKind.UNSIZED, [Layer(LayerRecord(work, Routing(8)))])
     monkeypatch.setattr(command, "ask", lambda *_: fit)
     assert "16 times the needed FLOPs" in cli("explain", saved(), "--device", "gaudi3")

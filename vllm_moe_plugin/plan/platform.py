@@ -16,7 +16,7 @@ from .record import LayerRecord
 
 LONG_BATCH = 4096
 Input = TypeVar("Input")
-Output = TypeVar("Output")
+Returned = TypeVar("Returned")
 
 
 class VllmPlatform(Protocol):
@@ -104,7 +104,9 @@ class Platform:
         """Name upstream's kernel, if it is so good that the plugin takes only what it is seen to win."""
         return ""
 
-    def as_served(self, function: Callable[[Input], Output], whole: bool = True) -> Callable[[Input], Output]:
+    def as_served(
+        self, function: Callable[[Input], Returned], whole: bool = True
+    ) -> Callable[[Input], Returned]:
         """Compile a trial as serving would compile it. With `whole`, a break in the graph is an error."""
         return function
 

@@ -45,7 +45,7 @@ Answer = TypeVar("Answer")
 
 def layers_of(question: Question) -> list[Layer]:
     """Describe each MoE layer of a model. Raises ValueError."""
-    return inspect(question, lambda engine: Build(engine, offloaded=has_fixed_share()).layers)
+    return inspect(question, lambda engine: BuildModel(engine, offloaded=has_fixed_share()).layers)
 
 
 def has_fixed_share() -> bool:
@@ -144,7 +144,7 @@ class Engine:
         return experts + weights.packed_bytes(draft)
 
 
-class Build:
+class BuildModel:
     """A build is one rank's model on the meta device, with its experts as the platform would load them."""
 
     def __init__(self, engine: Engine, offloaded: bool) -> None:

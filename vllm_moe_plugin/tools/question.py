@@ -9,7 +9,7 @@ from .config import Config
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # as vLLM spells them
 
 
-class Serving(NamedTuple):
+class ServingOptions(NamedTuple):
     """Options that go to vLLM as they are, under its own names. None leaves one to vLLM."""
 
     max_model_len: int | None = None
@@ -39,7 +39,7 @@ class Question(NamedTuple):
     lora: bool
     redundant_experts: int | None  # None without EPLB
     aiter: bool
-    serving: Serving = Serving()
+    serving: ServingOptions = ServingOptions()
     card_bytes: int = 0  # 0 if it is not known
     host_bytes: int = 0  # free for the experts; 0 if it is not known
     shares_memory: bool = False  # whether the card's memory is the host's

@@ -63,7 +63,7 @@ class Table(ctypes.Structure):
     )
 
 
-class Activation(ctypes.Structure):
+class ActivationStruct(ctypes.Structure):
     """This describes the function between the two GEMMs. `function` is an index into FUNCTIONS."""
 
     _fields_ = (
@@ -77,14 +77,14 @@ class Activation(ctypes.Structure):
     )
 
 
-class Layer(ctypes.Structure):
+class LayerStruct(ctypes.Structure):
     """A layer holds the tables and the options that stay the same from call to call."""
 
     _fields_ = (
         ("up", Table * MOST_UP_TABLES),
         ("down", Table),
         ("expert_map", View),
-        ("activation", Activation),
+        ("activation", ActivationStruct),
         ("up_tables", c_int32),
         ("experts", c_int32),
         ("ids", c_int32),

@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 class BoundLayer:
     """This is a layer as the kernels take it. It keeps alive the memory that it points to."""
 
-    def __init__(self, layer: structs.Layer, tensors: list[torch.Tensor]) -> None:
+    def __init__(self, layer: structs.LayerStruct, tensors: list[torch.Tensor]) -> None:
         self.layer = layer
         self.tensors = [tensor.detach() for tensor in tensors]
         self.is_projection = layer.up_tables == 0
@@ -67,7 +67,7 @@ def _codebook_tensors(ggml_type: str) -> tuple[torch.Tensor, ...]:
     return values, low_bytes, high_bytes, padded_levels.repeat(64 >> bits)
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """This is what a table needs beside its codes."""
 
     format: str  # as the C library names it
@@ -79,22 +79,24 @@ class Layout(NamedTuple):
     is_signed: bool = False
 
 
-def _dense(weight: Weight) -> Layout:
+def _dense(weight: Weight) -> TableLayout:
     if weight.data.stride(1) == 1 and weight.data.stride(2) != 1:  # a BLAS reads these better
         raise Unsupported(f"the CPU kernels do not read {weight.format.name} that is stored by columns")
-    return Layout({torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[weight.data.dtype])
+    return TableLayout(
+        {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[weight.data.dtype]
+    )
 
 
-def _fp8(weight: Weight) -> Layout:
+def _fp8(weight: Weight) -> TableLayout:
     weight = cast(Fp8Weight, weight)
     name = "E4M3_FNUZ" if weight.data.dtype == FNUZ else "E4M3"
     if weight.block is None:
-        return Layout(name, row_scale=_view(weight.fp8_scales.grid))
+        return TableLayout(name, row_scale=_view(weight.fp8_scales.grid))
     rows, columns = weight.block
-    return Layout(name, scale=_view(weight.scale, rows), group=columns)
+    return TableLayout(name, scale=_view(weight.scale, rows), group=columns)
 
 
-def _integer(weight: Weight) -> Layout:
+def _integer(weight: Weight) -> TableLayout:
     weight = cast(IntWeight, weight)
     if weight.group % 32 == 0:
         suffix = ""
@@ -102,7 +104,7 @@ def _integer(weight: Weight) -> Layout:
         suffix = "_BY_16"
     else:
         suffix = "_BY_1"
-    return Layout(
+    return TableLayout(
         f"INT{weight.bits}{suffix}",
         scale=_view(weight.scale),
         zero=_view(weight.zero, weight.zeros_packed),
@@ -111,28 +113,28 @@ def _integer(weight: Weight) -> Layout:
     )
 
 
-def _mxfp4(weight: Weight) -> Layout:
-    return Layout("MX", scale=_view(cast(Fp4Weight, weight).scale))
+def _mxfp4(weight: Weight) -> TableLayout:
+    return TableLayout("MX", scale=_view(cast(Fp4Weight, weight).scale))
 
 
-def _nvfp4(weight: Weight) -> Layout:
+def _nvfp4(weight: Weight) -> TableLayout:
     weight = cast(Fp4Weight, weight)
     outer = weight.global_scale
     parts = 2 if outer is not None and outer.dim() == 2 else 1  # gate and up may each have their own
     row_scale = _view(outer, rows_each=weight.shape[1] // parts)
-    return Layout("NVFP4", scale=_view(weight.scale), row_scale=row_scale)
+    return TableLayout("NVFP4", scale=_view(weight.scale), row_scale=row_scale)
 
 
-def _ggml(weight: Weight) -> Layout:
+def _ggml(weight: Weight) -> TableLayout:
     name = weight.format.name
     if name not in GRIDS:
-        return Layout(name)
+        return TableLayout(name)
     addresses = [each.data_ptr() for each in _codebook_tensors(name)]
-    return Layout(name, codebook=structs.Codebook(*addresses))
+    return TableLayout(name, codebook=structs.Codebook(*addresses))
 
 
 # The formats that the kernels know, by name. A subclass with a layout of its own has a name of its own.
-LAYOUTS: dict[str, Callable[[Weight], Layout]] = {
+LAYOUTS: dict[str, Callable[[Weight], TableLayout]] = {
     **dict.fromkeys(("fp32", "fp16", "bf16", "aiter_fp16", "aiter_bf16"), _dense),
     **dict.fromkeys(("fp8", "fp8_block32", "fp8_block64", "fp8_block128"), _fp8),
     **dict.fromkeys(("aiter_fp8", "aiter_fp8_block128"), _fp8),
@@ -182,7 +184,7 @@ def _up_tables(experts: Experts) -> list[structs.Table]:
 def layer_of(experts: Experts) -> BoundLayer:
     """Describe a layer's experts and their activation. Raises Unsupported."""
     given = experts.nonlinearity
-    activation = structs.Activation(
+    activation = structs.ActivationStruct(
         function=structs.FUNCTIONS.index(given.name),
         gated=given.gated,
         interleaved=given.interleaved,
@@ -193,7 +195,7 @@ def layer_of(experts: Experts) -> BoundLayer:
     )
     up = _up_tables(experts)
     down = experts.matrices[1]
-    layer = structs.Layer(
+    layer = structs.LayerStruct(
         up=tuple(up),
         up_tables=len(up),
         down=_table(down, experts.down_bias),
@@ -208,5 +210,5 @@ def layer_of(experts: Experts) -> BoundLayer:
 
 def projection_of(weight: Weight, bias: torch.Tensor | None) -> BoundLayer:
     """Describe one table as a layer that only multiplies by it. Raises Unsupported."""
-    layer = structs.Layer(down=_table(weight, bias), experts=weight.shape[0], ids=weight.shape[0])
+    layer = structs.LayerStruct(down=_table(weight, bias), experts=weight.shape[0], ids=weight.shape[0])
     return BoundLayer(layer, [each for each in (*weight.tensors.values(), bias) if each is not None])

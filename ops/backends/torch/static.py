@@ -13,7 +13,7 @@ from .activation import activate
 STEP_ELEMENTS = 1 << 28
 
 
-Project = Callable[[torch.Tensor, Weight, ExpertIndex], torch.Tensor]
+ProjectRows = Callable[[torch.Tensor, Weight, ExpertIndex], torch.Tensor]
 
 
 def project(rows: torch.Tensor, weight: Weight, index: ExpertIndex) -> torch.Tensor:
@@ -27,7 +27,11 @@ def run_static(experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: to
 
 
 def run_gathered(
-    experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, project: Project = project
+    experts: Experts,
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    project: ProjectRows = project,
 ) -> torch.Tensor:
     """Gather one expert for each slot, so that the bytes read follow tokens times k."""
     local = experts.local(ids).flatten()
@@ -71,7 +75,11 @@ def _matrix_elements(experts: Experts) -> int:
 
 
 def _mlp(
-    x: torch.Tensor, experts: Experts, index: ExpertIndex, shares: torch.Tensor, project: Project = project
+    x: torch.Tensor,
+    experts: Experts,
+    index: ExpertIndex,
+    shares: torch.Tensor,
+    project: ProjectRows = project,
 ) -> torch.Tensor:
     """Run the experts of `index` on x, `[experts or 1, rows, H]`. Give weighted fp32 `[experts, rows, H]`."""
     given = (x * shares).to(x.dtype) if experts.weight_on_input else x

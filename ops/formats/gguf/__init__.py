@@ -11,8 +11,9 @@ import torch
 from ...checks import check_choice, check_tensors
 from ..base import FORMATS, Draw, ExpertIndex, Format, Size, Weight, check_table
 from ..dense import DenseWeight
-from ..device import Matrix, Target, as_matrix
+from ..device import Matrix, Target
 from ..fp4 import for_fp4, late_gain
+from ..matrix import as_matrix
 from . import blocks, codebook_loaders, decoders, loaders
 from .blocks import ABSENT, BlockLayout, Fields
 from .codebooks import GRIDS, codebook

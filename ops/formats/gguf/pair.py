@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from ..base import Draw, ExpertIndex, Format, Size, Weight, format_named
-from ..device import Matrix, Target, as_matrix, jit, tl
+from ..device import Matrix, Target, jit, tl
 from ..loads import row_pointer, split_columns
+from ..matrix import as_matrix
 from . import GGML_TYPES, PLAIN_TYPES, GgufWeight
 from .blocks import BlockLayout
 from .codebooks import GRIDS, codebook

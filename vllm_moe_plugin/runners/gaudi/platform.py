@@ -13,7 +13,7 @@ from ...ops.backends.hpu.chip import CHIPS, Chip, is_lazy, this_chip
 from ...ops.backends.plan import Plan
 from ...ops.checks import Unservable, Unsupported
 from ...plan.layer import PreparedLayer, Source
-from ...plan.platform import Input, Output, Platform, VllmPlatform
+from ...plan.platform import Input, Platform, Returned, VllmPlatform
 from ...plan.record import LayerRecord
 from .custody import GaudiCustody
 from .inc import op_of
@@ -75,7 +75,9 @@ class Gaudi(Platform):
         layer.on_trial = self._on_trial
         return layer
 
-    def as_served(self, function: Callable[[Input], Output], whole: bool = True) -> Callable[[Input], Output]:
+    def as_served(
+        self, function: Callable[[Input], Returned], whole: bool = True
+    ) -> Callable[[Input], Returned]:
         """Compile the trial, because the compiled op is another implementation, and the one that serves."""
         if is_lazy() or not self.profile.graph:
             return function

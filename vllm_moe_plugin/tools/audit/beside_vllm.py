@@ -32,7 +32,7 @@ from .findings import Case, gemm_statistics
 from .offline import compile_for, meta_launches
 from .traffic import read_ratios
 
-Config = dict[str, int]  # as in vLLM's tuned files
+VllmTile = dict[str, int]  # as in vLLM's tuned files
 COMPUTE_TYPES = {"bf16": tl.bfloat16, "fp16": tl.float16, "fp32": tl.float32}
 
 
@@ -78,7 +78,7 @@ def _format_of_file(name: str) -> str | None:
     return "fp8_block128" if "block_shape" in name else "fp8"
 
 
-def compile_side_by_side(case: Case, config: Config | None = None) -> list[SideBySide]:
+def compile_side_by_side(case: Case, config: VllmTile | None = None) -> list[SideBySide]:
     """Compile a case's GEMMs with upstream's kernel and with ours, and pair their statistics.
 
     With no config, vLLM gets its default, as on a card or shape that it has no tuned file for.
@@ -180,7 +180,7 @@ def _blocks(case: Case, rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Te
 
 
 def _vllm_statistics(
-    vllm: ModuleType, case: Case, config: Config, tile: Tile, first: bool
+    vllm: ModuleType, case: Case, config: VllmTile, tile: Tile, first: bool
 ) -> KernelStatistics:
     """Compile vLLM's kernel for the first GEMM, or else the second, and read its statistics."""
     shape = case.shape

@@ -11,7 +11,7 @@ from ...ops.backends.triton.tiles import default_tiles
 from ...ops.measure.samples import MODELS, in_format
 from ...versions import versions
 from ..output import print_json, print_table, progress
-from .beside_vllm import Config, SideBySide, compile_side_by_side, tuned_configs
+from .beside_vllm import SideBySide, VllmTile, compile_side_by_side, tuned_configs
 from .findings import Case, audit_case, compiling_pool
 from .offline import meta_launches
 
@@ -81,7 +81,7 @@ def run(profiles: Sequence[Profile], given: list[Case], options: argparse.Namesp
             raise ValueError(
                 f"vLLM has no Triton kernel for {format.name}; use a dense, FP8 or ggml --format"
             )
-    jobs: list[tuple[Case, Config | None]] = [(case, None) for case in given]
+    jobs: list[tuple[Case, VllmTile | None]] = [(case, None) for case in given]
     jobs = jobs or list(_tuned_cases(profiles, options.all_tiles))
     with compiling_pool() as pool, progress() as bar:
         floors_by_card = pool.map(_floors, [] if given else profiles)
@@ -136,7 +136,7 @@ def _case(profile: Profile, model: str, format: str, tokens: int) -> Case:
     return Case(profile, model, in_format(shape, format, profile.fp8), routing, tokens)
 
 
-def _tuned_cases(profiles: Sequence[Profile], every_tile: bool) -> Iterator[tuple[Case, Config | None]]:
+def _tuned_cases(profiles: Sequence[Profile], every_tile: bool) -> Iterator[tuple[Case, VllmTile | None]]:
     """Yield a case for each tile that others have published, or that vLLM has tuned, for these cards."""
     for profile in profiles:
         for format, sizes in PUBLISHED.get(profile.family, {}).items():
@@ -149,7 +149,7 @@ def _tuned_cases(profiles: Sequence[Profile], every_tile: bool) -> Iterator[tupl
                 yield _case(profile, LOOP_MODEL, format, LOOP_TOKENS), config
 
 
-def _config(profile: Profile, rows: int, columns: int, depth: int, warps: int) -> Config:
+def _config(profile: Profile, rows: int, columns: int, depth: int, warps: int) -> VllmTile:
     config = dict(BLOCK_SIZE_M=rows, BLOCK_SIZE_N=columns, BLOCK_SIZE_K=depth, GROUP_SIZE_M=1, SPLIT_K=1)
     config.update(num_warps=warps, num_stages=2, waves_per_eu=0)
     if profile.family == "cdna":

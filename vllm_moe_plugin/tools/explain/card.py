@@ -11,13 +11,13 @@ from ...plan.memory import GIB, less_the_reserve
 from ...plan.platform import Platform
 from ...runners import platform_named, platform_on
 from ..machine import this_device
-from ..question import Serving
+from ..question import ServingOptions
 
 DESKTOP_BYTES = 3 * GIB // 2  # of the card's memory, for the screen and a browser
 DESKTOP_SEQUENCES = 4  # one user's; vLLM's default is for hundreds
 
 
-class Card(NamedTuple):
+class AskedCard(NamedTuple):
     """This is the device that the user asks about."""
 
     name: str  # as the user knows it
@@ -49,23 +49,23 @@ class Card(NamedTuple):
         return math.floor(100 * usable / self.memory) / 100
 
 
-def card_of(options: argparse.Namespace) -> Card:
+def card_of(options: argparse.Namespace) -> AskedCard:
     """Return the card that `--device` names, or else this machine's."""
     given_memory = (options.memory or 0) * GIB
     if options.device:
         platform = platform_named(options.device)
-        return Card(options.device, platform, given_memory or platform.card_bytes)
+        return AskedCard(options.device, platform, given_memory or platform.card_bytes)
     device = this_device()
     platform = platform_on(device)
     memory = platform.card_bytes
     if device.type == "cuda":  # the profile's is rounded up, and is 0 where the memory is shared
         memory = torch.cuda.get_device_properties(device).total_memory
-    return Card(platform.profile.name, platform, given_memory or memory)
+    return AskedCard(platform.profile.name, platform, given_memory or memory)
 
 
-def serving_on(card: Card, options: argparse.Namespace) -> Serving:
+def serving_on(card: AskedCard, options: argparse.Namespace) -> ServingOptions:
     """Return the user's serving options, with defaults for a desktop in place of vLLM's."""
-    serving = Serving(**{name: getattr(options, name) for name in Serving._fields})
+    serving = ServingOptions(**{name: getattr(options, name) for name in ServingOptions._fields})
     sequences = DESKTOP_SEQUENCES if card.is_in_a_desktop else None
     return serving._replace(
         max_num_seqs=serving.max_num_seqs or sequences,

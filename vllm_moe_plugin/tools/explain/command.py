@@ -10,23 +10,23 @@ from ...settings import printable
 from ..config import absolute
 from ..layers import Model, ask
 from ..output import print_json, print_table
-from ..question import Serving
-from .card import Card, card_of, serving_on
-from .fit import Fit, Outcome
+from ..question import ServingOptions
+from .card import AskedCard, card_of, serving_on
+from .fit import Fit, FitKind
 from .memory import memory_of, memory_rows
 from .plans import TILE_HEADER, LayerPlan, plan_of, tile_row
 from .serve_command import serve_command
 
 TOKENS = (1, 16, 64, 512, 4096)  # that the JSON has kernels for, unless others are asked for
-NEED_A_MODEL = [name for name in Serving._fields if name != "max_model_len"]
+NEED_A_MODEL = [name for name in ServingOptions._fields if name != "max_model_len"]
 NO_PARSERS = (
     "No parser of tool calls is chosen: the model has no chat template with tools that explain knows."
 )
 PATHS = {
-    Outcome.WHOLE: "fast path",
-    Outcome.OFFLOADED: "fast path, offloaded",
-    Outcome.TOO_LARGE: "does not fit",
-    Outcome.REFUSED: "refused",
+    FitKind.WHOLE: "fast path",
+    FitKind.OFFLOADED: "fast path, offloaded",
+    FitKind.TOO_LARGE: "does not fit",
+    FitKind.REFUSED: "refused",
 }
 
 
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _fit_of(model: Model, card: Card, serving: Serving) -> Fit:
+def _fit_of(model: Model, card: AskedCard, serving: ServingOptions) -> Fit:
     """Find how the model fits, in a child process. One layer's shape has no size to fit."""
     options = model.options
     if not model.source:
@@ -78,7 +78,7 @@ def _fit_of(model: Model, card: Card, serving: Serving) -> Fit:
                 raise ValueError(
                     f"{flag} needs a whole model, and {model.name} is one layer's shape; drop it"
                 )
-        return Fit(Outcome.UNSIZED, model.layers(card.platform, options.format))
+        return Fit(FitKind.UNSIZED, model.layers(card.platform, options.format))
 
     draft = serving.speculative_config
     if draft and isinstance(draft.get("model"), str):  # the child works in another folder
@@ -96,12 +96,12 @@ def _fit_of(model: Model, card: Card, serving: Serving) -> Fit:
 
 def _path(fit: Fit) -> str:
     """Return what the report calls the layers that the plugin would run."""
-    if fit.outcome is Outcome.UNSIZED:
-        return PATHS[Outcome.WHOLE if settings.resident() in (1, "auto") else Outcome.OFFLOADED]
+    if fit.outcome is FitKind.UNSIZED:
+        return PATHS[FitKind.WHOLE if settings.resident() in (1, "auto") else FitKind.OFFLOADED]
     return PATHS[fit.outcome]
 
 
-def _answer(model: Model, card: Card, fit: Fit) -> str:
+def _answer(model: Model, card: AskedCard, fit: Fit) -> str:
     """Say in a sentence or two whether the model fits."""
     ranks = model.tp * model.dp
     cards = f"{ranks} x {card.name}" if ranks > 1 else card.name
@@ -113,7 +113,7 @@ def _answer(model: Model, card: Card, fit: Fit) -> str:
     if fit.budget is None:
         way_out = "drop --format" if model.options.format else "pass --memory"
         return f"Whether {model.name} fits {cards} is not known, since a size is not; {way_out}."
-    if fit.outcome is Outcome.WHOLE:
+    if fit.outcome is FitKind.WHOLE:
         return f"{model.name} fits {cards}, with {context}."
     if fit.offloading:
         host = gib(ranks * fit.offloading.budget.pooled)
@@ -131,7 +131,7 @@ def _answer(model: Model, card: Card, fit: Fit) -> str:
     return f"{model.name} does not fit {cards} with {context}. {way_out}. {no_offloading}."
 
 
-def _print_layer(title: str, plan: LayerPlan, card: Card, token_counts: list[int] | None) -> None:
+def _print_layer(title: str, plan: LayerPlan, card: AskedCard, token_counts: list[int] | None) -> None:
     facts = plan.facts | {"needs": card.platform.needs}
     print_table(title, ("", ""), [(name, fact) for name, fact in facts.items() if fact])
     if token_counts and plan.plan:

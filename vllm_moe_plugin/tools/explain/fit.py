@@ -7,7 +7,7 @@ from ...plan.memory import Budget
 from ..question import Layer
 
 
-class Outcome(enum.Enum):
+class FitKind(enum.Enum):
     """An outcome says whether a model fits its card, and how."""
 
     WHOLE = enum.auto()  # every expert is on the card
@@ -28,7 +28,7 @@ class Offloading(NamedTuple):
 class Fit(NamedTuple):
     """A fit says whether a model fits its card, with the budgets and the layers behind that answer."""
 
-    outcome: Outcome
+    outcome: FitKind
     layers: list[Layer]
     budget: Budget | None = None  # with every expert on the card
     context: int = 0  # the tokens that the budgets leave room for
@@ -45,4 +45,4 @@ class Fit(NamedTuple):
 
     @property
     def serves(self) -> bool:
-        return not self.refusal and self.outcome not in (Outcome.TOO_LARGE, Outcome.REFUSED)
+        return not self.refusal and self.outcome not in (FitKind.TOO_LARGE, FitKind.REFUSED)

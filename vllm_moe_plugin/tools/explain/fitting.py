@@ -7,9 +7,9 @@ from ... import settings
 from ...integrations.vllm.loading.budget import CardMemory, Sized, budget_of, runners_of
 from ...integrations.vllm.loading.room import Refusal, check_host_memory, share_of, split
 from ...plan.memory import Budget
-from ..inspect_model import Build, Engine, has_fixed_share, inspect
+from ..inspect_model import BuildModel, Engine, has_fixed_share, inspect
 from ..question import Question
-from .fit import Fit, Offloading, Outcome
+from .fit import Fit, FitKind, Offloading
 from .parsers import parser_flags
 
 SHORT_CONTEXT = 8192  # with less room than this, offloading is the better way
@@ -32,7 +32,7 @@ class Measured:
     def __init__(self, engine: Engine, draft: Sized | None, offloaded: bool) -> None:
         self.engine = engine
         self.draft = draft
-        self.build = Build(engine, offloaded)
+        self.build = BuildModel(engine, offloaded)
 
     def budget(self, context: int) -> Budget:
         """Return what one rank needs of the card's memory, with this many tokens of context."""
@@ -58,17 +58,17 @@ def _fit(engine: Engine) -> Fit:
     first = Measured(engine, draft, offloaded=has_fixed_share())
     layers = first.build.layers
     if not (question.card_bytes and layers):
-        return Fit(Outcome.UNSIZED, layers)
+        return Fit(FitKind.UNSIZED, layers)
     asked_context = question.serving.max_model_len
     wanted = asked_context or min(engine.config.model_config.max_model_len, SHORT_CONTEXT)
     if has_fixed_share():
         return _at_the_fixed_share(first, wanted)
 
     longest = first.longest_context()
-    whole = Fit(Outcome.WHOLE, layers, first.budget(longest or wanted), longest, longest)
+    whole = Fit(FitKind.WHOLE, layers, first.budget(longest or wanted), longest, longest)
     if longest >= wanted:
         return whole
-    too_large = Fit(Outcome.TOO_LARGE, layers, first.budget(wanted), wanted, longest)
+    too_large = Fit(FitKind.TOO_LARGE, layers, first.budget(wanted), wanted, longest)
     try:
         if question.shares_memory and not question.host_bytes:
             raise Refusal("this GPU's memory is the host's")
@@ -78,17 +78,17 @@ def _fit(engine: Engine) -> Fit:
         if longest and not asked_context:  # a short context is better than none
             return whole
         return too_large._replace(obstacle=refusal.reason)
-    return too_large._replace(outcome=Outcome.OFFLOADED, layers=pooled.build.layers, offloading=offloading)
+    return too_large._replace(outcome=FitKind.OFFLOADED, layers=pooled.build.layers, offloading=offloading)
 
 
 def _at_the_fixed_share(pooled: Measured, context: int) -> Fit:
     share = float(settings.resident())
     budget = pooled.budget(context)
-    fit = Fit(Outcome.OFFLOADED, pooled.build.layers, budget, context)
+    fit = Fit(FitKind.OFFLOADED, pooled.build.layers, budget, context)
     try:
         return fit._replace(offloading=_offloading(pooled, context, share))
     except Refusal as refusal:
-        outcome = Outcome.TOO_LARGE if share > budget.share else Outcome.REFUSED
+        outcome = FitKind.TOO_LARGE if share > budget.share else FitKind.REFUSED
         return fit._replace(outcome=outcome, obstacle=refusal.reason)
 
 

@@ -5,8 +5,8 @@ from typing import TypedDict
 from ... import settings
 from ...ops.backends.triton.cards import AMD_TARGETS, card_for
 from ...plan.memory import gib, likely_hit_rates
-from .card import Card
-from .fit import Fit, Outcome
+from .card import AskedCard
+from .fit import Fit, FitKind
 
 
 class Memory(TypedDict):
@@ -28,13 +28,13 @@ class Memory(TypedDict):
     modelled_tokens_per_second: list[dict[str, float]]
 
 
-def memory_of(fit: Fit, card: Card, ranks: int) -> Memory | None:
+def memory_of(fit: Fit, card: AskedCard, ranks: int) -> Memory | None:
     """Return the account, or None if a size is not known."""
     budget = fit.budget
     if budget is None:
         return None
     served = fit.offloading.budget if fit.offloading else budget
-    resident_share = fit.offloading.share if fit.offloading else float(fit.outcome is Outcome.WHOLE)
+    resident_share = fit.offloading.share if fit.offloading else float(fit.outcome is FitKind.WHOLE)
     return Memory(
         needed_bytes=budget.experts + budget.all_but_experts,
         card_bytes=card.memory,
@@ -53,7 +53,7 @@ def memory_of(fit: Fit, card: Card, ranks: int) -> Memory | None:
     )
 
 
-def _modelled_speeds(fit: Fit, card: Card) -> list[dict[str, float]]:
+def _modelled_speeds(fit: Fit, card: AskedCard) -> list[dict[str, float]]:
     """Model the speed at each hit rate that the pool could reach. The model is of an AMD card on PCIe."""
     records = [layer.record for layer in fit.layers if layer.record]
     target = card.platform.profile.name
@@ -68,7 +68,7 @@ def _modelled_speeds(fit: Fit, card: Card) -> list[dict[str, float]]:
     ]
 
 
-def memory_rows(memory: Memory, fit: Fit, card: Card) -> list[tuple[str, str]]:
+def memory_rows(memory: Memory, fit: Fit, card: AskedCard) -> list[tuple[str, str]]:
     """Return the account in words, as a table's rows."""
     assert fit.budget is not None
     rows = [("each rank needs", f"about {gib(memory['needed_bytes'])}: {fit.budget.needs}")]
@@ -79,7 +79,7 @@ def memory_rows(memory: Memory, fit: Fit, card: Card) -> list[tuple[str, str]]:
         rows.append(("the card has", has))
     if fit.text_only:
         rows.append(("not counted", "its vision or audio towers, which its config alone cannot build"))
-    if fit.longest_context and fit.outcome is not Outcome.WHOLE:
+    if fit.longest_context and fit.outcome is not FitKind.WHOLE:
         rows.append(("it fits whole", f"with --max-model-len {fit.longest_context}"))
     if memory["whole_layers"]:
         layers = f"{memory['whole_layers']} of {len(fit.layers)} layers"

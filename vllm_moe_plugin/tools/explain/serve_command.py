@@ -5,12 +5,12 @@ import shlex
 
 from ... import settings
 from ..layers import Model
-from ..question import DTYPES, Serving
-from .card import Card
+from ..question import DTYPES, ServingOptions
+from .card import AskedCard
 from .fit import Fit
 
 
-def serve_command(model: Model, card: Card, serving: Serving, fit: Fit) -> str | None:
+def serve_command(model: Model, card: AskedCard, serving: ServingOptions, fit: Fit) -> str | None:
     """Return the command that serves the model, or None if nothing would."""
     if not (model.source and fit.serves):
         return None
@@ -26,7 +26,7 @@ def serve_command(model: Model, card: Card, serving: Serving, fit: Fit) -> str |
     return shlex.join([*words, *fit.parser_flags])
 
 
-def _environment(model: Model, card: Card, fit: Fit) -> list[str]:
+def _environment(model: Model, card: AskedCard, fit: Fit) -> list[str]:
     resident = fit.offloading.setting if fit.offloading else settings.resident()
     wanted = {
         card.platform.needs: "=" in card.platform.needs,

@@ -19,9 +19,7 @@ from triton.runtime.jit import KernelInterface
 
 from . import numpy_language
 
-Grid = tuple[int, ...] | Callable[[dict[str, object]], tuple[int, ...]]
-
-Grid = tuple[int, ...] | Callable[[dict[str, object]], tuple[int, ...]]
+LaunchGrid = tuple[int, ...] | Callable[[dict[str, object]], tuple[int, ...]]
 
 
 class UnknownOperation(AttributeError):
@@ -79,7 +77,7 @@ class NumpyKernel(KernelInterface):
         language.num_programs = lambda axis: self._grid[axis]
         self._function = _translated(interpreted, language)
 
-    def run(self, *args: object, grid: Grid, warmup: bool, **kwargs: object) -> None:
+    def run(self, *args: object, grid: LaunchGrid, warmup: bool, **kwargs: object) -> None:
         """Run every program of the grid, one after another. A warm-up does nothing."""
         if warmup:
             return

@@ -29,7 +29,7 @@ sum = np.sum
 UNKNOWN_BYTES = 1 << 40  # the extent of memory of which only the start is known
 
 
-class Pointer:
+class ArrayPointer:
     """A pointer is an offset into a flat array, or an array of such offsets."""
 
     __slots__ = ("memory", "offset")
@@ -39,24 +39,24 @@ class Pointer:
         self.memory = memory
         self.offset = offset
 
-    def __add__(self, step: Value) -> "Pointer":
-        return Pointer(self.memory, self.offset + step)
+    def __add__(self, step: Value) -> "ArrayPointer":
+        return ArrayPointer(self.memory, self.offset + step)
 
-    def __sub__(self, step: Value) -> "Pointer":
-        return Pointer(self.memory, self.offset - step)
+    def __sub__(self, step: Value) -> "ArrayPointer":
+        return ArrayPointer(self.memory, self.offset - step)
 
     __radd__ = __add__
 
 
-def pointer_to(tensor: torch.Tensor) -> Pointer:
+def pointer_to(tensor: torch.Tensor) -> ArrayPointer:
     """Point to a tensor's first element. As on a card, offsets may reach the rest of its storage."""
     if tensor.dtype == torch.bfloat16:  # which NumPy lacks; only the logits have it, and they are only read
         widened = _whole_storage(tensor).float().numpy()
         widened.flags.writeable = False
-        return Pointer(widened, int(tensor.storage_offset()))
+        return ArrayPointer(widened, int(tensor.storage_offset()))
     if tensor.dim() == 1 and tensor.nbytes == tensor.untyped_storage().nbytes():
-        return Pointer(tensor.numpy(), 0)
-    return Pointer(_whole_storage(tensor).numpy(), int(tensor.storage_offset()))
+        return ArrayPointer(tensor.numpy(), 0)
+    return ArrayPointer(_whole_storage(tensor).numpy(), int(tensor.storage_offset()))
 
 
 def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,15 +67,15 @@ class pointer_type(NamedTuple):
     element: type
 
 
-def cast(value: Value, dtype: type | pointer_type) -> Value | Pointer:
+def cast(value: Value, dtype: type | pointer_type) -> Value | ArrayPointer:
     """Convert a value to a type, or an address to a pointer."""
     if not isinstance(dtype, pointer_type):
         return dtype(value)
     memory = (ctypes.c_byte * UNKNOWN_BYTES).from_address(int(value))
-    return Pointer(np.frombuffer(memoryview(memory), dtype.element), 0)
+    return ArrayPointer(np.frombuffer(memoryview(memory), dtype.element), 0)
 
 
-def load(pointer: Pointer, mask: Value | None = None, other: float = 0) -> Value:
+def load(pointer: ArrayPointer, mask: Value | None = None, other: float = 0) -> Value:
     """Read the places that the mask allows. As in Triton, the pointer and the mask are broadcast together."""
     if mask is None:
         return pointer.memory[pointer.offset]
@@ -85,7 +85,7 @@ def load(pointer: Pointer, mask: Value | None = None, other: float = 0) -> Value
     return values
 
 
-def store(pointer: Pointer, value: Value, mask: Value | None = None) -> None:
+def store(pointer: ArrayPointer, value: Value, mask: Value | None = None) -> None:
     """Write the places that the mask allows."""
     if mask is None:
         pointer.memory[pointer.offset] = value
