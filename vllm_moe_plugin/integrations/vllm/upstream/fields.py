@@ -36,7 +36,7 @@ EXPERTS = _names("""
     use_grouped_topk num_expert_group topk_group custom_routing_function scoring_func routed_scaling_factor
     swiglu_limit swiglu_alpha swiglu_beta e_score_correction_bias routing_sink apply_router_weight_on_input
     hash_indices_table _loaded_expert_biases lora_base_layer_prefix _expert_map expert_mask
-    expert_global_to_physical expert_physical_to_global expert_local_to_global
+    expert_global_to_physical expert_physical_to_global expert_local_to_global _fused_shared_expert_quantizer
 """)
 # As its constructor leaves it.
 RUNNER = _names("""
