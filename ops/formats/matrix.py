@@ -1,5 +1,7 @@
 """Describe a weight's tensors to the kernels, as the `Matrix` of device.py."""
 
+from __future__ import annotations
+
 import torch
 
 from .base import Weight
