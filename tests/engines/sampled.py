@@ -27,6 +27,9 @@ def replies(llm):
     from vllm.sampling_params import StructuredOutputsParams
 
     asked = {name: SamplingParams(max_tokens=NEW_TOKENS, **way) for name, way in WAYS.items()}
+    if llm.llm_engine.vllm_config.speculative_config:  # vLLM refuses these two beside a draft
+        asked["cut"].min_p = 0.0
+        del asked["biased"]
     asked["grammar"].structured_outputs = StructuredOutputsParams(regex="[0-9]{20}")
     prompts = [{"prompt_token_ids": PROMPTS[name]} for name in asked]
     llm.reset_prefix_cache()

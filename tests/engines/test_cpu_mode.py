@@ -48,7 +48,6 @@ def assert_as_in_transformers(model, replies):
         prompt = torch.tensor([PROMPTS[name]])
         expected = model.generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
         assert replies[name]["tokens"] == expected[0, -NEW_TOKENS:].tolist(), name
-    assert replies["biased"]["tokens"] == [8, 8, 8, 7]
     assert bytes(replies["grammar"]["tokens"]).isdigit()
     letters = bytes(replies["allowed"]["tokens"])
     assert set(letters) <= set(b"ABC") and not any(pair in letters for pair in (b"AA", b"BB", b"CC"))
@@ -61,6 +60,7 @@ def test_every_way_of_sampling(tmp_path):
     assert launched >= KERNELS - FOR_DRAFTS
     assert_as_in_transformers(model, replies)
     assert replies["grammar"]["cached"] == 32
+    assert replies["biased"]["tokens"] == [8, 8, 8, 7]
 
     tokens = PROMPTS["seeded"] + replies["seeded"]["tokens"]
     last = model(torch.tensor([tokens[:-1]])).logits[0, -1].log_softmax(0)
