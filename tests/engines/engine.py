@@ -15,6 +15,7 @@ from tests.engines.watched import CALL
 from tests.families import NEW_TOKENS, PROMPTS
 
 ROOT = Path(__file__).parents[2]
+C_KERNELS = ROOT / ".pytest_cache" / "cpu"
 TIME_LIMIT = 600
 SMALL = dict(dtype="float32", max_model_len=128, enforce_eager=True, skip_tokenizer_init=True)
 SMALL |= dict(max_num_batched_tokens=128, max_num_seqs=2, kv_cache_memory_bytes=1 << 26)
@@ -28,9 +29,19 @@ def assert_kernels_ran(log, layers=2, steps=NEW_TOKENS):
     assert (calls := log.count(CALL)) >= layers * steps, f"{calls} calls reached our kernels"
 
 
+def share_the_c_kernels():
+    """Let every engine keep them in one folder. Each test has its own cache, and would build them again."""
+    cache = os.environ.get("VLLM_MOE_PLUGIN_CACHE")
+    if cache and not (Path(cache) / "cpu").exists():
+        C_KERNELS.mkdir(parents=True, exist_ok=True)
+        Path(cache).mkdir(parents=True, exist_ok=True)
+        (Path(cache) / "cpu").symlink_to(C_KERNELS)
+
+
 @contextlib.contextmanager
 def child(command, log, backend):
     """Ranks are its descendants, so the whole process group goes when the test ends."""
+    share_the_c_kernels()
     environment = os.environ | {"VLLM_MOE_PLUGIN_BACKEND": backend, "PYTHONPATH": str(ROOT)}
     with log.open("w") as output:
         process = subprocess.Popen(

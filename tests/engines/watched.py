@@ -5,6 +5,7 @@ from unittest import mock
 
 from vllm_moe_plugin.integrations.vllm.host.worker import HostWorker
 from vllm_moe_plugin.integrations.vllm.serving.fast_path import AdoptedLayer
+from vllm_moe_plugin.ops.backends.triton.block import BoundBlock
 from vllm_moe_plugin.ops.backends.triton.launches import BoundExperts
 
 CALL = "a call reached the plugin's kernels"
@@ -13,14 +14,19 @@ CALL = "a call reached the plugin's kernels"
 class Worker(HostWorker):
     def compile_or_warm_up_model(self):
         warmed = super().compile_or_warm_up_model()
-        run = getattr(BoundExperts.__call__, "__wrapped__", BoundExperts.__call__)
+        self._count_calls_of(BoundExperts)
+        self._count_calls_of(BoundBlock)  # which launches its experts itself
+        return warmed
+
+    def _count_calls_of(self, kernels):
+        run = getattr(kernels.__call__, "__wrapped__", kernels.__call__)
 
         def counted(*arguments, **options):
             os.write(2, f"{CALL} in engine {self.parallel_config.data_parallel_index}\n".encode())
             return run(*arguments, **options)
 
-        counted.__wrapped__, BoundExperts.__call__ = run, counted
-        return warmed
+        counted.__wrapped__ = run
+        kernels.__call__ = counted
 
 
 class BypassedWorker(Worker):
