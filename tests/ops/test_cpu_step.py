@@ -26,15 +26,21 @@ def each_build(request, monkeypatch):
     monkeypatch.setattr(library, "threads", lambda: 3)
 
 
+def norm_as_in_vllm(x, weight, epsilon, dtype):
+    """It rounds to the weight's type before it multiplies."""
+    normalised = F.rms_norm(x.float(), x.shape[-1:], None, epsilon)
+    return (normalised.to(weight.dtype) * weight).to(dtype)
+
+
 def check_norm(draw, dtype):
     width = draw.choice([2, 7, 64, 131])
     x = apart(torch.randn(3, draw.randint(1, 4), width).to(dtype))
     residual = torch.randn_like(x)
     weight = torch.randn(width).to(draw.choice(DTYPES))
     out, _ = step.rms_norm(x, None, weight, 0.25)
-    assert_close(out, F.rms_norm(x.float(), [width], weight.float(), 0.25))
+    assert_close(out, norm_as_in_vllm(x, weight, 0.25, dtype))
     out, total = step.rms_norm(x, residual, weight, 1e-6)
-    assert_close(out, F.rms_norm(x.float() + residual, [width], weight.float(), 1e-6))
+    assert_close(out, norm_as_in_vllm(x.float() + residual, weight, 1e-6, dtype))
     assert torch.equal(total, x + residual)
 
 
@@ -48,11 +54,13 @@ def check_rotation(draw, dtype):
     out = step.rotated(x, positions, torch.cat([turns.cos(), turns.sin()], 1), size, halves_apart)
 
     own = turns[positions].repeat(1, 2) if halves_apart else turns[positions].repeat_interleave(2, 1)
-    leading = x[..., :rotating].float()
+    leading = x[..., :rotating]
     expected, _ = (rotate_halves if halves_apart else rotate_neighbours)(
-        leading, leading, own.cos(), own.sin()
+        leading, leading, own.cos().to(dtype), own.sin().to(dtype)
     )
     assert_close(out[..., :rotating], expected)
+    if halves_apart and dtype != torch.float32:  # Cohere's function widens first
+        assert torch.equal(out[..., :rotating], expected)
     assert torch.equal(out[..., rotating:], x[..., rotating:])
 
 

@@ -28,6 +28,14 @@ INLINE void read_floats(const uint8_t *at, Type type, int count, float *out) {
     widen(at, size_of(type), type, count, out);
 }
 
+// Rounds as storing in that type would. vLLM rounds between two operations, and so must these kernels: a
+// last bit can change a router's choice.
+INLINE void round_as(Type type, float *values, int count) {
+    float stored[count];
+    narrow(values, count, type, (uint8_t *)stored);
+    read_floats((const uint8_t *)stored, type, count, values);
+}
+
 INLINE float dot(const float *a, const float *b, int count) {
     Floats sums = splat(0);
     int i = 0;
@@ -53,7 +61,10 @@ void rms_norm(const uint8_t *x, const uint8_t *residual, const Tensor *weight, u
             narrow(values, width, type, sum + start);
         }
         const float factor = 1 / sqrtf(dot(values, values, width) / width + epsilon);
-        for (int i = 0; i < width; i++) values[i] *= factor * gains[i];
+        for (int i = 0; i < width; i++) values[i] *= factor;
+        round_as(weight->type, values, width);
+        for (int i = 0; i < width; i++) values[i] *= gains[i];
+        if (weight->type != type) round_as(weight->type, values, width);
         narrow(values, width, type, out + start);
     }
 }
@@ -64,21 +75,27 @@ int rotate(const Tensor *positions, const Tensor *angles, const Tensor *x, uint8
     const int pairs = angles->sizes[1] / 2;
     const int step = halves_apart ? 1 : 2;
     const int gap = halves_apart ? pairs : 1;
-    float values[width], cosines[2 * pairs];
+    float values[width], crossed[width], cosines[2 * pairs];
     const float *sines = cosines + pairs;
     for (int64_t token = 0; token < x->sizes[0]; token++) {
         const int64_t position = integer_at(positions, token, 0);
         if (position < 0 || position >= angles->sizes[0]) return 1;
         read_floats(row_at(angles, position, 0, 0), angles->type, 2 * pairs, cosines);
         read_floats(row_at(x, token, 0, 0), x->type, width, values);
-        for (float *head = values; head < values + width; head += head_size) {
+        round_as(x->type, cosines, 2 * pairs);
+        memset(crossed, 0, sizeof crossed);
+        for (int head = 0; head < width; head += head_size) {
             for (int i = 0; i < pairs; i++) {
-                const float first = head[i * step];
-                const float second = head[i * step + gap];
-                head[i * step] = first * cosines[i] - second * sines[i];
-                head[i * step + gap] = second * cosines[i] + first * sines[i];
+                const int first = head + i * step, second = first + gap;
+                crossed[first] = -values[second] * sines[i];
+                crossed[second] = values[first] * sines[i];
+                values[first] *= cosines[i];
+                values[second] *= cosines[i];
             }
         }
+        round_as(x->type, values, width);
+        round_as(x->type, crossed, width);
+        for (int i = 0; i < width; i++) values[i] += crossed[i];
         narrow(values, width, x->type, out + token * width * size_of(x->type));
     }
     return 0;
