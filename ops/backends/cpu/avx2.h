@@ -89,6 +89,17 @@ INLINE void read_entries(const Codebook *book, int count, int width, const Indic
     }
 }
 
+// FP8
+
+enum { LOOKS_UP_FP8 = 0 };
+
+INLINE Floats from_fp8(const Codebook *book, const uint8_t *const *two_rows, size_t at, int row, int i) {
+    const __m256i codes = load32(two_rows[row] + at);
+    const __m256i moved =
+        i / 2 ? _mm256_srai_epi16(codes, 1) : _mm256_maddubs_epi16(_mm256_set1_epi16(128), codes);
+    return widened_halves(moved & _mm256_set1_epi16((int16_t)0xBF80), i % 2);
+}
+
 // Transposing
 
 enum { TRANSPOSED_WORDS = 4 };

@@ -113,6 +113,27 @@ INLINE void read_entries(const Codebook *book, int count, int width, const Indic
     }
 }
 
+// FP8
+
+// Whether `from_fp8` gives true values, with e4m3's NaN. If not, it gives a code's bits as those of an fp16,
+// less the exponent's highest. Values are then too small by a power of two, and NaN is a number.
+enum { LOOKS_UP_FP8 = 1 };
+
+// Decodes 32 codes in each of two rows. Gives the `i`th vector of one row, with the even columns first.
+// The codebook has each magnitude as a bfloat16.
+INLINE Floats from_fp8(const Codebook *book, const uint8_t *const *two_rows, size_t at, int row, int i) {
+    const __m512i first = _mm512_castsi256_si512(load32(two_rows[0] + at));
+    const __m512i second = _mm512_castsi256_si512(load32(two_rows[1] + at));
+    // The rows take turns by eight bytes, so that unpacking parts them again.
+    const __m512i codes = _mm512_permutex2var_epi64(first, _mm512_setr_epi64(0, 8, 1, 9, 2, 10, 3, 11), second);
+    const __m512i *lows = (const __m512i *)book->low_bytes;
+    const __m512i *highs = (const __m512i *)book->high_bytes;
+    const __m512i low = _mm512_permutex2var_epi8(lows[0], codes, lows[1]);
+    const __m512i signs = codes & _mm512_set1_epi8(-128);
+    const __m512i high = _mm512_permutex2var_epi8(highs[0], codes, highs[1]) | signs;
+    return from_bfloat16((Words)(row ? _mm512_unpackhi_epi8(low, high) : _mm512_unpacklo_epi8(low, high)), i);
+}
+
 // Transposing
 
 enum { TRANSPOSED_WORDS = 8 };

@@ -17,6 +17,7 @@ typedef struct {
 } View;
 
 // The entries that an IQ type's codes name, of 4 or 8 values each, in two forms.
+// FP8 has only `low_bytes` and `high_bytes`, which hold its 128 magnitudes in bfloat16.
 typedef struct {
     const uint8_t *values;  // a byte for each value
     // In the second form an entry has 16 bits, of which each value takes an equal share to name its level.

@@ -12,30 +12,40 @@ INLINE int group_bytes(Encoding encoding) {
     return GROUP * (encoding == AS_F32 ? 4 : is_fp8(encoding) ? 1 : 2);
 }
 
-// The `i`th vector of a group. BF16 and FP8 give the even columns first. FP8 gives its bits as those of an
-// fp16, less the exponent's highest, so its values are too small by `fp8_gain`, and NaN is a number.
-INLINE Floats weights_at(Encoding encoding, const uint8_t *group, int i) {
+// The `i`th vector of the group that starts `at` bytes into one of the rows. BF16 and FP8 give the even
+// columns first. FP8 needs an even number of rows.
+INLINE Floats weights_at(Encoding encoding, const Codebook *book, const uint8_t *const *rows, size_t at,
+                         int row, int i) {
     enum { EVEN_VECTORS = GROUP_VECTORS / 2 };
-    const int is_odd = i / EVEN_VECTORS;
-    if (encoding == AS_F32) return (Floats)load_words(group + i * VECTOR_BYTES);
-    if (encoding == AS_F16) return loaded_halves(group + i * VECTOR_BYTES / 2);
-    if (encoding == AS_BF16) {
-        const Words pairs = load_words(group + i % EVEN_VECTORS * VECTOR_BYTES);
-        return (Floats)(is_odd ? pairs & 0xFFFF0000 : pairs << 16);
+    const uint8_t *group = rows[row] + at;
+    switch (encoding) {
+    case AS_F32: return (Floats)load_words(group + i * VECTOR_BYTES);
+    case AS_F16: return loaded_halves(group + i * VECTOR_BYTES / 2);
+    case AS_BF16: return from_bfloat16(load_words(group + i % EVEN_VECTORS * VECTOR_BYTES), i / EVEN_VECTORS);
+    default: return from_fp8(book, rows + row / 2 * 2, at, row % 2, i);
     }
-    const __m256i bytes = load32(group);
-    const __m256i moved =
-        is_odd ? _mm256_srai_epi16(bytes, 1) : _mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes);
-    return widened_halves(moved & _mm256_set1_epi16((int16_t)0xBF80), i % EVEN_VECTORS);
 }
 
-INLINE float fp8_gain(Encoding encoding) { return encoding == AS_E4M3 ? 256 : 128; }
+// What the values from `weights_at` are too small by.
+INLINE float gain_of(Encoding encoding) {
+    if (!is_fp8(encoding) || LOOKS_UP_FP8) return 1;
+    return encoding == AS_E4M3 ? 256 : 128;
+}
 
-// Keeps the greatest of some bytes, changed so that 255 stands for NaN alone.
+// Whether `weights_at` gives a number for NaN. FNUZ's NaN is a sign without a magnitude.
+INLINE int hides_nan(Encoding encoding) {
+    return encoding == AS_E4M3_FNUZ || (encoding == AS_E4M3 && !LOOKS_UP_FP8);
+}
+
+// Keeps NaN's code in any byte that has met it. With its sign set, e4m3's NaN is the greatest unsigned byte,
+// and FNUZ's is the least signed one.
 INLINE __m256i watch_for_nan(Encoding encoding, __m256i seen, const uint8_t *group) {
-    const __m256i bytes = load32(group);
-    return _mm256_max_epu8(
-        seen, encoding == AS_E4M3 ? bytes | _mm256_set1_epi8(-128) : bytes ^ _mm256_set1_epi8(127));
+    if (encoding == AS_E4M3) return _mm256_max_epu8(seen, load32(group) | _mm256_set1_epi8(-128));
+    return _mm256_min_epi8(seen, load32(group));
+}
+
+INLINE int has_met_nan(Encoding encoding, __m256i seen) {
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi8(seen, _mm256_set1_epi8(encoding == AS_E4M3 ? -1 : -128)));
 }
 
 // A tile, as the loops below want it.
@@ -66,6 +76,7 @@ INLINE void multiply_block(Encoding encoding, int row_count, int count, FloatTil
     Floats totals[FLOAT_ROWS][FLOAT_TOKENS] = {0};
     __m256i seen[FLOAT_ROWS] = {0};
     const float *scale = tile->scales;
+    const Codebook book = tile->product->table->codebook;
     Prefetcher ahead = {tile->ahead.next};  // in a register
     const int pace = tile->pace;
     const size_t groups = tile->groups;
@@ -78,10 +89,10 @@ INLINE void multiply_block(Encoding encoding, int row_count, int count, FloatTil
             const size_t at = group * group_bytes(encoding);
             prefetch_next(&ahead, row_count * group_bytes(encoding), pace);
             UNROLLED for (int r = 0; r < row_count; r++)
-                if (is_fp8(encoding)) seen[r] = watch_for_nan(encoding, seen[r], rows[r] + at);
+                if (hides_nan(encoding)) seen[r] = watch_for_nan(encoding, seen[r], rows[r] + at);
             UNROLLED for (int i = 0; i < GROUP_VECTORS; i++)
                 UNROLLED for (int r = 0; r < row_count; r++) {
-                    const Floats weights = weights_at(encoding, rows[r] + at, i);
+                    const Floats weights = weights_at(encoding, &book, rows, at, r, i);
                     UNROLLED for (int t = 0; t < count; t++)
                         sums[r][t][i % ways] = multiply_add(weights, tokens[t][group * GROUP_VECTORS + i],
                                                             sums[r][t][i % ways]);
@@ -97,8 +108,7 @@ INLINE void multiply_block(Encoding encoding, int row_count, int count, FloatTil
     tile->ahead.next = ahead.next;
 
     UNROLLED for (int r = 0; r < row_count; r++) {
-        const int has_nan = _mm256_movemask_epi8(_mm256_cmpeq_epi8(seen[r], _mm256_set1_epi8(-1)));
-        const float gain = has_nan ? NAN : is_fp8(encoding) ? fp8_gain(encoding) : 1;
+        const float gain = has_met_nan(encoding, seen[r]) ? NAN : gain_of(encoding);
         UNROLLED for (int t = 0; t < count; t++)
             tile->product->results[which[t]][first_row + r] = total(totals[r][t]) * gain;
     }
@@ -118,7 +128,7 @@ INLINE void multiply_rows(Encoding encoding, const Product *product, Rows rows, 
         tile.block_groups = table->group / GROUP;
     }
 
-    // Memory is fastest when one row is read at a time, but FP8 is slow to convert and gains by two.
+    // Memory is fastest when one row is read at a time, but FP8 is decoded two rows at a time.
     const int few_rows = is_fp8(encoding) ? 2 : 1;
     const int rows_at_once = count <= 2 ? few_rows : FLOAT_ROWS;
     const int64_t lead = 2 * LEAD_BYTES + (rows_at_once - 1) * table->codes.row_bytes;

@@ -55,8 +55,8 @@ INLINE void widen_scales(const Words *stored, Type type, int count, Floats *out)
     }
     for (int i = 0; i < count; i += 2) {
         const Words two = stored[i / 2];
-        out[i] = type == FLOAT16 ? from_halves(two) : (Floats)(two << 16);
-        out[i + 1] = type == FLOAT16 ? from_halves(two >> 16) : (Floats)(two & 0xFFFF0000);
+        FOR_EACH_HALF(half)
+            out[i + half] = type == FLOAT16 ? from_halves(two >> 16 * half) : from_bfloat16(two, half);
     }
 }
 

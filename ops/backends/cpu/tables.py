@@ -67,6 +67,14 @@ def _codebook_tensors(ggml_type: str) -> tuple[torch.Tensor, ...]:
     return values, low_bytes, high_bytes, padded_levels.repeat(64 >> bits)
 
 
+@functools.cache
+def _fp8_magnitudes(dtype: torch.dtype) -> torch.Tensor:
+    """Give the low bytes, and then the high, of the bfloat16 that each code without a sign stands for."""
+    codes = torch.arange(128, dtype=torch.uint8, device=CPU)
+    magnitudes = codes.view(dtype).to(torch.bfloat16)
+    return magnitudes.view(torch.uint8).view(-1, 2).T.contiguous()
+
+
 class TableLayout(NamedTuple):
     """This is what a table needs beside its codes."""
 
@@ -90,10 +98,12 @@ def _dense(weight: Weight) -> TableLayout:
 def _fp8(weight: Weight) -> TableLayout:
     weight = cast(Fp8Weight, weight)
     name = "E4M3_FNUZ" if weight.data.dtype == FNUZ else "E4M3"
+    low, high = _fp8_magnitudes(weight.data.dtype)
+    book = structs.Codebook(low_bytes=low.data_ptr(), high_bytes=high.data_ptr())
     if weight.block is None:
-        return TableLayout(name, row_scale=_view(weight.fp8_scales.grid))
+        return TableLayout(name, row_scale=_view(weight.fp8_scales.grid), codebook=book)
     rows, columns = weight.block
-    return TableLayout(name, scale=_view(weight.scale, rows), group=columns)
+    return TableLayout(name, scale=_view(weight.scale, rows), group=columns, codebook=book)
 
 
 def _integer(weight: Weight) -> TableLayout:

@@ -34,6 +34,11 @@ INLINE __m256i load32(const void *at) { return _mm256_loadu_si256(at); }
 INLINE Words each_lane(uint32_t word) { return (Words){0} + word; }
 INLINE Floats to_floats(Words integers) { return __builtin_convertvector((SignedWords)integers, Floats); }
 
+// The first or the second of the two bfloat16 values in each lane.
+INLINE Floats from_bfloat16(Words pairs, int which) {
+    return (Floats)(which ? pairs & 0xFFFF0000 : pairs << 16);
+}
+
 INLINE Words load_words(const void *at) {
     Words words;
     memcpy(&words, at, sizeof words);
