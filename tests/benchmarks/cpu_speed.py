@@ -6,6 +6,9 @@
 Each format gets a shape drawn from the seed. ggml runs in its plain layout and, where it has one, in its
 repacked layout, and the faster counts. To time the AVX2 kernels on a CPU with AVX-512, set
 ATEN_CPU_CAPABILITY=avx2, and give `--ggml` the libraries of a ggml that was built for AVX2 too.
+
+One token is also timed with its weights in the cache. If that is little faster, the core bounds the call,
+and not the memory.
 """
 
 import argparse
@@ -81,6 +84,19 @@ def copies_of_a_layer(shape, sampler):
 
     count = math.ceil(ROUND_BYTES / (shape.experts * shape.expert_bytes))
     return [Experts(*(matrix.with_tables(repeated) for matrix in few.matrices)) for _ in range(count)]
+
+
+def cached_layer(experts):
+    """Make a layer whose experts all share the first one's memory, which the cache can hold."""
+
+    def aliased(table):
+        return table[:1].expand_as(table)
+
+    return Experts(*(matrix.with_tables(aliased) for matrix in experts.matrices))
+
+
+def bound(experts, call):
+    return functools.partial(run_experts, call.x, experts, call.weights, call.ids, "cpu")
 
 
 def round_of_calls(shape, copies, tokens, sampler):
@@ -174,16 +190,16 @@ def measure(format, seed, token_counts, reader, ggml):
         calls = round_of_calls(shape, len(copies), tokens, sampler)
         if tokens > 64:  # one such call is far longer than a cache's worth of reading
             calls = calls[:2]
-        ours = [
-            functools.partial(run_experts, call.x, copies[call.copy], call.weights, call.ids, "cpu")
-            for call in calls
-        ]
+        ours = [bound(copies[call.copy], call) for call in calls]
         contenders = {"ours": ours}
         for name, tables in layouts.items():
             contenders[name] = [ggml.bound(tables[call.copy], call) for call in calls]
             assert row_error(contenders[name][0](), ours[0]()) < GGML_TOLERANCE
         if tokens <= 4:
             contenders["read"] = [reader.bound(copies[call.copy], call) for call in calls]
+        if tokens == 1:
+            cached = cached_layer(copies[0])
+            contenders["cached"] = [bound(cached, call) for call in calls]
         samples = 5 if tokens > 64 else 15
         timings = time_side_by_side(list(contenders.values()), torch.device("cpu"), samples)
         times = {name: timing.median_us for name, timing in zip(contenders, timings, strict=True)}
@@ -202,6 +218,8 @@ def described(result):
         line += f"  {times[layout] / times['ours']:5.2f} times ggml's speed ({layout:<8})"
     if "read" in times:
         line += f"  {times['read'] / times['ours']:5.2f} of a plain read"
+    if "cached" in times:
+        line += f", or {times['read'] / times['cached']:.2f} from the cache"
     return line
 
 
