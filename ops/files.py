@@ -1,4 +1,4 @@
-"""The versioned JSON files that the plugin keeps: tuning results and guard verdicts."""
+"""The files that the plugin keeps: their folder, how they are replaced, and their versioned JSON."""
 
 import contextlib
 import json
@@ -83,7 +83,7 @@ def write_file(path: Path, kind: str, version: int, **content: object) -> None:
 def write_whole(path: Path, text: str) -> None:
     """Replace a text file in one step."""
     with replacing(path) as draft:
-        draft.write_text(text)
+        draft.write_text(text, encoding="utf-8")
 
 
 @contextlib.contextmanager

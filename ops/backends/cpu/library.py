@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from ...files import cache_folder
+from ...files import cache_folder, replacing
 from ...formats.gguf import GGML_TYPES
 from ...formats.gguf.codebooks import GRIDS
 from ...formats.gguf.decoders import FP4_LEVELS, IQ4_LEVELS
@@ -143,11 +143,9 @@ def _load_kept(path: Path) -> ctypes.CDLL:
 def _keep(code: bytes, path: Path) -> None:
     """Write a library and its seal to the cache, so that no other process sees a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with replacing(path) as draft:
         draft.write_bytes(code + _seal(path.name, code))
         draft.chmod(0o644)
-        draft.replace(path)
 
 
 @functools.cache

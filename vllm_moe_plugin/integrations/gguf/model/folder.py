@@ -3,14 +3,13 @@
 import atexit
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ....ops.files import cache_folder
+from ....ops.files import cache_folder, write_whole
 from ....settings import logger
 from ..file import GgufFile
 from .generation import sampling_defaults, special_ids
@@ -50,14 +49,10 @@ def folder_for(file: GgufFile, config: Config, generation: Mapping[str, Any], wi
 
 
 def _filled(folder: Path, files: Mapping[str, str]) -> Path:
+    """Write those of the files that the folder lacks, or has with other text."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         path = folder / name
-        draft = folder / f"{name}.{os.getpid()}"
         if not (path.is_file() and path.read_bytes() == text.encode()):
-            try:
-                draft.write_bytes(text.encode())
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_whole(path, text)
     return folder
