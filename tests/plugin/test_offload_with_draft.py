@@ -1,22 +1,22 @@
 """`auto` leaves room for a draft, which vLLM loads after the pool has been made."""
 
+import re
 import weakref
 from unittest import mock
 
 import pytest
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader import get_model
 
 from tests.families import build
+from tests.gguf.loaded import MTP, load_draft
+from tests.gguf.originals import save_original
 from tests.pairs import checkpoints
 from tests.pairs.cases import Case
-from tests.real_vllm import inspecting_in_process, load
+from tests.real_vllm import load
 from vllm_moe_plugin.integrations.vllm.loading import offload
 from vllm_moe_plugin.integrations.vllm.loading.budget import CardMemory
 from vllm_moe_plugin.settings import RESIDENT
 
 pytestmark = pytest.mark.seam
-MTP = dict(method="mtp", num_speculative_tokens=1)
 
 
 @pytest.fixture
@@ -32,11 +32,6 @@ def budgets(monkeypatch):
 
     monkeypatch.setattr(offload, "budget_of", kept)
     return found
-
-
-def load_draft(config):
-    with set_current_vllm_config(config), inspecting_in_process():
-        return get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
 
 
 def own_bytes(draft):
@@ -59,6 +54,14 @@ def test_an_mtp_draft_takes_its_room_from_the_pool(tmp_path, budgets, monkeypatc
         load(path, speculative_config=MTP)
 
 
+def test_a_gguf_draft_is_counted_with_the_weights_that_its_loader_makes(tmp_path, budgets):
+    saved = save_original("glm-4.5", tmp_path / "original")
+    _, config = load(saved.converted(tmp_path / "model.gguf", "--outtype", "q8_0"), speculative_config=MTP)
+    draft = load_draft(config)
+    kept = [each for name, each in draft.named_parameters() if not re.search(r"embed_tokens|\.head\.", name)]
+    assert budgets[0].draft == pytest.approx(sum(each.nbytes for each in kept), rel=0.01)
+
+
 def test_a_whole_model_as_the_draft_is_counted_and_then_freed(tmp_path, budgets, monkeypatch):
     monkeypatch.setenv(RESIDENT, "0.5")
     build("olmoe", num_hidden_layers=4).save_pretrained(tmp_path / "target")
@@ -69,7 +72,7 @@ def test_a_whole_model_as_the_draft_is_counted_and_then_freed(tmp_path, budgets,
 
     def watched(*given):
         draft = build_draft(*given)
-        built.extend(weakref.ref(each) for each in draft.parameters())
+        built.extend(weakref.ref(each) for each in draft.model.parameters())
         return draft
 
     monkeypatch.setattr(offload, "build_draft", watched)

@@ -45,7 +45,7 @@ Answer = TypeVar("Answer")
 
 def layers_of(question: Question) -> list[Layer]:
     """Describe each MoE layer of a model. Raises ValueError."""
-    return inspect(question, lambda engine: BuildModel(engine, offloaded=has_fixed_share()).layers)
+    return inspect(question, lambda engine: BuiltModel(engine, offloaded=has_fixed_share()).layers)
 
 
 def has_fixed_share() -> bool:
@@ -125,27 +125,11 @@ class Engine:
         if draft_config_of(self.config) is None:
             return None
         with self.building():
-            draft = build_draft(self.config, META)
-            return Sized(draft, self._unbuilt_bytes_of_draft(draft))
-
-    def _unbuilt_bytes_of_draft(self, draft: torch.nn.Module) -> int:
-        if self.config.speculative_config.draft_model_config.quantization != offload.GGUF_FORMAT:
-            return 0
-        from ..integrations.gguf.file import HubOptions
-        from ..integrations.gguf.loader.experts import expert_bytes
-        from ..integrations.gguf.loader.loader import DRAFT_FILE, draft_file
-        from ..integrations.gguf.loader.weights import Weights
-        from ..integrations.gguf.model.layout import Layout
-
-        named = self.config.load_config.model_loader_extra_config.get(DRAFT_FILE)
-        file = draft_file(self.gguf_file, named, HubOptions())
-        weights = Weights(Layout(file, of_the_draft=True), is_draft=True)
-        experts = sum(expert_bytes(file, *each) for each in weights.checked_layers(draft).items())
-        return experts + weights.packed_bytes(draft)
+            return build_draft(self.config, META)
 
 
-class BuildModel:
-    """A build is one rank's model on the meta device, with its experts as the platform would load them."""
+class BuiltModel:
+    """This is one rank's model on the meta device, with its experts as the platform would load them."""
 
     def __init__(self, engine: Engine, offloaded: bool) -> None:
         self._engine = engine

@@ -7,7 +7,7 @@ from ... import settings
 from ...integrations.vllm.loading.budget import CardMemory, Sized, budget_of, runners_of
 from ...integrations.vllm.loading.room import Refusal, check_host_memory, share_of, split
 from ...plan.memory import Budget
-from ..inspect_model import BuildModel, Engine, has_fixed_share, inspect
+from ..inspect_model import BuiltModel, Engine, has_fixed_share, inspect
 from ..question import Question
 from .fit import Fit, FitKind, Offloading
 from .parsers import parser_flags
@@ -32,7 +32,7 @@ class Measured:
     def __init__(self, engine: Engine, draft: Sized | None, offloaded: bool) -> None:
         self.engine = engine
         self.draft = draft
-        self.build = BuildModel(engine, offloaded)
+        self.build = BuiltModel(engine, offloaded)
 
     def budget(self, context: int) -> Budget:
         """Return what one rank needs of the card's memory, with this many tokens of context."""

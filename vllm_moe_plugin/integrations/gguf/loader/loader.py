@@ -91,7 +91,20 @@ class GgufLoader(BaseModelLoader):
             model_config.model_weights = serving.name
             model_config.revision = serving.revision
 
+    def unbuilt_bytes(self, model: torch.nn.Module, model_config: ModelConfig) -> int:
+        """Return the size of the experts and the packed matrices that loading will add to a built model."""
+        weights = _weights_in(self._file_of(model_config), model_config)
+        return sum(weights.expert_bytes(model).values()) + weights.packed_bytes(model)
+
     def _weights(self, model_config: ModelConfig) -> Weights:
+        file = self._file_of(model_config).downloaded()
+        weights = _weights_in(file, model_config)
+        if weights.is_draft:
+            logger.info("moe plugin: the draft is in %s", printable(str(file.path)))
+        return weights
+
+    def _file_of(self, model_config: ModelConfig) -> GgufFile:
+        """Find the file with a model's weights, or with a draft's. Nothing is downloaded."""
         if model_config.quantization != NAME:
             raise ValueError(
                 f"{model_config.model} is no GGUF file, and its load format is {NAME}; for a draft, add "
@@ -100,10 +113,14 @@ class GgufLoader(BaseModelLoader):
         options = hub_options(model_config, self.load_config)
         target = opened(_name_of(model_config), options)
         if model_config.runner_type != "draft":
-            return Weights(Layout(target.downloaded()))
-        draft = draft_file(target, self.load_config.model_loader_extra_config.get(DRAFT_FILE), options)
-        logger.info("moe plugin: the draft is in %s", printable(str(draft.path)))
-        return Weights(Layout(draft.downloaded(), of_the_draft=True), is_draft=True)
+            return target
+        name = self.load_config.model_loader_extra_config.get(DRAFT_FILE)
+        return draft_file(target, name, options)
+
+
+def _weights_in(file: GgufFile, model_config: ModelConfig) -> Weights:
+    is_draft = model_config.runner_type == "draft"
+    return Weights(Layout(file, of_the_draft=is_draft), is_draft)
 
 
 def reload_without_vllm(

@@ -38,8 +38,7 @@ class Weights:
         """Fill the model. Raises ValueError if a tensor has no place, or a parameter stays empty."""
         layers = self.checked_layers(model)
         if offload.loading is not None:
-            sizes = {layer: expert_bytes(self.file, index, layer) for index, layer in layers.items()}
-            offload.loading.make_room(model, sizes, self.packed_bytes(model))
+            offload.loading.make_room(model, self.expert_bytes(model), self.packed_bytes(model))
         self._mark_unwritten(model)
         unused = self._load_all_but_experts(model)
         for index in self.layout.experts.keys() - layers.keys():
@@ -66,6 +65,11 @@ class Weights:
     def load_experts(self, layers: dict[int, RoutedExperts]) -> None:
         for index, layer in layers.items():
             load_experts(self.file, index, layer)
+
+    def expert_bytes(self, model: torch.nn.Module) -> dict[RoutedExperts, int]:
+        """Return a rank's share of each layer's experts."""
+        layers = self.checked_layers(model)
+        return {layer: expert_bytes(self.file, index, layer) for index, layer in layers.items()}
 
     def packed_bytes(self, model: torch.nn.Module) -> int:
         """Return a rank's share of the dense matrices that stay packed."""

@@ -34,7 +34,7 @@ from ..upstream.methods import entry_for
 from .budget import CardMemory, Sized, budget_of, runners_of, table_bytes, tables_of
 from .owning import Build, built_plain, left_as_loaded
 from .room import Refusal, check_host_memory, share_of, split
-from .sizing import KnownLayers, MakesWeights, build_draft, draft_config_of, release_hooks
+from .sizing import KnownLayers, build_draft, draft_config_of, release_hooks
 
 GGUF_FORMAT = "moe_gguf"  # only its loader knows how large the experts are, so it makes room for them itself
 loading: "Loading | None" = None  # while a model is built for offloading
@@ -72,7 +72,7 @@ def load(
     if type(loader).load_model is not BaseModelLoader.load_model and load_format != GGUF_FORMAT:
         raise Refusal(f"--load-format is {load_format}, which places the weights; drop it")
     known = KnownLayers(vllm_config)
-    own = Loading(vllm_config, loader)
+    own = Loading(vllm_config)
     with own, contextlib.suppress(_Fits):
         model = load_model()
         pool = own.make_pool(model)
@@ -124,9 +124,8 @@ def _free_host_bytes() -> int:
 class Loading:
     """One build of a model for offloading. Its layers find it as `loading`, inside its `with`."""
 
-    def __init__(self, vllm_config: VllmConfig, loader: BaseModelLoader | None = None) -> None:
+    def __init__(self, vllm_config: VllmConfig) -> None:
         self.config = vllm_config
-        self.loader = loader
         self.device = torch.empty(0, device=vllm_config.device_config.device_type).device
         self.tables: dict[RoutedExperts, list[torch.Tensor]] = {}
         self.budget: Budget | None = None
@@ -215,7 +214,7 @@ class Loading:
         global loading
         loading = None  # its experts are not offloaded
         try:
-            draft = build_draft(self.config, self.device)
+            return build_draft(self.config, self.device)
         except Exception as error:  # vLLM builds some kinds of draft in ways of their own
             logger.warning(
                 "moe plugin: the draft's size is unknown (%r), so no room is left for it; if the card runs "
@@ -226,9 +225,6 @@ class Loading:
             return None
         finally:
             loading = self
-        if isinstance(self.loader, MakesWeights):
-            return Sized(draft, self.loader.unbuilt_bytes(draft, draft_config_of(self.config)))
-        return Sized(draft)
 
     def _is_integrated(self) -> bool:
         return self.device.type == "cuda" and bool(

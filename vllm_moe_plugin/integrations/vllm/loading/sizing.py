@@ -5,8 +5,11 @@ from typing import Protocol, runtime_checkable
 import torch
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import ModelConfig, VllmConfig, replace
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from .budget import Sized
 
 
 @runtime_checkable
@@ -24,7 +27,7 @@ def draft_config_of(config: VllmConfig) -> ModelConfig | None:
     return speculation.draft_model_config
 
 
-def build_draft(config: VllmConfig, device: torch.device) -> torch.nn.Module:
+def build_draft(config: VllmConfig, device: torch.device) -> Sized:
     """Build the draft as vLLM's worker will, with no weights read, and leave no trace of it in the config."""
     draft_config = config.speculative_config.draft_model_config
     known = KnownLayers(config)
@@ -38,7 +41,8 @@ def build_draft(config: VllmConfig, device: torch.device) -> torch.nn.Module:
     finally:
         known.forget_later_ones()
     release_hooks(draft)
-    return draft
+    loader = get_model_loader(config.speculative_config.draft_load_config or config.load_config)
+    return Sized(draft, loader.unbuilt_bytes(draft, draft_config) if isinstance(loader, MakesWeights) else 0)
 
 
 class KnownLayers:
