@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
@@ -143,13 +144,19 @@ def with_any_linear_kernel() -> contextlib.ExitStack:
     return stack
 
 
+@functools.cache
+def _group_of_one() -> parallel_state.GroupCoordinator:
+    """Make a group with only this process in it. It is made once, since its threads poll for ever."""
+    group = parallel_state.GroupCoordinator([[0]], 0, "gloo", use_device_communicator=False)
+    group.device = torch.device("meta")
+    return group
+
+
 def be_first_rank(tp: int, dp: int) -> None:
     """Make this process the first rank of groups that have the right sizes, and never communicate."""
-    alone = parallel_state.GroupCoordinator([[0]], 0, "gloo", use_device_communicator=False)
-    alone.device = torch.device("meta")
     sizes = dict(_TP=tp, _ETP=tp, _DP=dp, _EP=tp * dp, _PP=1, _DCP=1, _PCP=1, _WORLD=1)
     for name, size in sizes.items():
-        group = vars(parallel_state)[name] = copy.copy(alone)
+        group = vars(parallel_state)[name] = copy.copy(_group_of_one())
         group.world_size = size
         group.ranks = list(range(size))
         group.device_communicator = mock.Mock(**{"all2all_manager.world_size": size})
