@@ -91,18 +91,47 @@ def test_low_bit_checkpoints_give_their_twins_tokens(tmp_path, monkeypatch):
     ]
 
 
+def take_the_runner_up(router, _, routed):
+    """Give the last token its best unchosen expert, in place of its worst chosen one."""
+    logits, weights, ids = routed
+    ranked = logits[-1].argsort(descending=True)
+    ids[-1, -1] = ranked[router.top_k]
+    weights[-1] = logits[-1, ids[-1]].softmax(0)
+
+
+def last_logits_by_routing(twin, prompt):
+    """List the twin's last logits: as it routes, and then with the runner-up in each layer in turn."""
+    tokens = torch.tensor([prompt])
+    found = [twin(tokens).logits[0, -1]]
+    for layer in twin.model.layers:
+        with layer.mlp.router.register_forward_hook(take_the_runner_up):
+            found.append(twin(tokens).logits[0, -1])
+    return torch.stack(found)
+
+
+def centred(logits):
+    return logits - logits.mean(-1, keepdim=True)
+
+
 @pytest.mark.slow
 def test_compiled_gpt_oss_is_as_near_its_twin_as_without_the_plugin(tmp_path, monkeypatch):
-    """Compiled, vLLM's other layers round differently in bf16, which is enough to change a random token."""
+    """Compiled, vLLM's other layers round differently in bf16, which is enough to change a router's choice.
+
+    So the twin routes as vLLM does without the plugin, and both engines are held to that one result.
+    """
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
     twin = save_gpt_oss(tmp_path).float()
-    expected = torch.stack([twin(torch.tensor([prompt])).logits[0, -1] for prompt in PROMPTS])
-    errors = {}
+    job = dict(model=tmp_path, dtype="bfloat16", all_logprobs=True, **COMPILED)
+    logits = {}
     for backend in ("off", "triton"):
-        job = dict(model=tmp_path, dtype="bfloat16", all_logprobs=True, **COMPILED)
         answer, log = generate(tmp_path, job, backend=backend)
-        actual = torch.tensor(answer["logprobs"])
-        errors[backend] = row_error(actual - actual.mean(1, True), expected - expected.mean(1, True))
+        logits[backend] = centred(torch.tensor(answer["logprobs"]))
+
+    expected = []
+    for prompt, vllms_own in zip(PROMPTS, logits["off"], strict=True):
+        candidates = centred(last_logits_by_routing(twin, prompt))
+        expected.append(candidates[(candidates - vllms_own).norm(dim=1).argmin()])
+    errors = {backend: row_error(actual, torch.stack(expected)) for backend, actual in logits.items()}
     print(errors)
     assert_kernels_ran(log)
     assert errors["triton"] < min(1.5 * errors["off"], TOLERANCES[torch.bfloat16] * 2)
