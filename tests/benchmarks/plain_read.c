@@ -9,6 +9,7 @@ typedef int64_t Load __attribute__((vector_size(32)));
 #endif
 
 enum { LINE_BYTES = 64, PREFETCH_BYTES = 4096 };
+enum { FOR_READING = 0, SECOND_CACHE = 2 };  // as `__builtin_prefetch` numbers them
 
 typedef struct {
     intptr_t start, bytes;
@@ -24,7 +25,7 @@ int64_t plain_read(const Span *spans, int count, int threads) {
             const intptr_t share = span->bytes / omp_get_num_threads() / LINE_BYTES * LINE_BYTES;
             const intptr_t first = span->start / LINE_BYTES * LINE_BYTES + omp_get_thread_num() * share;
             for (intptr_t line = first; line < first + share; line += LINE_BYTES) {
-                __builtin_prefetch((const void *)(line + PREFETCH_BYTES));
+                __builtin_prefetch((const void *)(line + PREFETCH_BYTES), FOR_READING, SECOND_CACHE);
                 for (unsigned i = 0; i < LINE_BYTES / sizeof(Load); i++) own ^= ((const Load *)line)[i];
             }
         }

@@ -120,29 +120,9 @@ NOT_INLINE void multiply_panel(const Format *format, const Panel *panel, Work *w
     }
 }
 
-// Prefetching should never pause. With few terms, half of it goes with the transposing and half with the
-// groups. With many, it goes with their products.
-enum { PREFETCHED_EACH_TRANSPOSE = LANES * TRANSPOSED_BYTES / 2 };
-
-// Much of a tile larger than this has left the first cache again by the time that it is read.
-enum { LARGE_TILE_BYTES = 20480, SECOND_LEAD_BYTES = 384 };
-
-// Fetches a large tile's lines back from the second cache, a few rows for each call.
-INLINE void prefetch_again(Rows codes, unsigned at) {
-    enum { ROWS = LANES * TRANSPOSED_BYTES / LINE_BYTES };
-    const uintptr_t start = (uintptr_t)codes.start + at / TRANSPOSED_BYTES * ROWS % LANES * codes.stride;
-    UNROLLED for (int i = 0; i < ROWS; i++)
-        __builtin_prefetch((const void *)(start + i * codes.stride + at + SECOND_LEAD_BYTES));
-}
-
-NOT_INLINE void transpose_panel(Work *work, int first_byte, int end_byte, int prefetches, Words *out) {
-    const Rows codes = work->codes;
-    for (int at = first_byte; at < end_byte; at += TRANSPOSED_BYTES, out += TRANSPOSED_WORDS) {
-        if (prefetches) prefetch_next(&work->ahead, PREFETCHED_EACH_TRANSPOSE, PREFETCHED_EACH_TRANSPOSE);
-        if (LANES * codes.stride > LARGE_TILE_BYTES) prefetch_again(codes, at);
+NOT_INLINE void transpose_panel(Rows codes, int first_byte, int end_byte, Words *out) {
+    for (int at = first_byte; at < end_byte; at += TRANSPOSED_BYTES, out += TRANSPOSED_WORDS)
         transpose(codes.start + at, codes.stride, out);
-    }
-    keep_in_span(&work->ahead);
 }
 
 // Transposes whole rows of a tensor of scales or zero points.
@@ -195,9 +175,7 @@ typedef enum { FOR_ONE_TERM, FOR_FEW_TERMS, INTO_PANEL } Use;
 
 INLINE void decode_groups(const Format *format, Decoder *decode, const Source *source, unsigned count,
                           Work *work, Use use, Panel *panel) {
-    const int transposes = (format->panel_bytes + TRANSPOSED_BYTES - 1) / TRANSPOSED_BYTES;
-    const int not_yet_prefetched = LANES * format->panel_bytes - transposes * PREFETCHED_EACH_TRANSPOSE;
-    const int prefetched = not_yet_prefetched / PANEL_GROUPS;
+    const int prefetched = LANES * format->panel_bytes / PANEL_GROUPS;
     const Kind kind = {format->run, format->formula, format->code_bits};
     const int term_count = work->term_count;
     const TokenGroup *only_term = work->terms[0] + source->first_group;
@@ -244,7 +222,8 @@ INLINE void multiply_integers(const Format *format, Decoder *decode, const Produ
     for (int first_group = 0; first_group < groups; first_group += PANEL_GROUPS) {
         const int first_byte = first_group / PANEL_GROUPS * format->panel_bytes;
         const int end_byte = LEAST(first_byte + format->panel_bytes, row_bytes);
-        transpose_panel(&work, first_byte, end_byte, has_few_terms, words);
+        transpose_panel(work.codes, first_byte, end_byte, words);
+        keep_in_span(&work.ahead);
         if (format->read_indices) format->read_indices(words, indices);
         source.first_group = first_group;
         const int is_whole = format->unrolled == PANEL_GROUPS || first_group + PANEL_GROUPS <= groups;

@@ -16,8 +16,14 @@ typedef struct {
     int64_t span_bytes, span_stride;
 } Prefetcher;
 
+// Fetches a line into the second cache. Fetching into the first makes 4-bit formats a third slower on Zen 4.
+INLINE void prefetch_line(uintptr_t address) {
+    enum { FOR_READING = 0, SECOND_CACHE = 2 };
+    __builtin_prefetch((const void *)address, FOR_READING, SECOND_CACHE);
+}
+
 INLINE void prefetch_range(uintptr_t start, int64_t bytes) {
-    for (int64_t i = 0; i < bytes; i += LINE_BYTES) __builtin_prefetch((const void *)(start + i));
+    for (int64_t i = 0; i < bytes; i += LINE_BYTES) prefetch_line(start + i);
 }
 
 // Goes on in the following spans, by as much as the last was overrun.
@@ -55,7 +61,7 @@ INLINE Prefetcher prefetcher_of(const View *view, Place first, Place second, int
 
 // Prefetches `bytes`, which should be a constant. It moves on by `pace`, which may be less.
 INLINE void prefetch_next(Prefetcher *ahead, int bytes, int pace) {
-    UNROLLED for (int i = 0; i < bytes; i += LINE_BYTES) __builtin_prefetch((const void *)(ahead->next + i));
+    UNROLLED for (int i = 0; i < bytes; i += LINE_BYTES) prefetch_line(ahead->next + i);
     ahead->next += pace;
 }
 
