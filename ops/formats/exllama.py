@@ -52,6 +52,7 @@ class ExLlamaWeight(LoadedIntWeight):
                 kind=cls,
                 family="exllama",
                 depth_major=depth_major,
+                register_heavy=depth_major,
                 block_bytes=4 if depth_major else 16,
                 pair_gap=1,
             )

@@ -210,6 +210,12 @@ def compiled_rarities():
     return [statistics(launch.compile()).spills for launch in launches]
 
 
+@pytest.mark.parametrize("format", ["int4_rdna3", "int4_group32_rdna3", "Q3_K"])
+def test_a_register_heavy_format_prefills_without_spills_on_rdna3(in_child, format):
+    findings = in_child(audit_case, case("gfx1100", format, 4096))
+    assert {each.statistics.spills for each in findings} == {0}
+
+
 def test_rare_layouts_and_options_compile(in_child):
     assert set(in_child(compiled_rarities)) == {0}
 
