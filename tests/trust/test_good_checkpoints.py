@@ -131,7 +131,7 @@ def served_or_not_by_vllm_either(case):
     ours = failure_of(case, with_the_plugin=True)
     if ours:
         theirs = failure_of(case, with_the_plugin=False)
-        assert theirs.splitlines()[-1:] == ours.splitlines()[-1:], f"{case}: {ours}"
+        assert theirs.splitlines()[-1:] == ours.splitlines()[-1:], f"{case}: {ours}\nvLLM alone: {theirs}"
 
 
 def failure_of(case, with_the_plugin):
@@ -154,6 +154,9 @@ def save(case, folder, seed):
         ODDITIES[case.oddity](layer.mlp.experts)
     twin = save_packed(twin.bfloat16(), folder, *FORMATS[case.format][:2]).float()
     config = json.loads((folder / "config.json").read_text())
+    if "GPTQ" in case.format and case.loader in ("pt", "npcache"):
+        # vLLM learns this from the headers of safetensors. With neither, it takes every layer as quantised.
+        config["quantization_config"]["modules_in_block_to_quantize"] = [["mlp.experts"]]
     (folder / "config.json").write_text(
         json.dumps({key: each for key, each in config.items() if each is not None})
     )
@@ -263,7 +266,8 @@ def is_served(case, with_the_plugin=True):
         check(twin)
         if case.update != "none":
             twin = save(case, new, seed=1)
-            update(case, model, config, new)
+            with reading_to_the_cpu():
+                update(case, model, config, new)
             check(twin)
 
 
