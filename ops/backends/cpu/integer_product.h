@@ -170,12 +170,15 @@ INLINE void keep_group(const Format *format, const Group *group, Group *kept) {
     }
 }
 
+// The bytes of a tile that one group uses up, which set the pace of the prefetching.
+INLINE int tile_bytes_each_group(const Format *format) { return LANES * format->panel_bytes / PANEL_GROUPS; }
+
 // What becomes of a decoded group. With one term or a few, it is multiplied while it is in registers.
 typedef enum { FOR_ONE_TERM, FOR_FEW_TERMS, INTO_PANEL } Use;
 
 INLINE void decode_groups(const Format *format, Decoder *decode, const Source *source, unsigned count,
                           Work *work, Use use, Panel *panel) {
-    const int prefetched = LANES * format->panel_bytes / PANEL_GROUPS;
+    const int prefetched = tile_bytes_each_group(format);
     const Kind kind = {format->run, format->formula, format->code_bits};
     const int term_count = work->term_count;
     const TokenGroup *only_term = work->terms[0] + source->first_group;
@@ -236,7 +239,7 @@ INLINE void multiply_integers(const Format *format, Decoder *decode, const Produ
             decode_groups(format, decode, &source, count, &work, INTO_PANEL, &panel);
             panel.first_group = first_group;
             panel.count = count;
-            panel.prefetched = LANES * format->panel_bytes / PANEL_GROUPS / passes;
+            panel.prefetched = tile_bytes_each_group(format) / passes;
             multiply_panel(format, &panel, &work);
         }
     }
